@@ -1,0 +1,26 @@
+"""Low precision for PyTorch that you can switch on and trust."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mezzo.errors import MezzoError
+
+if TYPE_CHECKING:
+    from mezzo.policy import Policy
+    from mezzo.runtime import Runtime
+
+__all__ = ["MezzoError", "Policy", "Runtime"]
+
+# Loaded on first use, so that the command line can answer --help without importing torch.
+_HOMES = {"Policy": "mezzo.policy", "Runtime": "mezzo.runtime"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mezzo' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

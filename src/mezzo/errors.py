@@ -1,0 +1,22 @@
+"""How mezzo speaks up: its errors, its one-line notices and its spelling hints."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+# With logging left unconfigured, Python prints a warning as one plain line on standard error.
+log = logging.getLogger("mezzo")
+
+
+class MezzoError(Exception):
+    """The base of every error raised on purpose. The message names the cause and the fix."""
+
+
+class UsageError(MezzoError, ValueError):
+    """An argument, setting or file is wrong. The command line exits with 2 for these, and 1 for the rest."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the valid word nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, list(valid), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

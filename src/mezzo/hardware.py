@@ -1,0 +1,97 @@
+"""Which devices this machine has, and which number formats each multiplies natively."""
+
+import enum
+import functools
+import os
+import platform
+
+import torch
+
+from mezzo.errors import UsageError
+
+
+class Format(enum.StrEnum):
+    """A format that products can run in."""
+
+    FP32 = "fp32"
+    TF32 = "tf32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, tf32: bool = False) -> "Format":
+        return {torch.bfloat16: cls.BF16, torch.float16: cls.FP16}.get(dtype, cls.TF32 if tf32 else cls.FP32)
+
+
+def devices() -> list[torch.device]:
+    """Every device that mezzo can use here, fastest first."""
+    cuda = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    mps = range(1 if torch.backends.mps.is_available() else 0)
+    return [
+        *(torch.device("cuda", i) for i in cuda),
+        *(torch.device("mps", i) for i in mps),
+        torch.device("cpu"),
+    ]
+
+
+def find_device(request: str | torch.device) -> torch.device:
+    """Resolve "auto" or a device's name to a device that exists, with its index."""
+    present = devices()
+    choices = ", ".join(["auto", *map(str, present)])
+    name = str(request).strip().lower()
+    try:
+        device = torch.device(present[0].type if name == "auto" else name)
+    except RuntimeError:
+        raise UsageError(f"Unknown device {name[:80]!r}. Use one of {choices}.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index is None:
+        current = torch.cuda.current_device() if device.type == present[0].type == "cuda" else 0
+        device = torch.device(device.type, current)
+    if device not in present:
+        raise UsageError(f"The device {name!r} is not available on this machine. Use one of {choices}.")
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU"
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def native_formats(device: torch.device) -> frozenset[Format]:
+    """The formats that `device` has a multiplying unit for."""
+    if device.type == "cuda":
+        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+        amd = torch.version.hip is not None
+        units = {Format.FP16: True, Format.BF16: ampere, Format.TF32: ampere and not amd}
+    elif device.type == "mps":
+        units = {Format.FP16: True, Format.BF16: torch.backends.mps.is_macos_or_newer(14, 0)}
+    else:
+        features = cpu_features()
+        units = {
+            Format.BF16: bool(features & {"avx512_bf16", "amx_bf16", "bf16"}),
+            # AVX-512 FP16 alone is left out: products widen to fp32 there, so they gain nothing.
+            Format.FP16: "amx_fp16" in features,
+        }
+    return frozenset({Format.FP32, *(unit for unit, present in units.items() if present)})
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The CPU's instruction sets, less those that the environment forbids PyTorch's kernels to use."""
+    features = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
+    if not torch.backends.mkldnn.is_available():
+        features.discard("bf16")  # On Arm, only oneDNN's products use the unit.
+    cap = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "").upper()
+    if cap.startswith(("SSE", "AVX2")) or cap == "AVX":
+        hidden: tuple[str, ...] = ("avx512", "avx10", "amx")
+    elif cap in ("AVX512_CORE", "AVX512_CORE_VNNI"):
+        hidden = ("avx512_bf16", "avx512_fp16", "avx10", "amx")
+    elif cap in ("AVX512_CORE_BF16", "AVX512_CORE_FP16"):
+        hidden = ("amx",)
+    else:
+        hidden = ()
+    return frozenset(name for name in features if not name.startswith(hidden))

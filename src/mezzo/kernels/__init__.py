@@ -1,0 +1,1 @@
+"""Fast routes, each beside the plain reference that defines it."""

@@ -1,0 +1,133 @@
+"""A precision as a value: the frozen `Policy`, the table of presets, and the policy file."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from mezzo import files
+from mezzo.errors import UsageError, suggest
+
+FILE_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Policy:
+    """How a model is stored, computed and updated.
+
+    Make one with `Policy.parse`. The constructor, and every field but `keep_fp32`, are internal.
+    """
+
+    name: str
+    weights: torch.dtype = torch.float32
+    compute: torch.dtype = torch.float32
+    tf32: bool = False
+    reduce: torch.dtype = torch.float32
+    scale_loss: bool = False
+    # Presets to choose from once the device is known, fastest first.
+    candidates: tuple[str, ...] = ()
+    keep_fp32: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: "str | os.PathLike[str]") -> "Policy":
+        """Return the preset that `text` names, or the policy in the JSON file at that path."""
+        if isinstance(text, os.PathLike):
+            return _read(Path(text))
+        text = str(text)
+        looks_like_file = text.lower().endswith(".json") or os.sep in text or os.path.isfile(text)  # noqa: PTH113
+        return _read(Path(text)) if looks_like_file and _spelling(text) not in _NAMES else _preset(text)
+
+    def replace(self, *, keep_fp32: str | Iterable[str]) -> "Policy":
+        """Return a copy that keeps the modules and parameters matching these name globs in fp32."""
+        several = isinstance(keep_fp32, Iterable) and not isinstance(keep_fp32, str)
+        globs = tuple(keep_fp32) if several else (keep_fp32,)
+        names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
+        if len(names) != len(globs):
+            raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r}.")
+        return dataclasses.replace(self, keep_fp32=names)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file that `Policy.parse`, `Runtime` and `--precision` accept."""
+        fields = {"version": FILE_VERSION, "preset": self.name, "keep_fp32": self.keep_fp32}
+        files.write_text(Path(path), json.dumps(fields, indent=2) + "\n")
+
+    def __str__(self) -> str:
+        return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
+
+    def __repr__(self) -> str:
+        kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""
+        return f"Policy.parse({self.name!r}){kept}"
+
+
+PRESETS = {
+    policy.name: policy
+    for policy in (
+        Policy(name="auto", candidates=("bf16", "fp16", "fp32")),
+        Policy(name="fp32"),
+        Policy(name="tf32", tf32=True),
+        Policy(name="bf16", compute=torch.bfloat16),
+        Policy(name="fp16", compute=torch.float16, scale_loss=True),
+    )
+}
+
+# Reserved names, which are refused so that none is ever taken for a preset that is merely close.
+_UNAVAILABLE = ("bf16-split", "bf16-true", "bf16-compact", "fp16-true", "fp8")
+
+_OTHER_SPELLINGS = {
+    "fp32": ("float32", "32", "32-true", "no"),
+    "bf16": ("bfloat16", "bf16-mixed"),
+    "fp16": ("float16", "half", "16", "16-mixed"),
+    "fp16-true": ("16-true",),
+    "fp8": ("float8", "float8-e4m3fn"),
+}
+
+_NAMES = {
+    spelling: name
+    for name in (*PRESETS, *_UNAVAILABLE)
+    for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))
+}
+
+
+def _spelling(text: str) -> str:
+    return text.strip().lower().removeprefix("torch.").replace("_", "-")
+
+
+def _preset(text: str) -> Policy:
+    name = _NAMES.get(_spelling(text))
+    if name in PRESETS:
+        return PRESETS[name]
+    choices = ", ".join(PRESETS)
+    if name is not None:
+        raise UsageError(f"The precision {name!r} is not available in this release. Use one of {choices}.")
+    hint = suggest(_spelling(text), (spelling for spelling in _NAMES if _NAMES[spelling] in PRESETS))
+    raise UsageError(f"Unknown precision {text[:80]!r}.{hint} Use one of {choices}, or a policy's JSON file.")
+
+
+def _read(path: Path) -> Policy:
+    text = files.read_text(path, "policy file")
+    try:
+        return _from_fields(json.loads(text))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid JSON ({error}). Fix it, or write it with Policy.save."
+        ) from None
+
+
+def _from_fields(fields: object) -> Policy:
+    example = 'A policy file looks like {"version": 1, "preset": "bf16", "keep_fp32": ["lm_head"]}.'
+    if not isinstance(fields, dict):
+        raise UsageError(f"This is not a policy. {example}")
+    if (version := fields.get("version", FILE_VERSION)) != FILE_VERSION:
+        raise UsageError(f"This release reads version {FILE_VERSION}, not {version!r}. Upgrade mezzo.")
+    keys = ("version", "preset", "keep_fp32")
+    for key in fields:
+        if key not in keys:
+            raise UsageError(f"Unknown key {key!r}.{suggest(key, keys)} {example}")
+    if not isinstance(fields.get("preset"), str) or isinstance(fields.get("keep_fp32"), dict):
+        raise UsageError(f"'preset' must be a name, and 'keep_fp32' a list. {example}")
+    return _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()))
