@@ -1,0 +1,113 @@
+"""Which calls the kernel takes: those that are valid, ordinary, and slower in PyTorch's own kernel."""
+
+import functools
+import math
+import os
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from mezzo import hardware
+
+# The kernel works on 32 queries at once, so with few of them most of its work is on padding.
+MIN_QUERIES = 16
+# Below this many scores in all, the fixed cost of a call outweighs the gain.
+MIN_SCORES = 2**15
+
+_INSTRUCTION_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
+# With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
+_NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
+
+
+def supported() -> bool:
+    """Whether this CPU can run the kernel, and gains from it."""
+    features = hardware.cpu_features()
+    # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
+    return features >= _INSTRUCTION_SETS and "amx_bf16" not in features and _numba_targets_this_cpu()
+
+
+# What `torch.compiler.assume_constant_result` sets, without its second-long import of the compiler.
+supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def applies(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> bool:
+    """Whether `attend` should replace `scaled_dot_product_attention` for these arguments."""
+    return (
+        supported()
+        and not _is_transformed()
+        and all(_is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
+        and isinstance(is_causal, bool)
+        and isinstance(enable_gqa, bool)
+        and isinstance(dropout_p, int | float)
+        and 0 <= dropout_p < 1
+        and (scale is None or isinstance(scale, int | float))
+        and _shapes_agree(query, key, value, enable_gqa)
+        # PyTorch refuses a mask together with `is_causal` on some of its routes.
+        and (attn_mask is None or (not is_causal and _mask_fits(attn_mask, query, key)))
+        and _is_large_enough(query, key)
+    )
+
+
+@functools.cache
+def _numba_targets_this_cpu() -> bool:
+    compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
+    return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, or a portable graph is recorded."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch.compiler.is_exporting()
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.numel() > 0
+    )
+
+
+def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    return (
+        query.dim() in (3, 4)
+        and query.dim() == key.dim()
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[:-3] == key.shape[:-3]
+        and query.size(-1) == key.size(-1)
+        and (query.size(-3) % key.size(-3) == 0 if enable_gqa else query.size(-3) == key.size(-3))
+    )
+
+
+def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    scores_shape = (*query.shape[:-1], key.size(-2))
+    return (
+        _is_plain(mask)
+        and mask.dtype in (torch.bool, torch.bfloat16, torch.float32)
+        and not mask.requires_grad
+        and 2 <= mask.dim() <= query.dim()
+        and all(
+            mask.size(axis) == 1 or mask.size(axis) == scores_shape[axis] for axis in range(-mask.dim(), 0)
+        )
+    )
+
+
+def _is_large_enough(query: Tensor, key: Tensor) -> bool:
+    return query.size(-2) >= MIN_QUERIES and math.prod(query.shape[:-1]) * key.size(-2) >= MIN_SCORES
