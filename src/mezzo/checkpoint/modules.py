@@ -1,0 +1,148 @@
+"""A module's state under its original keys, whether or not it or any part of it is compiled."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from mezzo.checkpoint.restore import Restore, check_same_names
+from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
+from mezzo.errors import UsageError
+
+_COMPILED = "_orig_mod"  # Where a torch.compile wrapper holds the module.
+_DEFAULT_METADATA = {"version": 1}
+
+
+class ModuleState(TypedDict):
+    values: dict[str, Any]
+    # Each submodule's version, which its loading code may consult, where it is not the default.
+    metadata: dict[str, dict[str, Any]]
+    left_out: list[str]
+
+
+def original_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != _COMPILED)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    inner = module._modules.get(_COMPILED)
+    return module if inner is None else unwrap(inner)
+
+
+def parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[str, nn.Parameter]:
+    """The parameter behind each original key that has one. Hooks may rename keys, so addresses count too."""
+    named = {original_key(name): param for name, param in module.named_parameters(remove_duplicate=False)}
+    placed = {(param.device, param.data_ptr()): param for param in named.values() if is_dense(param)}
+    found = {}
+    for key, value in values.items():
+        address = (value.device, value.data_ptr()) if isinstance(value, Tensor) and is_dense(value) else None
+        if address in placed:
+            found[key] = placed[address]
+        elif key in named:
+            found[key] = named[key]
+    return found
+
+
+def _frozen(module: nn.Module, values: Mapping[str, object]) -> list[str]:
+    return [key for key, param in parameters_by_key(module, values).items() if not param.requires_grad]
+
+
+def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
+    state = unwrap(module).state_dict()
+    values = {original_key(key): value for key, value in state.items()}
+    metadata = {original_key(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    left_out = _frozen(module, values) if trainable_only else []
+    for key in left_out:
+        del values[key]
+    metadata = {key: value for key, value in metadata.items() if value != _DEFAULT_METADATA}
+    return ModuleState(values=values, metadata=metadata, left_out=left_out)
+
+
+def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore:
+    module = unwrap(module)
+    current = capture(module, trainable_only=False)
+    skipped = {*saved["left_out"], *(_frozen(module, current["values"]) if trainable_only else ())}
+    live = {key: value for key, value in current["values"].items() if key not in skipped}
+    values = {key: value for key, value in saved["values"].items() if key not in skipped}
+    check_same_names(values, live, "the model")
+
+    tied: dict[Hashable, str] = {}
+    for key, target in live.items():
+        if isinstance(target, Tensor) and not key.endswith("_extra_state"):
+            _check_tensor(module, key, values[key], target)
+            _check_tie(tied.setdefault(identity(target), key), key, values)
+        else:  # The module may keep this value, so it must not be a view into a shard.
+            values[key] = map_tensors(values[key], cpu_copy)
+
+    earlier = map_tensors(live, cpu_copy)
+    lazy = [(value, type(value), value.data) for value in live.values() if is_lazy(value)]
+
+    def undo() -> None:
+        for tensor, kind, data in lazy:
+            tensor.data, tensor.__class__ = data, kind
+        _load(module, earlier, current["metadata"])
+
+    return Restore(lambda: _load(module, values, saved["metadata"]), undo)
+
+
+def _load(module: nn.Module, values: Mapping[str, object], metadata: Mapping[str, object]) -> None:
+    """Load `values` under the module's present keys. Any other key is given the value that it has."""
+    live = module.state_dict()
+    state = OrderedDict((key, values.get(original_key(key), value)) for key, value in live.items())
+    vars(state)["_metadata"] = {
+        key: metadata.get(original_key(key), dict(_DEFAULT_METADATA))
+        for key in getattr(live, "_metadata", ())
+    }
+    module.load_state_dict(state)
+
+
+def _check_tensor(module: nn.Module, key: str, saved: object, live: Tensor) -> None:
+    def mismatch(there: object, here: object) -> UsageError:
+        return UsageError(
+            f"{key!r} is {there} in the checkpoint and {here} in the model. "
+            "Build the model as it was when saved."
+        )
+
+    if not isinstance(saved, Tensor):
+        raise mismatch(f"a {type(saved).__name__}", "a tensor")
+    if live.is_meta:
+        raise UsageError(
+            f"{key!r} is on the meta device, which holds no values. Call model.to_empty() first."
+        )
+    if is_lazy(saved):
+        if not is_lazy(live):
+            raise mismatch("uninitialised", "initialised")
+        return
+    if not is_lazy(live) and saved.shape != live.shape and not _may_resize(module, key):
+        raise mismatch(f"of shape {tuple(saved.shape)}", tuple(live.shape))
+    if saved.layout != live.layout:
+        raise mismatch(saved.layout, live.layout)
+    dtypes = (saved.dtype, live.dtype)
+    if all(dtype.is_floating_point for dtype in dtypes) or all(dtype.is_complex for dtype in dtypes):
+        check_range(key, saved, live.dtype)
+    elif saved.dtype != live.dtype:
+        raise mismatch(*map(dtype_name, dtypes))
+
+
+def _may_resize(module: nn.Module, key: str) -> bool:
+    """Whether `key` is a buffer that has loading code of its own, as in a quantisation observer."""
+    path, _, name = key.rpartition(".")
+    owner = {original_key(path): owner for path, owner in module.named_modules()}.get(path)
+    if owner is None or name not in owner._buffers:
+        return False
+    overridden = type(owner)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overridden or bool(owner._load_state_dict_pre_hooks)
+
+
+def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
+    """Two values loaded into one tensor would leave only the last."""
+    one, other = values[first], values[key]
+    if identity(one) == identity(other) or not (is_dense(one) and is_dense(other)):
+        return
+    if not torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True):
+        raise UsageError(
+            f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them."
+        )

@@ -1,0 +1,184 @@
+"""An optimiser's state, keyed by parameter name and restored in the dtypes that it was saved in."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from mezzo.checkpoint.modules import original_key
+from mezzo.checkpoint.restore import Restore, check_same_names
+from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
+from mezzo.errors import UsageError
+
+# These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
+_LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
+# Scalars that PyTorch holds on the CPU, unless the step is fused or capturable.
+_HOST_SCALARS = ("step", "mu_product")
+# Scalars whose dtype does not depend on the parameter's.
+_SCALARS = (*_HOST_SCALARS, "eta", "mu")
+
+
+class Parameter(TypedDict):
+    dtype: torch.dtype
+    shape: torch.Size | None  # None until a lazy module has run.
+    state: dict[Any, Any] | None
+
+
+class Group(TypedDict):
+    settings: dict[str, Any]
+    params: dict[str, Parameter]
+
+
+class OptimizerState(TypedDict):
+    groups: list[Group]
+    # What third-party optimisers add: state that belongs to no parameter, and further top-level keys.
+    shared: dict[Any, Any]
+    extra: dict[Any, Any]
+
+
+def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
+    """Each parameter's name in the first model that holds it."""
+    names: dict[Tensor, str] = {}
+    for model in models:
+        for name, param in model.named_parameters():
+            names.setdefault(param, original_key(name))
+    return names
+
+
+def _labelled(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[dict[str, Tensor]]:
+    """Each group's parameters by label: "weight", then "weight#2" for another model's, "#1" for no name."""
+    seen: Counter[str] = Counter()
+
+    def label(param: Tensor) -> str:
+        name = names.get(param, "")
+        seen[name] += 1
+        return name if name and seen[name] == 1 else f"{name}#{seen[name]}"
+
+    return [{label(param): param for param in group["params"]} for group in optimizer.param_groups]
+
+
+def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState:
+    extra = dict(optimizer.state_dict())
+    states, groups = dict(extra.pop("state")), []
+    for group, params in zip(extra.pop("param_groups"), _labelled(optimizer, names), strict=True):
+        records = {
+            label: Parameter(dtype=param.dtype, shape=_shape(param), state=states.pop(index, None))
+            for index, (label, param) in zip(group["params"], params.items(), strict=True)
+        }
+        settings = {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
+        groups.append(Group(settings=settings, params=records))
+    return OptimizerState(groups=groups, shared=states, extra=extra)
+
+
+def _shape(param: Tensor) -> torch.Size | None:
+    return None if is_lazy(param) else param.shape
+
+
+def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str]) -> Restore:
+    earlier, earlier_groups = optimizer.state_dict(), optimizer.param_groups
+    if len(saved["groups"]) != len(earlier_groups):
+        raise UsageError(
+            f"the checkpoint has {len(saved['groups'])} parameter groups and the optimiser has "
+            f"{len(earlier_groups)}. Build the optimiser as it was when saved."
+        )
+    groups, states = [], []
+    for number, params in enumerate(_labelled(optimizer, names)):
+        live, group = earlier["param_groups"][number], saved["groups"][number]
+        records = _match(group["params"], params, number, ordered=isinstance(optimizer, torch.optim.LBFGS))
+        groups.append(live | placed_like(group["settings"], live))
+        for index, (label, param), record in zip(live["params"], params.items(), records, strict=True):
+            if (state := _converted(label, record, param)) is not None:
+                states.append((index, param, state, live))
+
+    def apply() -> None:
+        # Placed only now, since loading a lazy module is what gives its parameters a layout.
+        placed = {index: _placed(state, param, group) for index, param, state, group in states}
+        _load_uncast(optimizer, {**saved["extra"], "state": saved["shared"] | placed, "param_groups": groups})
+
+    def undo() -> None:
+        _load_uncast(optimizer, earlier)
+        optimizer.param_groups = earlier_groups
+
+    return Restore(apply, undo)
+
+
+def _match(
+    saved: dict[str, Parameter], live: dict[str, Tensor], number: int, ordered: bool
+) -> list[Parameter]:
+    """The saved records in the live order: by name, or by position where one side has no names."""
+    if len(saved) == len(live) and all(
+        there == here or there.startswith("#") or here.startswith("#")
+        for there, here in zip(saved, live, strict=True)
+    ):
+        return list(saved.values())
+    check_same_names(saved, live, f"group {number} of the optimiser")
+    if ordered:
+        raise UsageError(
+            "its state is one vector over all parameters. Give them in the order that was saved."
+        )
+    return [saved[label] for label in live]
+
+
+def _converted(label: str, record: Parameter, param: Tensor) -> dict[Any, Any] | None:
+    """Check a parameter's state. If the parameter's dtype has changed, state that shared it follows it."""
+    there, here, state = record["shape"], _shape(param), record["state"]
+    if there is not None and here is not None and there != here:
+        raise UsageError(
+            f"{label!r} is of shape {tuple(there)} in the checkpoint and {tuple(here)} in the optimiser. "
+            "Build the model as it was when saved."
+        )
+    if state is None or record["dtype"] == param.dtype:
+        return state
+
+    def follow(tensor: Tensor) -> Tensor:
+        if tensor.dtype != record["dtype"] or not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        check_range(f"{label}/{key}", tensor, param.dtype)
+        return tensor.to(param.dtype)
+
+    for key in state:
+        if key not in _SCALARS:
+            state[key] = map_tensors(state[key], follow)
+    return state
+
+
+def _placed(state: dict[Any, Any], param: Tensor, group: Mapping[str, Any]) -> dict[Any, Any]:
+    def beside_parameter(tensor: Tensor) -> Tensor:
+        if is_dense(tensor) and is_dense(param) and tensor.shape == param.shape and not param.is_contiguous():
+            # Fused steps walk raw memory, so a channels-last parameter needs channels-last moments.
+            return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+        return tensor.to(param.device)
+
+    placed = {}
+    for key, value in state.items():
+        if key not in _HOST_SCALARS or not isinstance(value, Tensor):
+            value = map_tensors(value, beside_parameter)
+        elif group.get("fused") or group.get("capturable"):
+            value = value.to(param.device, torch.float32 if group.get("fused") else value.dtype)
+        placed[key] = value
+    return placed
+
+
+def _load_uncast(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Call `load_state_dict`, but carry the state past the part that casts it to each parameter's dtype.
+
+    Hooks do that, so that a subclass's loading code and the user's own hooks still see the real state.
+    """
+    held: dict[Any, Any] = {}
+
+    def take_out(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        owners = dict(zip(indices, params, strict=True))
+        held.update({owners.get(key, key): state for key, state in state_dict["state"].items()})
+        return state_dict | {"state": {}}
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_out),
+        optimizer.register_load_state_dict_post_hook(lambda loaded: loaded.state.update(held), prepend=True),
+    ):
+        optimizer.load_state_dict(state_dict)

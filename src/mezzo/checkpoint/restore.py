@@ -1,0 +1,62 @@
+"""Changes to live objects that all happen, or are all taken back."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+
+from mezzo.errors import MezzoError, UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """A checked change to one object. `undo` works even after an `apply` that stopped half-way."""
+
+    apply: Callable[[], object]
+    undo: Callable[[], object]
+
+
+def apply_all(restores: Mapping[str, Restore], source: object) -> None:
+    begun: list[str] = []
+    try:
+        for name, restore in restores.items():
+            begun.append(name)
+            restore.apply()
+    except BaseException as error:
+        stuck = [name for name in reversed(begun) if not _undo(restores[name])]
+        if not isinstance(error, Exception) or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        reason = " ".join(str(error).split())
+        if not isinstance(error, MezzoError):
+            reason = f"it raised {type(error).__name__}: {reason.rstrip('.')}. Build it as it was when saved."
+        if stuck:
+            reason += f" {listing(stuck)} also refused its own earlier state, so build it anew."
+        raise refusal(begun[-1], source, reason) from error
+
+
+def _undo(restore: Restore) -> bool:
+    try:
+        restore.undo()
+    except Exception:
+        return False
+    return True
+
+
+def refusal(name: str, source: object, reason: object) -> UsageError:
+    return UsageError(f"Cannot load {name!r} from {source}: {reason}")
+
+
+def listing(names: Collection[str], limit: int = 5) -> str:
+    shown = ", ".join(repr(name) for name in list(names)[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+
+
+def check_same_names(saved: Collection[str], live: Collection[str], owner: str) -> None:
+    """Refuse names that only one side has. `owner` says what the live side is."""
+    problems = []
+    if missing := [name for name in live if name not in saved]:
+        problems.append(f"the checkpoint lacks {listing(missing)}")
+    if extra := [name for name in saved if name not in live]:
+        problems.append(f"{owner} lacks {listing(extra)}")
+    if problems:
+        raise UsageError(f"{', and '.join(problems)}. Build {owner} as it was when saved.")
