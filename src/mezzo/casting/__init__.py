@@ -1,0 +1,1 @@
+"""Op rules, and how a policy reaches a module."""

@@ -1,0 +1,141 @@
+"""Entering and leaving a stretch of code that runs under some rules."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module under any function mode.
+import torch.utils.checkpoint
+
+from mezzo.casting import fp32_switches, weight_cache
+from mezzo.casting.compiling import compile_only_callees, constant_when_compiled, leave_uncompiled
+from mezzo.casting.rules import Rules
+from mezzo.casting.shared_setting import SharedSetting
+from mezzo.kernels.operands import HALF
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+@leave_uncompiled
+def active_rules() -> Rules | None:
+    for index in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(index)
+        if isinstance(mode, Rules):
+            return mode
+    return None
+
+
+def _replace_rules(rules: Rules | None) -> Rules | None:
+    """Swap `rules` for the active ones, which are returned. Were they stacked, both would cast each op."""
+    previous, above = active_rules(), []
+    while previous is not None and not isinstance(mode := torch._C._pop_torch_function_stack(), Rules):
+        above.append(mode)
+    if rules is not None:
+        torch._C._push_on_torch_function_stack(rules)
+    for mode in reversed(above):
+        torch._C._push_on_torch_function_stack(mode)
+    return previous
+
+
+class Region:
+    """A context manager and decorator that applies `rules`. `torch.compile` traces through it."""
+
+    @leave_uncompiled
+    def __init__(self, rules: Rules, lowering: bool = True) -> None:
+        self._rules = rules
+        self._lowering = lowering and rules.compute in HALF
+        self._entries: list[tuple[Rules | None, torch.autocast, ExitStack | None]] = []
+
+    @leave_uncompiled
+    def __enter__(self) -> None:
+        rules, settings = self._rules, None
+        dtype = rules.compute if self._lowering else None
+        autocast = torch.autocast(rules.device_type, dtype, enabled=self._lowering, cache_enabled=False)
+        if torch.compiler.is_compiling():
+            _warn_unless_switches_are_set(rules.device_type, rules.tf32 and rules.native)
+        else:
+            settings = ExitStack()
+            settings.enter_context(_switches(rules))
+            settings.enter_context(_recomputation.held(None))
+            settings.enter_context(weight_cache.lifetime())
+        autocast.__enter__()
+        self._entries.append((_replace_rules(rules), autocast, settings))
+
+    @leave_uncompiled
+    def __exit__(self, *exception: object) -> None:
+        previous, autocast, settings = self._entries.pop()
+        _replace_rules(previous)
+        autocast.__exit__(None, None, None)
+        if settings is not None:
+            settings.close()
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        rules, lowering = self._rules, self._lowering
+
+        @functools.wraps(function)
+        @compile_only_callees
+        def in_region(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            with Region(rules, lowering):
+                return function(*args, **kwargs)
+
+        return in_region
+
+
+@contextmanager
+def updating(rules: Rules) -> Iterator[None]:
+    """Step outside any region for backward and the optimiser, which keep the dtypes they are given."""
+    previous = _replace_rules(None)
+    try:
+        with _switches(rules), torch.autocast(rules.device_type, enabled=False):
+            yield
+    finally:
+        weight_cache.clear()
+        _replace_rules(previous)
+
+
+def _switches(rules: Rules) -> Any:
+    return fp32_switches.setting.held((rules.device_type, rules.tf32 and rules.native))
+
+
+@constant_when_compiled
+def _warn_unless_switches_are_set(device_type: str, tf32: bool) -> None:
+    if not fp32_switches.already_set(device_type, tf32):
+        warnings.warn(
+            f"A compiled graph cannot turn TF32 {'on' if tf32 else 'off'}, so its fp32 products follow "
+            "PyTorch's global switches. Call the compiled code inside `with rt.autocast():`.",
+            stacklevel=2,
+        )
+
+
+def _in_current_region(function: Callable[..., Any]) -> Callable[..., Any]:
+    rules = active_rules()
+    return function if rules is None else Region(rules, rules.lowering())(function)
+
+
+def _carry_rules_into_recomputation(_: None) -> Callable[[], None]:
+    """Activation checkpointing restores autocast but no function mode, and offers no hook for one.
+
+    So while a region is open, its two entry points hand it a function that enters the region again.
+    """
+    module: Any = torch.utils.checkpoint
+    start, forward = module._checkpoint_without_reentrant_generator, module.CheckpointFunction.forward
+
+    def start_in_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return start(_in_current_region(function), *args, **kwargs)
+
+    def forward_in_region(ctx: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+        return forward(ctx, _in_current_region(function), *args)
+
+    def install(start: Callable[..., Any], forward: Callable[..., Any]) -> None:
+        module._checkpoint_without_reentrant_generator = start
+        module.CheckpointFunction.forward = staticmethod(forward)
+
+    install(start_in_region, forward_in_region)
+    return lambda: install(start, forward)
+
+
+_recomputation = SharedSetting(_carry_rules_into_recomputation)

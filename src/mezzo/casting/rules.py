@@ -1,0 +1,171 @@
+"""The op rules of one policy on one device, as a function mode.
+
+PyTorch's autocast stays on beneath the mode. Its switch tells the rules where a model turned it off, and it
+covers the ops that no function mode sees, such as those inside TorchScript.
+"""
+
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mezzo import hardware
+from mezzo.casting import weight_cache
+from mezzo.casting.compiling import leave_uncompiled
+from mezzo.casting.op_table import RULES, Rule
+from mezzo.kernels import attention, tf32, widened
+from mezzo.kernels.operands import HALF, map_arguments, map_tensors, widen
+
+Op = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_CASTABLE = (torch.float32, *HALF)
+
+
+class Rules(TorchFunctionMode):
+    """Never changed once made, so that any thread may enter it. `region.Region` does the entering."""
+
+    def __init__(self, device: torch.device, compute: torch.dtype, tf32: bool = False) -> None:
+        super().__init__()
+        self.device_type = device.type
+        self.compute = compute
+        self.native = hardware.Format.of(compute, tf32) in hardware.native_formats(device)
+        self.tf32 = tf32
+
+    @leave_uncompiled
+    def __torch_function__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        rule = RULES.get(func)
+        # As under autocast, a caller who supplies the output has chosen its dtype.
+        if rule is None or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        return _HANDLERS[rule](self, func, args, kwargs)
+
+    def lowering(self) -> bool:
+        """Whether products run in 16 bits here. They do not where autocast is off, or set to fp32."""
+        return (
+            self.compute in HALF
+            and torch.is_autocast_enabled(self.device_type)
+            and torch.get_autocast_dtype(self.device_type) in HALF
+        )
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        if torch.compiler.is_compiling():
+            return torch.autocast(self.device_type, enabled=False)
+        return torch._C._DisableAutocast()  # type: ignore[return-value]
+
+    def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        def cast(tensor: Tensor) -> Tensor:
+            if (
+                tensor.dtype is dtype
+                or tensor.dtype not in _CASTABLE
+                or tensor.device.type != self.device_type
+            ):
+                return tensor
+            return tensor.float() if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
+
+        return map_arguments(cast, args, kwargs)
+
+    def _product(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        lowering = self.lowering()
+        args, kwargs = self._cast(self.compute if lowering else torch.float32, args, kwargs)
+        with self.without_autocast():
+            if self.native:
+                if lowering and op is F.scaled_dot_product_attention and attention.applies(*args, **kwargs):
+                    return attention.attend(*args, **kwargs)
+            elif self.tf32:
+                return tf32.product(op, args, kwargs)
+            elif lowering and _has_dtype(self.compute, args, kwargs) and not widened.native_wins(op, args):
+                return widened.product(op, args, kwargs, self.compute)
+            return op(*args, **kwargs)
+
+    def _fp32_as_on_cuda(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
+            return op(*args, **kwargs)  # Its softmax and sums widen as they read, with no fp32 copy.
+        return self._fp32(op, args, kwargs)
+
+    def _fp32(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self._cast(torch.float32, args, kwargs)
+        with self.without_autocast():
+            return op(*args, **kwargs)
+
+    def _widest(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if not self.lowering() or any(
+            _has_dtype(other, args, kwargs) for other in _CASTABLE if other is not self.compute
+        ):
+            return self._fp32(op, args, kwargs)
+        with self.without_autocast():
+            return op(*args, **kwargs)
+
+    def _same_dtype(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = op(*args, **kwargs)
+        dtype = (args[0] if args else kwargs["input"]).dtype
+        if dtype not in HALF:
+            return result
+        return map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, result)
+
+    def _statistics(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        copies: list[tuple[Tensor, Tensor]] = []
+        source = args[0] if args else kwargs["input"]
+
+        def meet(tensor: Tensor) -> Tensor:
+            wide = tensor if tensor is source and self.lowering() else widen(tensor)
+            if wide is not tensor and tensor is not source and not isinstance(tensor, torch.nn.Parameter):
+                copies.append((tensor, wide))
+            return wide
+
+        args, kwargs = map_arguments(meet, args, kwargs)
+        with self.without_autocast():
+            result = op(*args, **kwargs)
+        # A model that arrived in 16 bits keeps its buffers so, and the op has updated their fp32 copies.
+        for buffer, wide in copies:
+            if not buffer.requires_grad:
+                buffer.copy_(wide)
+        return result
+
+    def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        with self:
+            return _BODIES[op](*args, **kwargs)
+
+    def _backward(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        with self.without_autocast():
+            return op(*args, **kwargs)
+
+    def _untracked_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        weight_cache.clear()
+        return op(*args, **kwargs)
+
+
+def _has_dtype(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> bool:
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, Tensor) and item.dtype is dtype:
+                return True
+    return False
+
+
+def _body(function: Any) -> Op:
+    """A copy of a function from `torch.nn.functional` that runs its body instead of calling the mode again."""
+    namespace = {**function.__globals__, "has_torch_function": lambda operands: False}
+    return types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__)
+
+
+_BODIES = {function: _body(function) for function, rule in RULES.items() if rule is Rule.COMPOSITE}
+
+_HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
+    Rule.PRODUCT: Rules._product,
+    Rule.FP32_AS_ON_CUDA: Rules._fp32_as_on_cuda,
+    Rule.FP32: Rules._fp32,
+    Rule.WIDEST: Rules._widest,
+    Rule.SAME_DTYPE: Rules._same_dtype,
+    Rule.STATISTICS: Rules._statistics,
+    Rule.COMPOSITE: Rules._composite,
+    Rule.BACKWARD: Rules._backward,
+    Rule.UNTRACKED_WRITE: Rules._untracked_write,
+}

@@ -1,0 +1,70 @@
+"""One 16-bit copy of each weight per outermost region, dropped as soon as the weight may have changed.
+
+Autocast's own cache is never dropped, so a region around a training loop would not see an optimiser step.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Cache(threading.local):
+    def __init__(self) -> None:
+        # Holding the weight keeps its id from being used again.
+        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, tuple[int, int, bool], Tensor]] | None = None
+
+
+_cache = _Cache()
+
+
+class _Reuse(torch.autograd.Function):
+    """Share a copy's memory but not its gradient, so that the uses of a weight add up in the weight's dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, from the cache if it is a weight."""
+    if (
+        torch.compiler.is_compiling()
+        or type(tensor) is not nn.Parameter
+        or (copies := _cache.copies) is None
+        or tensor.is_inference()
+        or tensor.layout is not torch.strided
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return tensor.to(dtype)
+    stamp = tensor._version, tensor.data_ptr(), torch.is_inference_mode_enabled()
+    _, cached_stamp, copy = copies.get((id(tensor), dtype), (None, None, tensor))
+    if cached_stamp == stamp:
+        return _Reuse.apply(tensor, copy) if tensor.requires_grad and torch.is_grad_enabled() else copy
+    copy = tensor.to(dtype)
+    copies[id(tensor), dtype] = tensor, stamp, copy.detach()
+    return copy
+
+
+def clear() -> None:
+    if not torch.compiler.is_compiling() and _cache.copies:
+        _cache.copies.clear()
+
+
+@contextmanager
+def lifetime() -> Iterator[None]:
+    """Cache copies until the outermost of these blocks ends."""
+    outer = _cache.copies
+    if outer is None:
+        _cache.copies = {}
+    try:
+        yield
+    finally:
+        _cache.copies = outer

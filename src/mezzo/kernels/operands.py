@@ -1,0 +1,29 @@
+"""Reaching the tensors among an op's arguments and results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` to a tensor, or to those in plain lists and tuples. Ops nest no other way."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is tuple or type(value) is list:
+        return type(value)([map_tensors(change, item) for item in value])
+    return value
+
+
+def map_arguments(
+    change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return map_tensors(change, args), {name: map_tensors(change, value) for name, value in kwargs.items()}
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A 16-bit tensor in fp32, and any other as it is."""
+    return tensor.float() if tensor.dtype in HALF else tensor

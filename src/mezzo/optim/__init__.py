@@ -1,0 +1,1 @@
+"""Weight and moment formats, and the steps over them."""

@@ -1,0 +1,71 @@
+"""Turning on PyTorch's fused optimiser step where the user left the choice open and it gives the same result."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, Optimizer
+
+
+def fuse(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, (Adam, SGD, Adagrad)):
+        return
+    chosen = [index for index, group in enumerate(optimizer.param_groups) if _can_fuse(optimizer, group)]
+    for index in chosen:
+        group = optimizer.param_groups[index]
+        group["fused"] = True
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if "step" in state:  # The fused kernel reads the count on the device.
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+    if chosen:
+        optimizer.register_step_pre_hook(lambda optimizer, args, kwargs: _check_step(optimizer, chosen))
+
+
+def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    if (
+        group.get("fused", False) is not None
+        or group.get("foreach") is not None
+        or group.get("differentiable")
+    ):
+        return False
+    if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
+        return False
+    devices = ("cpu",) if isinstance(optimizer, Adagrad) else ("cpu", "cuda", "mps")
+    return all(
+        type(p) is nn.Parameter and p.device.type in devices and p.is_floating_point() and _is_dense(p)
+        for p in group["params"]
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    by_stride = (
+        sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        if tensor.layout is torch.strided
+        else None
+    )
+    return by_stride is not None and tensor.permute(by_stride).is_contiguous()
+
+
+def _check_step(optimizer: Optimizer, chosen: list[int]) -> None:
+    """Fuse this step only if the kernels can take the gradients that actually arrived."""
+    for index in chosen:
+        group = optimizer.param_groups[index]
+        stepped = [p for p in group["params"] if p.grad is not None]
+        states = [optimizer.state.get(p, {}) for p in stepped]
+        # Fused SGD starts every momentum at once, so it fails on a parameter that was unused at first.
+        late_starter = len({state.get("momentum_buffer") is None for state in states}) > 1
+        group["fused"] = not late_starter and not any(p.grad.is_sparse for p in stepped)
+        if group["fused"]:
+            for parameter, state in zip(stepped, states, strict=True):
+                _match_layout(parameter, state)
+
+
+def _match_layout(parameter: Tensor, state: dict[str, Any]) -> None:
+    # The CPU kernels walk raw memory, and silently pair the wrong elements if the layouts differ.
+    strides = parameter.stride()
+    if parameter.grad is not None and parameter.grad.stride() != strides:
+        parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.stride() != strides and value.shape == parameter.shape:
+            state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

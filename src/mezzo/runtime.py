@@ -1,0 +1,137 @@
+"""The `Runtime`: one policy on one device, and the entry to everything else."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mezzo import checkpoint, plan
+from mezzo.casting.preparing import prepare_model
+from mezzo.casting.region import Region
+from mezzo.casting.rules import Rules
+from mezzo.errors import UsageError
+from mezzo.kernels.operands import widen
+from mezzo.optim import fusing, storage
+from mezzo.policy import Policy
+from mezzo.update import Updater
+from mezzo.update.arguments import as_list, checked_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+Stepper = TypeVar("Stepper", bound=Optimizer)
+
+
+class Runtime:
+    """Runs models in one precision on one device. `print(rt)` says what runs and why."""
+
+    def __init__(
+        self,
+        precision: str | os.PathLike[str] | torch.dtype | Policy = "auto",
+        device: str | torch.device = "auto",
+        strategy: str = "auto",
+    ) -> None:
+        self._plan = plan.make(precision, device, strategy)
+        self._rules = Rules(self.device, self.policy.compute, self.policy.tf32)
+        self._prepared: list[weakref.ref[nn.Module]] = []
+
+    @property
+    def policy(self) -> Policy:
+        return self._plan.policy
+
+    @property
+    def device(self) -> torch.device:
+        return self._plan.device
+
+    @overload
+    def prepare(self, model: Model, /) -> Model: ...
+    @overload
+    def prepare(self, model: Model, optimizer: Stepper, /) -> tuple[Model, Stepper]: ...
+    @overload
+    def prepare(self, /, *objects: Any) -> tuple[Any, ...]: ...
+    def prepare(self, /, *objects: Any) -> Any:
+        """Move models to the device, make them carry the policy, and ready their optimisers.
+
+        The same objects come back, changed in place, in the order given. Any of them may be a list.
+        """
+        items = [item for entry in objects for item in as_list(entry)]
+        strangers = [type(item).__name__ for item in items if not isinstance(item, (nn.Module, Optimizer))]
+        if strangers or not items:
+            raise UsageError(
+                f"rt.prepare takes modules and optimisers, but got {', '.join(strangers) or 'nothing'}. Give "
+                "a scheduler to rt.updater, and use a data loader as it is."
+            )
+        for model in (item for item in items if isinstance(item, nn.Module)):
+            prepare_model(model, self.policy, self.device)
+            if model not in self._models():
+                self._prepared.append(weakref.ref(model))
+        for optimizer in (item for item in items if isinstance(item, Optimizer)):
+            # An optimiser may hold tensors of no model, such as a learned temperature.
+            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+            storage.store(trained, self.policy, self.device)
+            storage.follow_parameters(optimizer)
+            fusing.fuse(optimizer)
+        return objects[0] if len(objects) == 1 else objects
+
+    def autocast(self) -> Region:
+        """A context manager and decorator that extends the policy to code around the model, such as the loss."""
+        return Region(self._rules)
+
+    def updater(
+        self,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        scheduler: Any = None,
+        before_step: Callable[[], object] | None = None,
+    ) -> Updater:
+        """Return `update`, which takes each micro-batch's loss and steps on every `accumulate`th call.
+
+        `scheduler`, or each of a list, moves once per optimiser step. `before_step()` is called once per group,
+        while `.grad` is unscaled and not yet clipped.
+        """
+        return Updater(
+            as_list(optimizer),
+            as_list(scheduler),
+            accumulate=accumulate,
+            clip_norm=clip_norm,
+            before_step=before_step,
+            policy=self.policy,
+            device=self.device,
+            models=self._models,
+        )
+
+    def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
+        """The mean of `value` over all ranks, each counting for its `weight`, as a detached tensor."""
+        checked_weight(weight, self.device)
+        return widen(torch.as_tensor(value, device=self.device).detach() * 1.0)
+
+    def save(
+        self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
+    ) -> None:
+        """Write a checkpoint folder, atomically. Each keyword has a `state_dict`, or is a tensor or JSON value."""
+        checkpoint.save(path, state, policy=self.policy, models=self._models(), options=options)
+
+    def load(
+        self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
+    ) -> dict[str, Any]:
+        """Restore the given objects in place, and return the checkpoint's plain values."""
+        return checkpoint.load(path, state, policy=self.policy, models=self._models(), options=options)
+
+    def full_state_dict(
+        self, model: nn.Module, dtype: torch.dtype | None = None, trainable_only: bool = False
+    ) -> dict[str, Tensor]:
+        """Plain CPU tensors under the model's original keys, which load without mezzo."""
+        return checkpoint.full_state_dict(model, dtype, trainable_only)
+
+    def _models(self) -> list[nn.Module]:
+        return [model for reference in self._prepared if (model := reference()) is not None]
+
+    def __str__(self) -> str:
+        return self._plan.describe()
+
+    def __repr__(self) -> str:
+        return f"Runtime(precision={self.policy!r}, device={str(self.device)!r})"

@@ -1,0 +1,45 @@
+"""Norms and scaling over lists of gradients, dense or sparse, without waiting for the device."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# The CPU's fp32 norm is one running sum, which ends 0.3% short over 40M elements.
+_NORM_CHUNK = 2**20
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The L2 norm over all of `tensors`, not finite if any element is not. Sparse ones must be coalesced."""
+    pieces: list[Tensor] = []
+    for values in map(_values, tensors):
+        large = values.is_cpu and values.numel() > _NORM_CHUNK
+        pieces.extend(values.reshape(-1).split(_NORM_CHUNK) if large else (values,))
+    if not pieces:
+        return torch.zeros((), device=device)
+    norms = [norm.to(device) for norm in torch._foreach_norm(pieces)]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
+    return norm
+
+
+def multiply(gradients: Iterable[Tensor], factor: float | Tensor) -> None:
+    values = [_values(gradient) for gradient in gradients]
+    if values and (isinstance(factor, Tensor) or factor != 1):
+        torch._foreach_mul_(values, factor)
+
+
+def zero_unless(condition: Tensor, gradient: Tensor) -> Tensor:
+    """`gradient` where `condition` holds. Multiplying by zero instead would keep a NaN."""
+    if not gradient.is_sparse:
+        return torch.where(condition, gradient, 0)
+    gradient = gradient.clone()
+    gradient._values().masked_fill_(~condition, 0)
+    return gradient
+
+
+def is_finite(gradient: Tensor) -> bool:
+    return bool(total_norm([gradient], gradient.device).isfinite())

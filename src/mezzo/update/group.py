@@ -1,0 +1,122 @@
+"""One accumulation group: the gradient of a weighted mean, built up one micro-batch at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mezzo.errors import UsageError
+from mezzo.update import gradients
+
+Number = float | Tensor
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+@dataclasses.dataclass
+class Group:
+    """Holds the sum of `scale * weight / largest * gradient` over its micro-batches.
+
+    The total weight is unknown until the end, so each loss counts relative to the largest weight so far. That
+    factor is at most 1 whatever the weights' unit, so it cannot overflow fp16. A weight given as a tensor stays
+    one, because reading it would wait for the device.
+    """
+
+    calls: int = 0
+    largest: Number = 0.0
+    total: Number = 0.0
+    loss_sum: Number = 0.0
+    """Only whether it is finite matters: if it is not, the loss scale is not to blame."""
+    scaled_in_forward: bool = False
+    """A scaled gradient went into a loss, so the scale may be to blame after all."""
+    sums: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
+    """Kept out of `.grad` between calls, where another loss's backward could add to them."""
+
+    def add(
+        self,
+        loss: Tensor,
+        weight: Number,
+        scale: float,
+        parameters: Sequence[Tensor],
+        retain_graph: bool,
+        alone: bool,
+    ) -> None:
+        """Run backward. `alone` says that this micro-batch is the whole group."""
+        share = self._share(weight)
+        counted, hooks = loss.detach(), []
+        if isinstance(weight, Tensor):
+            # A negative weight must show in the total, where it is refused, and not cancel another.
+            weight = torch.where(weight < 0, -torch.inf, weight)
+            if not alone:
+                # The mean over no items is NaN, and only the device knows whether there were any.
+                unless_empty = functools.partial(gradients.zero_unless, weight > 0)
+                hooks = [p.register_hook(unless_empty) for p in parameters if p.requires_grad]
+                counted = unless_empty(counted)
+        self.attach(parameters)
+        try:
+            # No `inputs=` here: reentrant checkpointing would leave their gradients at None.
+            (loss * (share * scale)).backward(retain_graph=retain_graph)
+        finally:
+            self.sums = {p: p.grad for p in parameters if p.grad is not None}
+            for parameter in self.sums:
+                parameter.grad = None
+            for hook in hooks:
+                hook.remove()
+        self.total = self.total + weight
+        self.loss_sum = self.loss_sum + counted
+
+    def _share(self, weight: Number) -> Number:
+        """Count `weight` towards the largest, rescale the sums to match, and return its ratio to the largest."""
+        previous = self.largest
+        if isinstance(previous, Tensor):
+            self.largest = previous.clamp(min=weight)  # type: ignore[arg-type]
+        elif isinstance(weight, Tensor):
+            self.largest = weight.clamp(min=max(previous, _TINY))
+        else:
+            self.largest = max(previous, weight)
+        gradients.multiply(self.sums.values(), previous / self.largest)
+        return weight / self.largest
+
+    def unit(self) -> Number:
+        """The factor that turns the sums into the weighted mean, loss scale aside."""
+        if isinstance(self.total, Tensor):
+            return self.largest / self.total.clamp(min=_TINY)
+        return self.largest / self.total if self.total else 1.0
+
+    def attach(self, parameters: Sequence[Tensor]) -> None:
+        """Move the sums into `.grad`, in place of whatever other backward passes left there."""
+        for parameter in parameters:
+            parameter.grad = self.sums.pop(parameter, None)
+
+    def state_dict(self, parameters: Sequence[Tensor], scale: float) -> dict[str, Any]:
+        sums = {str(index): self.sums[p] for index, p in enumerate(parameters) if p in self.sums}
+        return {**vars(self), "sums": sums, "scale": scale}
+
+    @classmethod
+    def from_state_dict(
+        cls, state: dict[str, Any], parameters: Sequence[Tensor], scale: float, device: torch.device
+    ) -> "Group":
+        """Rebuild a saved group under the loss scale `scale`, which another precision will have changed."""
+        fields = {name: value for name, value in state.items() if name not in ("sums", "scale")}
+        fields = {
+            name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()
+        }
+        group = cls(**fields)
+        for key, saved in state["sums"].items():
+            if int(key) >= len(parameters) or (parameter := parameters[int(key)]).shape != saved.shape:
+                raise UsageError(
+                    f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
+                    "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
+                )
+            # In the parameter's own layout, as autograd would have made it.
+            held = (
+                saved.to(parameter, copy=True)
+                if saved.is_sparse
+                else torch.empty_like(parameter).copy_(saved)
+            )
+            group.sums[parameter] = held
+        gradients.multiply(group.sums.values(), scale / state["scale"])
+        return group

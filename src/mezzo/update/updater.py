@@ -1,0 +1,258 @@
+"""The updater: backward on every call, and the optimiser step when a group is complete."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mezzo.casting.compiling import never_traced
+from mezzo.casting.region import updating
+from mezzo.casting.rules import Rules
+from mezzo.errors import MezzoError, UsageError
+from mezzo.kernels.operands import widen
+from mezzo.names import plain_name
+from mezzo.optim.storage import stored_dtype
+from mezzo.policy import Policy
+from mezzo.update import arguments, gradients, random_state
+from mezzo.update.group import Group
+from mezzo.update.loss_scale import LossScale
+from mezzo.update.statistics import RunningStatistics
+
+# Long enough for the loss scale to fall from its ceiling to its floor, and for a burst of bad data to pass.
+SKIP_LIMIT = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What one call of an updater did."""
+
+    stepped: bool = False
+    """The optimiser moved."""
+    skipped: bool = False
+    """A group ended, and was dropped because its gradient was not finite."""
+    grad_norm: float | None = None
+    """The norm of the group's gradient before clipping, or None if no group with any weight ended."""
+
+
+class Updater:
+    """Call it with each micro-batch's loss. Make one with `Runtime.updater`."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        *,
+        accumulate: int,
+        clip_norm: float | None,
+        before_step: Callable[[], object] | None,
+        policy: Policy,
+        device: torch.device,
+        models: Callable[[], Sequence[nn.Module]],
+    ) -> None:
+        arguments.check_optimizers(optimizers)
+        arguments.check_schedulers(schedulers, optimizers)
+        arguments.check_settings(accumulate, clip_norm, before_step)
+        self._optimizers, self._schedulers = optimizers, schedulers
+        self._accumulate, self._clip_norm, self._before_step = accumulate, clip_norm, before_step
+        self._policy, self._device, self._models = policy, device, models
+        self._rules = Rules(device, policy.compute, policy.tf32)
+        self._loss_scale = LossScale() if policy.scale_loss else None
+        self._group = Group()
+        self._skips_in_a_row = 0
+        self._statistics = RunningStatistics(device)
+        self._statistics.watch(models())
+        self._check_parameters(self._parameters())
+
+    @never_traced
+    def __call__(self, loss: Tensor, weight: float | Tensor = 1, retain_graph: bool = False) -> Step:
+        """Add the gradient of `loss`, a mean over `weight` items, and step if that completes a group."""
+        with updating(self._rules):
+            parameters = self._parameters()
+            self._check_parameters(parameters)
+            weight = arguments.checked_weight(weight, self._device)
+            if isinstance(weight, Tensor) or weight > 0:
+                with torch.enable_grad():
+                    loss = arguments.checked_loss(loss)
+                    self._group.add(
+                        loss, weight, self._scale, parameters, retain_graph, self._accumulate == 1
+                    )
+            self._group.calls += 1
+            return self._finish(parameters) if self._group.calls >= self._accumulate else Step()
+
+    @never_traced
+    def flush(self) -> Step:
+        """Step on a group that is still short of `accumulate` calls. Without one, do nothing."""
+        with updating(self._rules):
+            return self._finish(self._parameters()) if self._group.calls else Step()
+
+    @never_traced
+    def grad(
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        inputs: Tensor | Sequence[Tensor],
+        grad_outputs: Tensor | Sequence[Tensor] | None = None,
+        *,
+        create_graph: bool = True,
+        **options: Any,
+    ) -> tuple[Tensor, ...]:
+        """`torch.autograd.grad` under the loss scale. It builds a graph by default, as a penalty needs."""
+        scale = self._scale
+        self._group.scaled_in_forward = True
+        with updating(self._rules):
+            scaled = [widen(output) * scale for output in arguments.as_list(outputs)]
+            found = torch.autograd.grad(scaled, inputs, grad_outputs, create_graph=create_graph, **options)
+            return tuple(grad if grad is None else widen(grad) / scale for grad in found)
+
+    @property
+    def _scale(self) -> float:
+        return 1.0 if self._loss_scale is None else self._loss_scale.value
+
+    def _parameters(self) -> list[Tensor]:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+    def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and stored_dtype(parameter, self._policy) is not parameter.dtype:
+                raise UsageError(
+                    f"{self._name(parameter)} is trainable but stored in {parameter.dtype}, which would round "
+                    "its updates away. Call rt.prepare(model, optimizer) after unfreezing or adding it."
+                )
+
+    def _name(self, parameter: Tensor) -> str:
+        for model in self._models():
+            for name, candidate in model.named_parameters():
+                if candidate is parameter:
+                    return plain_name(name)
+        index = [id(candidate) for candidate in self._parameters()].index(id(parameter))
+        return f"the optimiser's parameter {index} of shape {list(parameter.shape)}"
+
+    def _finish(self, parameters: Sequence[Tensor]) -> Step:
+        group, self._group = self._group, Group()
+        self._statistics.watch(self._models())
+        try:
+            group.attach(parameters)
+            return self._apply(group, parameters)
+        finally:
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _apply(self, group: Group, parameters: Sequence[Tensor]) -> Step:
+        for parameter in parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = (
+                    parameter.grad.coalesce()
+                )  # Repeated rows must add up before they are squared.
+        # Where it can, unscaling waits for the clipping factor, so that one pass over the gradients does both.
+        factor = group.unit() / self._scale
+        if self._before_step is not None or isinstance(factor, Tensor):
+            gradients.multiply(_gradients(parameters), factor)
+            factor = 1.0
+        if self._before_step is not None and (isinstance(group.total, Tensor) or group.total > 0):
+            self._before_step()
+
+        grads = _gradients(parameters)
+        norm, statistics_norm, loss_sum, total = _read(
+            self._device,
+            gradients.total_norm(grads, self._device),
+            self._statistics.norm(),
+            group.loss_sum,
+            group.total,
+        )
+        norm *= factor
+        self._statistics.settle(math.isfinite(statistics_norm))
+        if not 0 <= total < math.inf:
+            raise arguments.bad_weight(total)
+        if total == 0:
+            return Step()
+        if not math.isfinite(norm):
+            self._skip(parameters, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
+            return Step(skipped=True, grad_norm=norm)
+
+        if self._clip_norm is not None:
+            factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
+        gradients.multiply(grads, factor)
+        for stepper in (*self._optimizers, *self._schedulers):
+            stepper.step()
+        self._skips_in_a_row = 0
+        if self._loss_scale is not None:
+            self._loss_scale.succeeded()
+        return Step(stepped=True, grad_norm=norm)
+
+    def _skip(self, parameters: Sequence[Tensor], scale_to_blame: bool) -> None:
+        if self._loss_scale is not None and scale_to_blame:
+            self._loss_scale.overflowed()
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row < SKIP_LIMIT:
+            return
+        self._skips_in_a_row = 0
+        faulty = (p for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
+        first = next(faulty, None)
+        culprit = (
+            "Their norm overflows fp32"
+            if first is None
+            else f"The first parameter with one is {self._name(first)}"
+        )
+        stage = (
+            "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
+        )
+        advice = (
+            "use bf16, or keep the layer that overflows in fp32"
+            if self._loss_scale
+            else "lower the learning rate"
+        )
+        raise MezzoError(
+            f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients, and none was applied. {culprit}. "
+            f"{stage}: check the data for NaN, or {advice}."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The schedulers, the loss scale, a half-finished group and the random state."""
+        return {
+            "schedulers": [{"kind": type(s).__name__, "state": s.state_dict()} for s in self._schedulers],
+            "loss_scale": None if self._loss_scale is None else dataclasses.asdict(self._loss_scale),
+            "skips_in_a_row": self._skips_in_a_row,
+            "per_rank": {
+                "group": self._group.state_dict(self._parameters(), self._scale),
+                "statistics": self._statistics.state_dict(),
+                "random": random_state.capture(self._device),
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = [scheduler["kind"] for scheduler in state["schedulers"]]
+        live = [type(scheduler).__name__ for scheduler in self._schedulers]
+        if saved != live:
+            raise UsageError(
+                f"The saved updater has the schedulers {saved}, but this one has {live}. "
+                "Give rt.updater the same ones, or leave the updater out of rt.load."
+            )
+        loss_scale = self._loss_scale and LossScale(**(state["loss_scale"] or {}))
+        own = state["per_rank"]
+        scale = 1.0 if loss_scale is None else loss_scale.value
+        group = Group.from_state_dict(own["group"], self._parameters(), scale, self._device)
+        if group.calls >= self._accumulate:
+            raise UsageError(
+                f"The saved updater is {group.calls} calls into a group, but this one has accumulate="
+                f"{self._accumulate}. Use more than {group.calls}, or leave the updater out of rt.load."
+            )
+        for scheduler, saved_scheduler in zip(self._schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved_scheduler["state"])
+        self._loss_scale, self._group, self._skips_in_a_row = loss_scale, group, int(state["skips_in_a_row"])
+        self._statistics.load_state_dict(own["statistics"])
+        random_state.restore(own["random"], self._device)
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def _read(device: torch.device, *numbers: float | Tensor) -> list[float]:
+    """Bring all of a step's numbers to the host at once, which is its only wait for the device."""
+    tensors = [number.to(device, torch.float32) for number in numbers if isinstance(number, Tensor)]
+    values = iter(torch.stack(tensors).tolist())
+    return [next(values) if isinstance(number, Tensor) else number for number in numbers]
