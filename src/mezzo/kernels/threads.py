@@ -22,9 +22,11 @@ from numba import types
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
+# Threads claim runs of consecutive tasks: long enough to share memory, short enough to even out the load.
+_CHUNKS_PER_THREAD = 4
 
 # What the threads of one run share, as indices into an array of int64.
-_KERNEL, _JOB, _TASKS, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(6)
+_KERNEL, _JOB, _TASKS, _CHUNK, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(7)
 
 
 class Kernel:
@@ -45,8 +47,9 @@ class Kernel:
         threads = max(1, min(torch.get_num_threads(), tasks))
         scratch_bytes += -scratch_bytes % CACHE_LINE
         scratch = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
-        shared = (ctypes.c_int64 * 6)(
-            self._compiled.address, job.ctypes.data, tasks, scratch_bytes, 0, scratch.data_ptr()
+        chunk = max(1, tasks // (threads * _CHUNKS_PER_THREAD))
+        shared = (ctypes.c_int64 * 7)(
+            self._compiled.address, job.ctypes.data, tasks, chunk, scratch_bytes, 0, scratch.data_ptr()
         )
         worker = _worker()
         if threads == 1:
@@ -96,10 +99,11 @@ _call = intrinsic(_call_definition)
 def _work(shared: Any) -> None:
     """Claim tasks until none is left, so that a slow or missing thread holds up nothing."""
     scratch = _fetch_add(shared, _NEXT_SCRATCH, shared[_SCRATCH_BYTES])
-    task = _fetch_add(shared, _NEXT_TASK, 1)
-    while task < shared[_TASKS]:
-        _call(shared[_KERNEL], shared[_JOB], task, scratch)
-        task = _fetch_add(shared, _NEXT_TASK, 1)
+    first = _fetch_add(shared, _NEXT_TASK, shared[_CHUNK])
+    while first < shared[_TASKS]:
+        for task in range(first, min(first + shared[_CHUNK], shared[_TASKS])):
+            _call(shared[_KERNEL], shared[_JOB], task, scratch)
+        first = _fetch_add(shared, _NEXT_TASK, shared[_CHUNK])
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba import carray
 
-from mezzo.kernels.attention import dropout, packing, scores, vectors
+from mezzo.kernels.attention import dropout, packing, prefetch, scores, vectors
 from mezzo.kernels.attention.job import JOB, KEY_BLOCK, Record
 from mezzo.kernels.attention.products import multiply
 from mezzo.kernels.attention.vectors import FLOATS_BYTES, HALVES_BYTES, LANES, Value, compiled
@@ -27,11 +27,22 @@ def backward(job_pointer: Any, task: int, scratch: int) -> None:
     key_sums, value_sums = scratch + at.grad_key_sums, scratch + at.grad_value_sums
     packing.clear(key_sums, max(keys, every_key) * 4 * packing.round_up(job.key.columns, LANES))
     packing.clear(value_sums, max(keys, every_key) * 4 * packing.round_up(job.value.columns, LANES))
+    _list_operands(job, scratch + at.wanted_lines, task + 1)
     for head in range(key_head * job.group, (key_head + 1) * job.group):
         for first_query in range(0, job.query.rows, LANES):
             _differentiate_strip(job, scratch, batch, head, first_query)
     packing.unpack(packing.matrix(job.grad_key, batch, key_head, 0, every_key), key_sums, job.scale)
     packing.unpack(packing.matrix(job.grad_value, batch, key_head, 0, every_key), value_sums, job.keep_factor)
+
+
+@compiled
+def _list_operands(job: Record, lines: int, batch_and_head: int) -> None:
+    batch, key_head = divmod(batch_and_head, job.key_heads)
+    prefetch.start_list(lines)
+    for tensor in (job.key, job.value):
+        prefetch.add_head(lines, tensor, batch, key_head)
+    for tensor in (job.query, job.grad_output):
+        prefetch.add_head(lines, tensor, batch, key_head * job.group)
 
 
 @compiled
@@ -52,6 +63,7 @@ def _differentiate_strip(job: Record, scratch: int, batch: int, head: int, first
         (keys, LANES, (job.value.columns + 1) // 2),
         1.0,
         False,
+        scratch + at.wanted_lines,
     )
     query_hashes = dropout.hash_queries(job, batch, head, first_query)
     normaliser, mean_grad = _exponentiate(job, scratch, keys, largest, query_hashes)
@@ -67,7 +79,7 @@ def _differentiate_strip(job: Record, scratch: int, batch: int, head: int, first
 def _exponentiate(
     job: Record, scratch: int, keys: int, largest: Value, query_hashes: Value
 ) -> tuple[Value, Value]:
-    """Turn scores into unnormalised weights. Return 1 / their total, and the weighted mean of their gradients.
+    """Turn scores into weights. Return 1 / their total, and the weighted mean of their gradients.
 
     The usual shortcut to that mean, output . grad_output, inherits the output's rounding to bf16. On peaked
     scores the mean nearly cancels the largest weight's gradient, and that rounding would swamp what is left.
@@ -141,6 +153,7 @@ def _add_gradients(job: Record, scratch: int, queries: int, first_key: int, keys
         (keys, job.value.columns, (queries + 1) // 2),
         1.0,
         True,
+        scratch + at.wanted_lines,
     )
     multiply(
         (scratch + at.grad_key_sums + first_key * key_bytes, key_bytes),
@@ -149,6 +162,7 @@ def _add_gradients(job: Record, scratch: int, queries: int, first_key: int, keys
         (keys, job.key.columns, (queries + 1) // 2),
         1.0,
         True,
+        scratch + at.wanted_lines,
     )
     for is_remainder in range(1 + job.keeps_remainder):
         multiply(
@@ -158,4 +172,5 @@ def _add_gradients(job: Record, scratch: int, queries: int, first_key: int, keys
             (queries, job.key.columns, keys // 2),
             1.0,
             first_key > 0 or is_remainder > 0,
+            scratch + at.wanted_lines,
         )

@@ -46,6 +46,8 @@ def applies(
     return (
         supported()
         and not _is_transformed()
+        # Despite its name this covers the CPU: it is off where `sdpa_kernel` asks for another backend.
+        and torch.backends.cuda.flash_sdp_enabled()
         and all(_is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
         and isinstance(is_causal, bool)
         and isinstance(enable_gqa, bool)
@@ -70,7 +72,7 @@ def _is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
         or torch.compiler.is_exporting()
     )
 

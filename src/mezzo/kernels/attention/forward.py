@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import carray
 
-from mezzo.kernels.attention import dropout, packing, scores, vectors
+from mezzo.kernels.attention import dropout, packing, prefetch, scores, vectors
 from mezzo.kernels.attention.job import JOB, KEY_BLOCK, Record
 from mezzo.kernels.attention.products import multiply
 from mezzo.kernels.attention.vectors import FLOATS_BYTES, LANES, compiled
@@ -23,10 +23,21 @@ def forward(job_pointer: Any, task: int, scratch: int) -> None:
     keys = scores.visible_keys(job, job.query.rows)
     packing.pack_rows(scratch + at.key_rows, packing.matrix(job.key, batch, key_head, 0, keys), keys)
     packing.pack_pairs(scratch + at.value_pairs, packing.matrix(job.value, batch, key_head, 0, keys), keys)
+    _list_operands(job, scratch + at.wanted_lines, (task + 1) // job.parts)
     strips = (job.query.rows + LANES - 1) // LANES
     # Parts take turns, since under a causal mask the later queries are more work.
     for strip in range(part, job.group * strips, job.parts):
         _attend_strip(job, scratch, batch, key_head * job.group + strip // strips, strip % strips * LANES)
+
+
+@compiled
+def _list_operands(job: Record, lines: int, batch_and_head: int) -> None:
+    batch, key_head = divmod(batch_and_head, job.key_heads)
+    prefetch.start_list(lines)
+    for tensor in (job.key, job.value):
+        prefetch.add_head(lines, tensor, batch, key_head)
+    for tensor in (job.query, job.output):
+        prefetch.add_head(lines, tensor, batch, key_head * job.group)
 
 
 @compiled
@@ -60,6 +71,7 @@ def _attend_strip(job: Record, scratch: int, batch: int, head: int, first_query:
             (queries, columns, pairs),
             1.0,
             first_key > 0,
+            scratch + at.wanted_lines,
         )
 
     factors = scratch + at.staging

@@ -23,6 +23,7 @@ TENSORS = ("query", "key", "value", "mask", "output", "grad_output", "grad_query
 
 # Where each buffer starts in a thread's scratch memory. `launch` gives their shapes.
 BUFFERS = (
+    "wanted_lines",
     "staging",
     "scores",
     "query_columns",

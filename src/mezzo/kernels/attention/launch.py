@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mezzo.kernels.attention import reference
+from mezzo.kernels.attention import prefetch, reference
 from mezzo.kernels.attention.backward import backward
 from mezzo.kernels.attention.forward import forward
 from mezzo.kernels.attention.job import BUFFERS, JOB, KEY_BLOCK, TENSOR, TENSORS
 from mezzo.kernels.attention.packing import round_up
 from mezzo.kernels.attention.vectors import LANES
+from mezzo.kernels.threads import CACHE_LINE
 
-_ABSENT = (0,) * len(TENSOR)
+_ABSENT = np.zeros((), TENSOR).item()
 _BF16, _FP32 = 2, 4
 
 
@@ -96,6 +97,7 @@ def _lay_out(keys: int, key_size: int, value_size: int, *, for_backward: bool) -
     """The offset of each buffer in one thread's scratch memory, and the bytes in all."""
     keys, key_size, value_size = (round_up(size, LANES) for size in (keys, key_size, value_size))
     sizes = {
+        "wanted_lines": round_up(prefetch.LIST_BYTES, CACHE_LINE),
         # One spare row takes what a strided mask spills.
         "staging": (LANES + 1) * max(key_size * _BF16, value_size * _BF16, LANES * _FP32),
         "scores": keys * LANES * _FP32,

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from mezzo.kernels.attention import vectors
+from mezzo.kernels.attention import prefetch, vectors
 from mezzo.kernels.attention.vectors import I8, I32, I64, REGISTER, Bool, Builder, Float, Int, Value, Void
 
 # A tile is 8 rows of two registers: 16 independent sums, which hide the instruction's latency.
@@ -18,9 +18,16 @@ _REGISTER_OFFSETS = (I64(0), I64(vectors.FLOATS_BYTES // 2))
 _Two, _Three = types.UniTuple(Int, 2), types.UniTuple(Int, 3)
 
 
-@vectors.instruction(Void, _Two, _Three, _Two, _Three, Float, Bool)
+@vectors.instruction(Void, _Two, _Three, _Two, _Three, Float, Bool, Int)
 def multiply(
-    builder: Builder, out: Value, left: Value, right: Value, shape: Value, factor: Value, accumulate: Value
+    builder: Builder,
+    out: Value,
+    left: Value,
+    right: Value,
+    shape: Value,
+    factor: Value,
+    accumulate: Value,
+    wanted_lines: Value,
 ) -> None:
     """Set `out` to `factor * left @ right`, or add that to it.
 
@@ -28,6 +35,7 @@ def multiply(
     left:  (address, stride of rows, stride along the sum), of pairs.
     right: (address, stride along the sum), of pairs, with its columns adjacent.
     shape: (rows, columns, pairs in each sum). Rows are rounded up to 8, and columns to 32.
+    wanted_lines: the list that `prefetch` works through meanwhile.
     """
     out_address, out_stride = cgutils.unpack_tuple(builder, out)
     left_address, left_stride, left_step = cgutils.unpack_tuple(builder, left)
@@ -40,6 +48,7 @@ def multiply(
         cgutils.for_range_slice(builder, I64(0), columns, I64(vectors.LANES)) as (column, _),
         cgutils.for_range_slice(builder, I64(0), rows, I64(TILE_ROWS)) as (row, _),
     ):
+        prefetch.emit_fetch(builder, wanted_lines)
         left_rows = _tile_rows(builder, left, row, left_stride)
         sums = _sum_tile(
             builder, left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs
@@ -60,7 +69,7 @@ def multiply(
 def _sum_tile(
     builder: Builder, left_rows: list[Value], left_step: Value, right: Value, right_step: Value, pairs: Value
 ) -> list[Value]:
-    """Emit the innermost loop. Return the tile's sums row by row, as variables that LLVM keeps in registers."""
+    """Emit the innermost loop. Return the tile's sums row by row, as variables to keep in registers."""
     sums = [
         [cgutils.alloca_once_value(builder, REGISTER(None)) for _ in _REGISTER_OFFSETS] for _ in left_rows
     ]

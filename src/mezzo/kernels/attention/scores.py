@@ -39,6 +39,7 @@ def fill_strip(job: Record, scratch: int, batch: int, head: int, first_query: in
         (keys, LANES, (job.key.columns + 1) // 2),
         job.scale,
         is_masked,
+        scratch + at.wanted_lines,
     )
     for key in range(job.key.rows, keys):
         vectors.store(strip + key * FLOATS_BYTES, vectors.splat(-math.inf))

@@ -23,6 +23,7 @@ HALVES_BYTES = 2 * LANES
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, I16, I32))
 REGISTER = ir.VectorType(F32, REGISTER_LANES)
+VOID = ir.VoidType()
 
 # A value in LLVM's representation while code is emitted, or a vector inside compiled code.
 Value = Any
@@ -175,7 +176,7 @@ def store_halves(builder: Builder, address: Value, halves: Value) -> None:
 def store_first_halves(builder: Builder, address: Value, halves: Value, count: Value) -> None:
     pointer = builder.inttoptr(address, HALVES.as_pointer())
     lanes = _first_lanes(builder, count)
-    call(builder, f"llvm.masked.store.v{LANES}i16.p0", ir.VoidType(), halves, pointer, I32(1), lanes)
+    call(builder, f"llvm.masked.store.v{LANES}i16.p0", VOID, halves, pointer, I32(1), lanes)
 
 
 @instruction(Void, Int, Halves, Halves)
