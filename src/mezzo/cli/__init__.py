@@ -1,0 +1,24 @@
+"""The command line: parsing and printing, nothing else."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from mezzo.cli.commands import app
+from mezzo.cli.terminal import showing_notices, warn
+from mezzo.errors import MezzoError, UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code: 0 done, 1 the job failed, 2 wrong usage or input."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with showing_notices():
+            return app(arguments or ["--help"], prog_name="mezzo", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        warn(f"error: {error.format_message()} See --help.")
+        return 2
+    except (MezzoError, OSError) as error:
+        warn(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1

@@ -1,0 +1,103 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that --help loads no torch."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from mezzo.cli.terminal import say, warn
+from mezzo.recipes import RECIPES
+
+app = typer.Typer(
+    help="Low precision for PyTorch that you can switch on and trust.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
+Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
+
+
+@app.command()
+def info() -> None:
+    """Show what this machine runs natively, and what `auto` picks."""
+    from importlib.metadata import version
+
+    import torch
+
+    from mezzo import Runtime, hardware
+
+    say(f"mezzo {version('mezzo')} on torch {torch.__version__}")
+    for device in hardware.devices():
+        native = ", ".join(unit for unit in hardware.Format if unit in hardware.native_formats(device))
+        say(f"{device}: {hardware.device_name(device)}, with native {native}")
+    say(f"\n{Runtime()}")
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")],
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")] = None,
+    precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: auto.")] = None,
+    device: Device = None,
+    steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
+    seed: Seed = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="TOML settings. Flags win over it.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+) -> None:
+    """Train a recipe. Ctrl-C saves and exits."""
+    from mezzo.cli.progress import showing_progress
+    from mezzo.recipes import runs
+    from mezzo.recipes.loop import Stopped
+
+    out = out or Path("runs", recipe)
+    flags = _given(data=data, precision=precision, device=device, steps=steps, seed=seed)
+    try:
+        with showing_progress() as display:
+            summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
+    except Stopped as stopped:
+        warn(f"Stopped at step {stopped.step} and saved in {out}. Add --resume to continue.")
+        raise typer.Exit(128 + stopped.signal) from None
+    quality = summary["quality"]
+    say(
+        f"Finished {summary['steps']} steps in {summary['seconds']:.0f} s: val loss "
+        f"{_figure(summary['val_loss'])}, {quality['name']} {_figure(quality['value'])}. Saved in {out}."
+    )
+
+
+@app.command()
+def sample(
+    run: Annotated[Path, Argument(metavar="DIR", help="A folder that `mezzo train` wrote.")],
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
+    out: Annotated[Path | None, Option(metavar="PATH", help="Write the sample to this file too.")] = None,
+    precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the run's.")] = None,
+    device: Device = None,
+    seed: Seed = None,
+    tokens: Annotated[int | None, Option(metavar="N", help="How many to generate. Default: 500.")] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 always takes the likeliest token. Default: 0.8.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Draw from the K likeliest tokens, or all if 0. Default: 200.")
+    ] = None,
+) -> None:
+    """Sample from a run's folder, in any precision."""
+    from mezzo.recipes import runs
+
+    flags = _given(prompt=prompt, precision=precision, device=device, seed=seed)
+    say(runs.sample(run, flags | _given(tokens=tokens, temperature=temperature, top_k=top_k), out))
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _figure(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"

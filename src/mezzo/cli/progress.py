@@ -1,0 +1,58 @@
+"""A training run as it goes: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from mezzo import Runtime
+from mezzo.cli.terminal import say
+from mezzo.recipes.loop import Progress
+from mezzo.recipes.recipe import Evaluation
+
+QUIET_SECONDS = 30
+
+
+class Display:
+    def __init__(self, bar: bars.Progress | None) -> None:
+        self._bar = bar
+        self._steps = 0
+        self._last_line = time.monotonic()
+
+    def begin(self, rt: Runtime, parameters: int, step: int, steps: int) -> None:
+        self._steps = steps
+        resumed = f", from step {step}" if step else ""
+        say(f"Training {parameters:,} parameters in {rt.policy} on {rt.device}{resumed}.")
+        if self._bar is not None:
+            self._bar.add_task("", total=steps, completed=step)
+            self._bar.start()
+
+    def advance(self, progress: Progress, evaluation: Evaluation | None) -> None:
+        losses = f"train loss {progress.train_loss:.4f}"
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=progress.step, description=losses)
+        overdue = self._bar is None and time.monotonic() - self._last_line > QUIET_SECONDS
+        if evaluation or overdue:
+            held_out = f"  val loss {evaluation.loss:.4f}" if evaluation else ""
+            say(f"step {progress.step:>{len(str(self._steps))}}/{self._steps}  {losses}{held_out}")
+            self._last_line = time.monotonic()
+
+
+@contextmanager
+def showing_progress() -> Iterator[Display]:
+    console = Console()
+    if not (sys.stdout.isatty() and console.is_interactive):
+        yield Display(None)
+        return
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), "{task.description}", bars.TimeRemainingColumn())
+    bar = bars.Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()
+    )
+    try:
+        yield Display(bar)
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -1,0 +1,44 @@
+"""Printing text that may have come from a user's files, arguments or model."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from mezzo.errors import log
+
+# Every control character but tab and line feed. A terminal would obey them rather than show them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(text: str) -> None:
+    _write(sys.stdout, text)
+
+
+def warn(text: str) -> None:
+    """One line on standard error."""
+    _write(sys.stderr, text.replace("\n", "\\n"))
+
+
+def _write(stream: TextIO, text: str) -> None:
+    text = _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.flush()
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(f"note: {record.getMessage()}")
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    handler = _Notices()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,181 @@
+"""A run's folder: which files it holds, and who may write them."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mezzo import Policy, files
+from mezzo.errors import UsageError
+from mezzo.recipes.recipe import Assets
+from mezzo.recipes.settings import TrainSettings, format_config
+
+FORMAT_VERSION = 1
+MANIFEST_LIMIT = 2**27  # Room for any tokenizer.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What never changes during a run."""
+
+    recipe: str
+    settings: dict[str, Any]
+    data_digest: str
+    assets: Assets
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.toml"
+        self.policy = path / "policy.json"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.checkpoint = path / "checkpoint"
+        self.contents = (self.manifest, self.config, self.policy, self.metrics, self.summary, self.checkpoint)
+        self._lock = path / ".mezzo.lock"
+
+    @contextmanager
+    def create(self) -> Iterator[None]:
+        """Hold the folder for a new run. One that fails before its first step leaves nothing behind."""
+        self._refuse_if_taken()
+        missing = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
+        with self._locked():
+            self._refuse_if_taken()  # Another run may have come and gone since the first look.
+            try:
+                yield
+            except BaseException:
+                if not (self.metrics.exists() and self.metrics.stat().st_size):
+                    with suppress(OSError):
+                        for file in (self.metrics, self.manifest, self.config, self.policy, self._lock):
+                            file.unlink(missing_ok=True)
+                        for folder in missing:
+                            folder.rmdir()
+                raise
+
+    @contextmanager
+    def reopen(self) -> Iterator[Manifest]:
+        """Hold the folder to continue its run."""
+        manifest = self.read_manifest()
+        with self._locked():
+            yield manifest
+
+    def _refuse_if_taken(self) -> None:
+        if os.path.lexists(self.manifest):
+            raise UsageError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
+        for path in self.contents:
+            if os.path.lexists(path):
+                raise UsageError(f"A new run would overwrite {path}. Move it, or choose another --out.")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        # The system drops this lock when its process dies, so even `kill -9` leaves no stale one.
+        lock = FileLock(self._lock)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UsageError(
+                f"Another process is training in {self.path}. Stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot train in {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def saving_checkpoint(self) -> Iterator[Path]:
+        """Where to save. The first goes under another name, so that `checkpoint` is whole if it exists."""
+        if self.checkpoint.exists():
+            yield self.checkpoint
+        else:
+            draft = self.path / ".checkpoint.draft"
+            yield draft
+            draft.rename(self.checkpoint)
+
+    def read_manifest(self) -> Manifest:
+        if not os.path.lexists(self.manifest):
+            raise UsageError(
+                f"{self.path} holds no run: it has no {self.manifest.name}. "
+                "Check the path, or start one with `mezzo train` and no --resume."
+            )
+        fields = read_json(self.manifest)
+        if (version := fields.pop("version", None)) != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.manifest} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade mezzo."
+            )
+        expected = {"recipe": str, "settings": dict, "data_digest": str, "assets": dict}
+        if {name: type(value) for name, value in fields.items()} != expected:
+            raise damaged(self.manifest)
+        return Manifest(**fields)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.manifest, {"version": FORMAT_VERSION, **dataclasses.asdict(manifest)})
+
+    def write_config(self, recipe: str, settings: TrainSettings, policy: Policy) -> None:
+        if Path(settings.precision).is_file():  # The folder must not depend on a file outside it.
+            policy.save(self.policy)
+            settings = dataclasses.replace(settings, precision=self.policy.name)
+        files.write_text(self.config, format_config(recipe, settings))
+
+
+class MetricsLog:
+    """One JSON line a step, appended to those of the first `kept_steps` steps."""
+
+    def __init__(self, path: Path, kept_steps: int) -> None:
+        self._file = path.open("a+b")
+        # Lines past the checkpoint are about to be written again, and a kill may have torn the last.
+        self._file.seek(0)
+        kept_bytes = 0
+        with suppress(ValueError, LookupError, TypeError):
+            for line in self._file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > kept_steps:
+                    break
+                kept_bytes += len(line)
+        self._file.truncate(kept_bytes)
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        self._file.write(json.dumps(_finite(row)).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = files.read_text(path, "run file", MANIFEST_LIMIT)
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(text), dict):
+            return fields
+    raise damaged(path)
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    files.write_text(path, json.dumps(_finite(fields), indent=2) + "\n")
+
+
+def damaged(path: Path) -> UsageError:
+    return UsageError(f"{path} is damaged. Restore it from a copy, or train again in another folder.")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,91 @@
+"""`gpt`: a language model. This file joins its data, model, objective and sampler into a recipe."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mezzo import Runtime
+from mezzo.recipes.gpt import pretrained
+from mezzo.recipes.gpt.data import ShuffledWindows, held_out_batches, load_corpus
+from mezzo.recipes.gpt.model import GPT
+from mezzo.recipes.gpt.objective import next_token_loss
+from mezzo.recipes.gpt.sampler import draw, generate
+from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
+from mezzo.recipes.gpt.vocabulary import Subwords, Vocabulary, from_json
+from mezzo.recipes.recipe import Assets, Evaluation, Recipe
+
+QUICK_EVAL_BATCHES = 20
+
+
+def build_model(settings: GPTSettings, vocabulary: Vocabulary) -> GPT:
+    return GPT(
+        vocabulary=vocabulary.size,
+        context=settings.context,
+        layers=settings.layers,
+        heads=settings.heads,
+        width=settings.width,
+        dropout=settings.dropout,
+    )
+
+
+class LanguageModelling:
+    def __init__(self, settings: GPTSettings, rt: Runtime, scratch: Path, assets: Assets | None) -> None:
+        self.settings, self.rt = settings, rt
+        tokenizer = None
+        # A resumed run has its own copy of the tokenizer and weights, so their source may be gone.
+        if source := settings.tokenizer or settings.pretrained:
+            tokenizer = from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
+        self.corpus = load_corpus(settings.data, tokenizer, settings.context, scratch)
+        self.windows = ShuffledWindows(
+            self.corpus.train, settings.context, settings.batch_size, settings.seed
+        )
+        self.data_digest = self.corpus.digest()
+        vocabulary = self.corpus.vocabulary
+        self.assets = vocabulary.to_json()
+        self.model = build_model(settings, vocabulary)
+        if settings.pretrained and not assets:
+            weights = pretrained.read_weights(settings.pretrained, settings.context, vocabulary.size)
+            self.model.load_state_dict(weights)
+
+    def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
+        return next_token_loss(model, self.windows[batch].to(self.rt.device))
+
+    def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
+        context, batch_size, limit = (
+            self.settings.context,
+            self.settings.batch_size,
+            self.settings.eval_tokens,
+        )
+        if not final:
+            limit = min(limit, QUICK_EVAL_BATCHES * batch_size * context)
+        total, targets = 0.0, 0
+        for windows in held_out_batches(self.corpus.held_out, context, batch_size, limit):
+            loss, count = next_token_loss(model, windows.to(self.rt.device))
+            total += loss.item() * count
+            targets += count
+        mean = total / targets
+        return Evaluation(mean, "perplexity", torch.tensor(mean).exp().item())  # math.exp raises on overflow.
+
+
+def sample(
+    trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, checkpoint: Path, assets: Assets
+) -> str:
+    vocabulary = from_json(assets)
+    prompt = vocabulary.encode(settings.prompt).tolist()
+    model = rt.prepare(build_model(trained, vocabulary).eval())
+    rt.load(checkpoint, model=model)
+    generator = torch.Generator().manual_seed(settings.seed)
+    choose = functools.partial(
+        draw, temperature=settings.temperature, top_k=settings.top_k, generator=generator
+    )
+    with rt.autocast():  # One region for the whole loop, so that each weight is cast once.
+        continuation = generate(model, prompt or [vocabulary.opening()], settings.tokens, choose)
+    return vocabulary.decode(prompt + continuation)
+
+
+RECIPE = Recipe(
+    train_settings=GPTSettings, sample_settings=GPTSampleSettings, task=LanguageModelling, sample=sample
+)

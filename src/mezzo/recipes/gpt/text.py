@@ -1,0 +1,89 @@
+"""Finding text files, and reading them in pieces of bounded size."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mezzo import files
+from mezzo.errors import UsageError, log
+
+SUFFIXES = (".txt", ".text", ".md", ".rst")
+PIECE_CHARACTERS = 2**18
+
+
+def embedded_text() -> str:
+    """Python's own reference manual: about 465,000 characters of English that need no download."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def find_text_files(path: Path) -> list[Path]:
+    """`path` itself, or the text files below it in an order that is the same on every system."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        problem = "is not a regular file or a folder" if path.exists() else "does not exist"
+        raise UsageError(f"The data {path} {problem}. Give --data a text file or a folder of them.")
+    texts, strays = [], []
+    for folder, subfolders, names in os.walk(path, onerror=_refuse_unreadable):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for file in (Path(folder, name) for name in names):
+            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".") and file.is_file():
+                texts.append(file)
+            else:
+                strays.append(file.relative_to(path).as_posix())
+    if not texts:
+        raise UsageError(f"{path} holds no text files ({', '.join(SUFFIXES)}), nor train.bin and val.bin.")
+    if strays:
+        examples = ", ".join(sorted(strays)[:3]) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
+        log.warning("Ignoring what is hidden or not %s in %s: %s.", "/".join(SUFFIXES), path, examples)
+    return sorted(texts, key=Path.as_posix)
+
+
+def read_pieces(paths: Iterable[Path]) -> Iterator[str]:
+    """The files' text, with a line end between two files if the first lacks one."""
+    separator = ""
+    for path in paths:
+        last = ""
+        for piece in _cut_between_words(_decode(path)):
+            yield piece if last else separator + piece
+            last = piece
+        if last:
+            separator = "" if last.endswith("\n") else "\n"
+
+
+def _decode(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as raw:
+            encoding = files.detect_encoding(raw.read(4096))
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding, newline=None) as file:
+                while piece := file.read(PIECE_CHARACTERS):
+                    if "\0" in piece:
+                        raise UnicodeError
+                    yield piece
+    except UnicodeError:
+        raise UsageError(
+            f"The data {path} is binary, or text in neither UTF-8 nor UTF-16. Save it as UTF-8 text."
+        ) from None
+    except OSError as error:
+        _refuse_unreadable(error)
+
+
+def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """Move each cut to the end of a word, where a subword tokenizer would start a new token anyway."""
+    held = ""
+    for piece in pieces:
+        if held:
+            head = held[: held.rfind(" ") + 1].rstrip() or held
+            yield head
+            piece = held[len(head) :] + piece
+        held = piece
+    if held:
+        yield held
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise UsageError(f"Cannot read the data {error.filename}: {error.strerror}. Check its permissions.")

@@ -1,0 +1,162 @@
+"""The training loop that every recipe shares."""
+
+import dataclasses
+import math
+import statistics
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from mezzo import Runtime
+from mezzo.recipes.folder import MetricsLog, RunFolder, write_json
+from mezzo.recipes.recipe import Evaluation, Task
+from mezzo.recipes.settings import TrainSettings
+from mezzo.recipes.signals import deferred_stop
+
+RECENT_STEPS = 50
+
+
+@dataclass
+class Progress:
+    """How far a run has come. It is saved with the checkpoint."""
+
+    step: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    recent_losses: list[float] = dataclasses.field(default_factory=list)
+
+    def advance(self, loss: float, skipped: bool, seconds: float) -> None:
+        self.step += 1
+        self.skipped += skipped
+        self.seconds += seconds
+        if math.isfinite(loss):
+            self.recent_losses = [*self.recent_losses, loss][-RECENT_STEPS:]
+
+    @property
+    def train_loss(self) -> float:
+        """The mean over recent steps, since one batch's loss is mostly noise."""
+        return statistics.fmean(self.recent_losses or [math.nan])
+
+
+class Watcher(Protocol):
+    """Whoever shows a run's progress."""
+
+    def begin(self, rt: Runtime, parameters: int, step: int, steps: int) -> None: ...
+
+    def advance(self, progress: Progress, evaluation: Evaluation | None) -> None: ...
+
+
+class Stopped(Exception):
+    """A signal ended the run early, after its checkpoint was saved."""
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(signal, step)
+        self.signal, self.step = signal, step
+
+
+def adamw(model: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
+    """Decay falls on matrices only: pulling biases and norm gains towards zero does not regularise."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    first, second = settings.betas  # AdamW refuses a 0 that TOML gave as an integer.
+    return torch.optim.AdamW(groups, lr=settings.learning_rate, betas=(float(first), float(second)))
+
+
+class Trainer:
+    def __init__(
+        self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder
+    ) -> None:
+        self.recipe, self.task, self.settings, self.rt, self.folder = recipe, task, settings, rt, folder
+        self.model, self.optimizer = rt.prepare(task.model, adamw(task.model, settings))
+        self.update = rt.updater(
+            self.optimizer,
+            accumulate=settings.accumulate,
+            clip_norm=settings.clip_norm or None,
+            scheduler=torch.optim.lr_scheduler.LambdaLR(self.optimizer, settings.rate_factor),
+        )
+        self.forward = torch.compile(self.model) if settings.compile else self.model
+        self.progress = Progress()
+
+    def run(self, watcher: Watcher) -> None:
+        """Train up to `settings.steps` and write the summary, or raise `Stopped`."""
+        settings, progress = self.settings, self.progress
+        watcher.begin(self.rt, sum(p.numel() for p in self.model.parameters()), progress.step, settings.steps)
+        evaluation = None
+        with deferred_stop() as stop, closing(MetricsLog(self.folder.metrics, progress.step)) as metrics:
+            while progress.step < settings.steps:
+                row = self.train_step()
+                final = progress.step == settings.steps
+                evaluation = (
+                    self.evaluate(final) if final or progress.step % settings.eval_every == 0 else None
+                )
+                metrics.append(row | {"val_loss": evaluation.loss} if evaluation else row)
+                watcher.advance(progress, evaluation)
+
+                signal = stop.signal  # Read once: one that arrives after this line is seen next step.
+                if final or signal or progress.step % settings.checkpoint_every == 0:
+                    metrics.sync()  # The log may run ahead of the checkpoint, never behind it.
+                    self.save()
+                if signal and not final:
+                    raise Stopped(signal, progress.step)
+            self.summarize(evaluation or self.evaluate(final=True))
+
+    def train_step(self) -> dict[str, Any]:
+        """Run one group of micro-batches. A group that the updater skips still counts as a step."""
+        started = time.perf_counter()
+        rate = float(self.optimizer.param_groups[0]["lr"])
+        first_batch = self.progress.step * self.settings.accumulate
+        total, items = torch.zeros((), device=self.rt.device), 0
+        for batch in range(first_batch, first_batch + self.settings.accumulate):
+            with self.rt.autocast():
+                loss, weight = self.task.loss(self.forward, batch)
+            outcome = self.update(loss, weight=weight)
+            total += loss.detach() * weight
+            items += weight
+        mean_loss = float(self.rt.mean(total / items, items))
+        self.progress.advance(mean_loss, outcome.skipped, time.perf_counter() - started)
+        return {
+            "step": self.progress.step,
+            "train_loss": mean_loss,
+            "learning_rate": rate,
+            "grad_norm": outcome.grad_norm,
+            "skipped": outcome.skipped,
+        }
+
+    def evaluate(self, final: bool) -> Evaluation:
+        self.model.eval()
+        # The uncompiled model, since batches of other shapes would each be compiled afresh.
+        with torch.no_grad(), self.rt.autocast():
+            evaluation = self.task.evaluate(self.model, final=final)
+        self.model.train()
+        return evaluation
+
+    def save(self) -> None:
+        with self.folder.saving_checkpoint() as path:
+            self.rt.save(path, **self._state(), progress=dataclasses.asdict(self.progress))
+
+    def load(self) -> None:
+        self.progress = Progress(**self.rt.load(self.folder.checkpoint, **self._state())["progress"])
+
+    def _state(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "update": self.update}
+
+    def summarize(self, evaluation: Evaluation) -> None:
+        summary = {
+            "recipe": self.recipe,
+            "precision": self.rt.policy.name,
+            "device": str(self.rt.device),
+            "steps": self.progress.step,
+            "skipped_steps": self.progress.skipped,
+            "train_loss": self.progress.train_loss,
+            "val_loss": evaluation.loss,
+            "seconds": round(self.progress.seconds, 3),
+            "quality": {"name": evaluation.measure, "value": evaluation.quality},
+        }
+        write_json(self.folder.summary, summary)

@@ -1,0 +1,170 @@
+"""The settings that all recipes share, and how any settings are checked, read and written."""
+
+import dataclasses
+import json
+import math
+import os
+import reprlib
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from mezzo import files
+from mezzo.errors import UsageError, suggest
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting may be: in words for the error, and as a test."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+
+def _is_whole(value: object, least: int, bits: int = 31) -> bool:
+    return type(value) is int and least <= value < 2**bits
+
+
+def _is_real(value: Any, below: float = 1e30) -> bool:
+    return type(value) in (int, float) and 0 <= value < below
+
+
+def _is_text(value: object) -> bool:
+    # Bytes that are not UTF-8 arrive from the command line as lone surrogates, which no file can hold.
+    return isinstance(value, str) and not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
+
+
+def _is_betas(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(_is_real(beta, below=1) for beta in value)
+
+
+Count = Annotated[int, Rule("a whole number from 1 to 2**31 - 1", lambda value: _is_whole(value, 1))]
+Whole = Annotated[int, Rule("a whole number from 0 to 2**31 - 1", lambda value: _is_whole(value, 0))]
+Seed = Annotated[int, Rule("a whole number from 0 to 2**63 - 1", lambda value: _is_whole(value, 0, 63))]
+Real = Annotated[float, Rule("a finite number, 0 or more", _is_real)]
+Positive = Annotated[float, Rule("a finite number above 0", lambda value: _is_real(value) and value > 0)]
+Ratio = Annotated[float, Rule("a number from 0 to 1", lambda value: _is_real(value) and value <= 1)]
+Chance = Annotated[float, Rule("a number from 0 to below 1", lambda value: _is_real(value, below=1))]
+Betas = Annotated[tuple[float, float], Rule("two numbers from 0 to below 1, like [0.9, 0.99]", _is_betas)]
+Switch = Annotated[bool, Rule("true or false", lambda value: isinstance(value, bool))]
+Text = Annotated[str, Rule("UTF-8 text", _is_text)]
+_NAME = Rule("a name or path in UTF-8", lambda value: _is_text(value) and value != "")
+Name = Annotated[str, _NAME]
+OptionalName = Annotated[str | None, Rule(_NAME.wanted, lambda value: value is None or _NAME.accepts(value))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Values that are valid by construction: each field's annotation carries its `Rule`."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            (rule,) = field.type.__metadata__  # type: ignore[union-attr]
+            if not rule.accepts(value := getattr(self, field.name)):
+                raise UsageError(
+                    f"The setting {field.name!r} must be {rule.wanted}, not {reprlib.repr(value)}."
+                )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for key, value in values.items():
+            if key not in names:
+                hint = suggest(key.lower(), names) or f" Use one of: {', '.join(names)}."
+                flat = (
+                    " Settings go at the top level, outside any [table]." if isinstance(value, dict) else ""
+                )
+                raise UsageError(f"Unknown setting {reprlib.repr(key)}.{flat or hint}")
+        frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        return cls(**frozen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    data: OptionalName = None
+    precision: Name = "auto"
+    device: Name = "auto"
+    compile: Switch = False
+    seed: Seed = 0
+    steps: Count = 2000
+    batch_size: Count = 12
+    accumulate: Count = 1
+    learning_rate: Positive = 1e-3
+    warmup_steps: Whole = 100
+    min_lr_ratio: Ratio = 0.1
+    betas: Betas = (0.9, 0.99)
+    weight_decay: Real = 0.1
+    clip_norm: Real = 1.0
+    eval_every: Count = 250
+    checkpoint_every: Count = 250
+
+    # What a resumed run may change. Data may move, since it is known by its content.
+    ADJUSTABLE: ClassVar = (
+        "data",
+        "precision",
+        "device",
+        "compile",
+        "steps",
+        "eval_every",
+        "checkpoint_every",
+    )
+    # Settings that may name a path, each with the test of whether it does.
+    PATHS: ClassVar[dict[str, Callable[[Path], bool]]] = {"data": os.path.exists, "precision": os.path.isfile}
+
+    @classmethod
+    def for_new_run(cls, values: Mapping[str, Any]) -> Self:
+        """Like `parse`. A recipe overrides this where one setting changes the defaults of others."""
+        return cls.parse(values)
+
+    @classmethod
+    def anchor_paths(cls, values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+        """Make absolute the paths that exist under `base`, so that a run can be resumed from anywhere."""
+        anchored = dict(values)
+        for name, is_there in cls.PATHS.items():
+            if _NAME.accepts(value := values.get(name)):
+                path = base / os.path.expanduser(str(value))  # noqa: PTH111  (Path's raises on "~nobody")
+                anchored[name] = str(path.resolve()) if is_there(path) else value
+        return anchored
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that hold for the whole of a run."""
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if name not in self.ADJUSTABLE
+        }
+
+    def rate_factor(self, step: int) -> float:
+        """The share of `learning_rate` after `step` optimiser steps: a linear warm-up, then a cosine."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        progress = (step - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleSettings(Settings):
+    prompt: Text = ""
+    precision: OptionalName = None
+    device: Name = "auto"
+    seed: Seed = 0
+
+
+def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str, Any]:
+    """The values that a TOML file gives, not yet checked."""
+    text = files.read_text(path, "config file")
+    try:
+        values = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
+    if (meant_for := values.pop("recipe", recipe)) != recipe:
+        raise UsageError(f"{path} is for the recipe {meant_for!r}, not {recipe!r}. Use another file.")
+    return kind.anchor_paths(values, path.parent)
+
+
+def format_config(recipe: str, settings: TrainSettings) -> str:
+    """TOML that `read_config` reads back to the same settings."""
+    values = {"recipe": recipe, **dataclasses.asdict(settings)}
+    lines = (f"{name} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in values.items() if v is not None)
+    # JSON's scalars and arrays are also TOML's, except that TOML forbids a bare DEL.
+    return "".join(lines).replace("\x7f", "\\u007f")
