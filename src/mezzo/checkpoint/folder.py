@@ -126,4 +126,6 @@ else:
                     ) from None
             yield
         finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A data worker forked meanwhile would hold it on.
             os.close(descriptor)

@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
 from mezzo.errors import UsageError
+from mezzo.names import plain_name
 
-_COMPILED = "_orig_mod"  # Where a torch.compile wrapper holds the module.
 _DEFAULT_METADATA = {"version": 1}
 
 
@@ -23,18 +23,15 @@ class ModuleState(TypedDict):
     left_out: list[str]
 
 
-def original_key(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part != _COMPILED)
-
-
 def unwrap(module: nn.Module) -> nn.Module:
-    inner = module._modules.get(_COMPILED)
+    """The module inside a `torch.compile` wrapper, whose own `state_dict` override the wrapper would skip."""
+    inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrap(inner)
 
 
 def parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[str, nn.Parameter]:
     """The parameter behind each original key that has one. Hooks may rename keys, so addresses count too."""
-    named = {original_key(name): param for name, param in module.named_parameters(remove_duplicate=False)}
+    named = {plain_name(name): param for name, param in module.named_parameters(remove_duplicate=False)}
     placed = {(param.device, param.data_ptr()): param for param in named.values() if is_dense(param)}
     found = {}
     for key, value in values.items():
@@ -52,8 +49,8 @@ def _frozen(module: nn.Module, values: Mapping[str, object]) -> list[str]:
 
 def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
     state = unwrap(module).state_dict()
-    values = {original_key(key): value for key, value in state.items()}
-    metadata = {original_key(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    values = {plain_name(key): value for key, value in state.items()}
+    metadata = {plain_name(key): value for key, value in getattr(state, "_metadata", {}).items()}
     left_out = _frozen(module, values) if trainable_only else []
     for key in left_out:
         del values[key]
@@ -91,10 +88,9 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
 def _load(module: nn.Module, values: Mapping[str, object], metadata: Mapping[str, object]) -> None:
     """Load `values` under the module's present keys. Any other key is given the value that it has."""
     live = module.state_dict()
-    state = OrderedDict((key, values.get(original_key(key), value)) for key, value in live.items())
+    state = OrderedDict((key, values.get(plain_name(key), value)) for key, value in live.items())
     vars(state)["_metadata"] = {
-        key: metadata.get(original_key(key), dict(_DEFAULT_METADATA))
-        for key in getattr(live, "_metadata", ())
+        key: metadata.get(plain_name(key), dict(_DEFAULT_METADATA)) for key in getattr(live, "_metadata", ())
     }
     module.load_state_dict(state)
 
@@ -130,7 +126,7 @@ def _check_tensor(module: nn.Module, key: str, saved: object, live: Tensor) -> N
 def _may_resize(module: nn.Module, key: str) -> bool:
     """Whether `key` is a buffer that has loading code of its own, as in a quantisation observer."""
     path, _, name = key.rpartition(".")
-    owner = {original_key(path): owner for path, owner in module.named_modules()}.get(path)
+    owner = {plain_name(path): owner for path, owner in module.named_modules()}.get(path)
     if owner is None or name not in owner._buffers:
         return False
     overridden = type(owner)._load_from_state_dict is not nn.Module._load_from_state_dict

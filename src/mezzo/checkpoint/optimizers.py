@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from mezzo.checkpoint.modules import original_key
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
 from mezzo.errors import UsageError
+from mezzo.names import plain_name
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -45,7 +45,7 @@ def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
     names: dict[Tensor, str] = {}
     for model in models:
         for name, param in model.named_parameters():
-            names.setdefault(param, original_key(name))
+            names.setdefault(param, plain_name(name))
     return names
 
 

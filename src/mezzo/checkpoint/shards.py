@@ -68,6 +68,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> tuple[Shard, dict[str, S
                 file=path.name, key=name, offset=[0] * len(shape), shape=shape, crc32=zlib.crc32(data)
             )
             stored[name] = StoredTensor(dtype=dtype_name(tensor.dtype), shape=shape, chunks=[whole])
+            del data  # Before the next copy is made.
         file.flush()
         os.fsync(file.fileno())
         return Shard(size=file.tell(), header_crc32=zlib.crc32(header)), stored

@@ -88,11 +88,11 @@ def load(
         if entry["kind"] == Kind.VALUE
     }
     names, restores = _parameter_names(state, models), {}
-    for name in sorted(state.keys() - values.keys(), key=lambda name: _turn(name, state)):
+    objects = [name for name in state if name not in values]
+    for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
         # A module copies its weights in, so it can read them straight from the mapped files.
-        saved = _decode(
-            path, name, entries[name], reader.view if entries[name]["kind"] == Kind.MODULE else owned
-        )
+        fetch = reader.view if entries[name]["kind"] == Kind.MODULE else owned
+        saved = _decode(path, name, entries[name], fetch)
         try:
             restores[name] = _plan(state[name], saved, names, trainable_only)
         except UsageError as error:
@@ -102,10 +102,6 @@ def load(
     if contents["precision"] != str(policy):
         log.warning("%s was saved under %s, and is loaded under %s.", path, contents["precision"], policy)
     return values
-
-
-def _turn(name: str, state: Mapping[str, object]) -> tuple[int, int]:
-    return list(Kind).index(Kind.of(state[name])), list(state).index(name)
 
 
 def _folder(path: object) -> Path:

@@ -1,7 +1,7 @@
 """Ties, copies and safe casts for the tensors in a nested state."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -34,19 +34,20 @@ def map_tensors(state: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     """Copy a nested state with each tensor converted and detached. Tied tensors stay tied."""
     converted: dict[Hashable, Tensor] = {}
     replacements: dict[int, Any] = {}
-
-    def visit(value: object) -> None:
-        if isinstance(value, Tensor) and not is_lazy(value):
-            if (key := identity(value)) not in converted:
-                converted[key] = convert(value).detach()
-            replacements[id(value)] = converted[key]
-        elif isinstance(value, dict | list | tuple):
-            for item in value.values() if isinstance(value, dict) else value:
-                visit(item)
-
-    visit(state)
+    for tensor in _tensors_in(state):
+        if (key := identity(tensor)) not in converted:
+            converted[key] = tensor if is_lazy(tensor) else convert(tensor).detach()
+        replacements[id(tensor)] = converted[key]
     # deepcopy rebuilds every kind of container, and takes the tensors from its memo.
     return copy.deepcopy(state, replacements)
+
+
+def _tensors_in(state: object) -> Iterator[Tensor]:
+    if isinstance(state, Tensor):
+        yield state
+    elif isinstance(state, dict | list | tuple):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from _tensors_in(item)
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
