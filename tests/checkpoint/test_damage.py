@@ -1,0 +1,150 @@
+import contextlib
+import copy
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mezzo.checkpoint import manifest
+from mezzo.errors import MezzoError, UsageError
+from tests.checkpoint.support import (
+    Holder,
+    load,
+    network,
+    read_manifest,
+    save,
+    shard_files,
+    states,
+    trained,
+    write_manifest,
+)
+
+
+@pytest.mark.parametrize("damaged", ["manifest", "shard"])
+def test_a_flipped_bit_in_any_byte_is_caught(tmp_path, damaged):
+    save(tmp_path, epoch=3, rate=1e-5, weight=torch.randn(3), mask=torch.tensor([True]))
+    path = tmp_path / manifest.NAME if damaged == "manifest" else shard_files(tmp_path)[0]
+    with path.open("r+b", buffering=0) as file:
+        for position, byte in enumerate(path.read_bytes()):
+            file.seek(position)
+            file.write(bytes([byte ^ 1 << position % 8]))
+            with pytest.raises(UsageError, match=re.escape(path.name)):
+                load(tmp_path)
+            file.seek(position)
+            file.write(bytes([byte]))
+    assert load(tmp_path)["epoch"] == 3
+
+
+def test_plain_pytorch_loads_a_flipped_bit(tmp_path):
+    weight, path = torch.randn(3), tmp_path / "weight.pt"
+    torch.save(weight, path)
+    raw = bytearray(path.read_bytes())
+    raw[raw.index(weight.numpy().tobytes())] ^= 1
+    path.write_bytes(raw)
+    assert not torch.equal(torch.load(path), weight)
+
+
+def rewrite(change):
+    return lambda path: path.write_bytes(change(path.read_bytes()))
+
+
+@pytest.mark.parametrize("damaged", ["manifest", "shard"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.unlink(),
+        lambda path: (path.unlink(), path.mkdir()),
+        rewrite(lambda raw: b""),
+        rewrite(lambda raw: raw[:-1]),
+        rewrite(lambda raw: raw + b" "),
+        rewrite(lambda raw: raw[:-1] + b"\xff"),
+        rewrite(lambda raw: b"[" * len(raw)),
+        rewrite(lambda raw: b'{"name": "a web app"}'),
+    ],
+    ids=["missing", "folder", "empty", "truncated", "longer", "last byte", "brackets", "other json"],
+)
+def test_a_damaged_file_is_named_and_changes_nothing(tmp_path, damaged, damage):
+    model, optimizer = trained()
+    save(tmp_path, model=model, optimizer=optimizer)
+    path = tmp_path / manifest.NAME if damaged == "manifest" else shard_files(tmp_path)[0]
+    damage(path)
+    model, optimizer = trained()
+    before = states(model, optimizer)
+    with pytest.raises(UsageError, match=re.escape(path.name)):
+        load(tmp_path, model=model, optimizer=optimizer)
+    assert states(model, optimizer) == before
+
+
+def test_what_is_not_a_checkpoint_is_refused(tmp_path):
+    torch.save(network().state_dict(), tmp_path / "model.pt")
+    for path in (tmp_path, tmp_path / "model.pt", tmp_path / "absent"):
+        with pytest.raises(UsageError, match=f"{re.escape(str(path))} is not a checkpoint"):
+            load(path, model=network())
+
+
+def test_a_newer_version_asks_for_an_upgrade(tmp_path):
+    save(tmp_path, epoch=1)
+    write_manifest(tmp_path, read_manifest(tmp_path) | {"version": 2})
+    with pytest.raises(UsageError, match=r"has version 2.*Upgrade mezzo"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("absolute", [True, False])
+def test_a_manifest_cannot_point_outside_its_folder(tmp_path, absolute):
+    folder = tmp_path / "run"
+    save(folder, weight=torch.ones(2))
+    [shard] = shard_files(folder)
+    outside = shard.rename(tmp_path / shard.name)
+    name = str(outside) if absolute else f"../{shard.name}"
+    document = read_manifest(folder)
+    document["shards"] = {name: document["shards"][shard.name]}
+    document["tensors"]["weight"]["chunks"][0]["file"] = name
+    write_manifest(folder, document)
+    with pytest.raises(UsageError, match="not the name of a shard in its folder"):
+        load(folder)
+
+
+def slots(node):
+    """Every (container, key) in a JSON document."""
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            yield from slots(node[key])
+
+
+def test_any_manifest_loads_or_raises_a_mezzo_error(tmp_path):
+    def build():
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        update = Holder({"sum": torch.eye(2).to_sparse(), "per_rank": b"seed"})
+        return {"model": model, "optimizer": optimizer, "update": update}
+
+    save(tmp_path, **build(), odd=(2**70, torch.ones(1, dtype=torch.cfloat), torch.ones(1).numpy()))
+    original = read_manifest(tmp_path)
+    parts = [parent[key] for parent, key in slots(original)]
+    junk = st.sampled_from([None, True, -1, 0, 1, 2**64, 0.5, "", "x", [], {}, [[]], [0, 0], {"tuple": []}])
+    # Parts of the manifest itself get further past the checks than junk does.
+    edits = st.tuples(st.sampled_from(range(len(parts))), st.just(...) | junk | st.sampled_from(parts))
+
+    @settings(max_examples=400, derandomize=True)
+    @given(edits)
+    def fuzz(edit):
+        document, (position, replacement) = copy.deepcopy(original), edit
+        parent, key = list(slots(document))[position]
+        if replacement is ...:
+            del parent[key]
+        else:
+            parent[key] = replacement
+        write_manifest(tmp_path, document)
+        live = build()
+        before = states(*live.values())
+        with contextlib.suppress(MezzoError):
+            load(tmp_path, **live)
+            return
+        assert states(*live.values()) == before
+
+    fuzz()

@@ -1,0 +1,57 @@
+"""The layout that several processes would write, read by one."""
+
+import pytest
+import torch
+
+from mezzo.checkpoint import shards
+from mezzo.errors import UsageError
+from tests.checkpoint.support import Holder, fingerprint, load, read_manifest, save, write_manifest
+
+WHOLE = torch.arange(20.0).reshape(4, 5)
+# Each rank's corner and piece. Uneven sharding leaves the last with nothing.
+PIECES = [([0, 0], WHOLE[:3]), ([3, 0], WHOLE[3:, :2]), ([3, 2], WHOLE[3:, 2:]), ([4, 0], WHOLE[4:])]
+
+
+def save_in_pieces(folder, pieces):
+    save(folder, weight=WHOLE)
+    document = read_manifest(folder) | {"ranks": len(pieces), "shards": {}}
+    chunks = document["tensors"]["weight"]["chunks"] = []
+    for rank, (offset, piece) in enumerate(pieces):
+        name = f"mezzo-{'0' * 16}-{rank:05}-00000.safetensors"
+        document["shards"][name], stored = shards.write(folder / name, {"piece": piece})
+        chunks.append(stored["piece"]["chunks"][0] | {"offset": offset})
+    write_manifest(folder, document)
+
+
+def test_chunks_are_assembled(tmp_path):
+    save_in_pieces(tmp_path, PIECES)
+    assert fingerprint(load(tmp_path)["weight"]) == fingerprint(WHOLE)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [[], [([1, 0], WHOLE[:3])], [([2, 0], WHOLE[:3])], [([-4, 0], WHOLE[:3])]],
+    ids=["gap", "overlap", "outside", "negative"],
+)
+def test_chunks_must_fill_the_tensor_once(tmp_path, first):
+    save_in_pieces(tmp_path, first + PIECES[1:])
+    with pytest.raises(UsageError, match="the chunks of 'weight' do not make up its shape"):
+        load(tmp_path)
+
+
+def test_per_rank_state_is_stored_as_rank_0_of_1(tmp_path):
+    source, target = Holder({"per_rank": {"sum": WHOLE}, "scale": 2.0}), Holder()
+    save(tmp_path, update=source, epoch=1)
+    load(tmp_path, update=target)
+    assert fingerprint(target.state) == fingerprint(source.state)
+
+    document = read_manifest(tmp_path)
+    entry = document["entries"]["update"]
+    assert (document["ranks"], list(document["tensors"])) == (1, ["update/per_rank/0/sum"])
+    assert entry["per_rank"] == [{"dict": [["sum", {"tensor": "update/per_rank/0/sum"}]]}]
+
+    entry["per_rank"] *= 2
+    write_manifest(tmp_path, document | {"ranks": 2})
+    with pytest.raises(UsageError, match=r"'update'.*state of 2 processes"):
+        load(tmp_path, update=target)
+    assert load(tmp_path) == {"epoch": 1}
