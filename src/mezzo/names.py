@@ -1,6 +1,31 @@
 """Module and parameter names as the user wrote them."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
 
 def plain_name(name: str) -> str:
     """Drop the level that `torch.compile` adds to a dotted name."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
+    """Each parameter's name in the first model that holds it."""
+    names: dict[Tensor, str] = {}
+    for model in models:
+        for name, parameter in model.named_parameters():
+            names.setdefault(parameter, plain_name(name))
+    return names
+
+
+def unique_labels(parameters: Iterable[Tensor], names: Mapping[Tensor, str]) -> dict[Tensor, str]:
+    """A label for each parameter: "weight", then "weight#2" for another model's, and "#1" for no name."""
+    seen: Counter[str] = Counter()
+    labels = {}
+    for parameter in parameters:
+        name = names.get(parameter, "")
+        seen[name] += 1
+        labels[parameter] = name if name and seen[name] == 1 else f"{name}#{seen[name]}"
+    return labels

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mezzo.casting.compiling import compile_only_callees, leave_uncompiled
+from mezzo.casting.compiling import call_as_frame, compile_only_callees, leave_uncompiled
 from mezzo.casting.outputs import widen_outputs
 from mezzo.casting.region import Region, active_rules
 from mezzo.casting.rules import Rules
@@ -33,6 +33,7 @@ class Carried:
     def __init__(self, module: nn.Module, name: str, rules: Rules, role: Role, kept: bool) -> None:
         shadowed = vars(module).get(name)
         self.module, self.name, self.rules, self.role, self.kept = module, name, rules, role, kept
+        self.built_in = getattr(type(module), name).__module__.startswith("torch.")
         # Another library may have put its own function on the instance.
         self.override: Callable[..., Any] | None = (
             shadowed.override if isinstance(shadowed, Carried) else shadowed
@@ -60,7 +61,7 @@ class Carried:
         with Region(self.rules):
             if self.kept:
                 args, kwargs = _widen_inputs(args, kwargs)
-            result = self._run(args, kwargs)
+            result = call_as_frame(self._run, args, kwargs) if self.built_in else self._run(args, kwargs)
         if isinstance(result, Generator):
             return _resume_in_region(result, self.rules)
         if self.role is Role.LAYER and (outer is not None or _recomputing_by_hand()):

@@ -1,10 +1,14 @@
-"""Where `torch.compile` should start tracing, said without importing it, which takes a second."""
+"""What `torch.compile` needs to be told, said without importing it, which takes a second."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+import torch
+import torch._functorch.config
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -30,3 +34,25 @@ def never_traced(function: Function) -> Function:
     """Break the graph at this function and run it eagerly, as `torch.compiler.disable`."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return leave_uncompiled(function)
+
+
+def balanced(change: Callable[..., Result], *args: Any) -> Result:
+    """Make a change that will be undone, which the compiler would refuse inside an activation checkpoint."""
+    if torch.compiler.is_compiling():
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+    return change(*args)
+
+
+def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """A place to start a graph, for a function from PyTorch's own files, where the compiler starts none."""
+    return function(*args, **kwargs)
+
+
+def backward_without_autocast() -> AbstractContextManager[Any]:
+    """The compiler would trace backward under forward's autocast, and lower the products kept in fp32."""
+    config: Any = torch._functorch.config
+    return (
+        nullcontext()
+        if config.backward_pass_autocast == "off"
+        else config.patch(backward_pass_autocast="off")
+    )

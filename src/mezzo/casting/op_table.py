@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mezzo.casting.compiling import constant_when_compiled
+
 
 class Rule(enum.Enum):
     PRODUCT = enum.auto()
@@ -22,8 +24,10 @@ class Rule(enum.Enum):
     """Weights and running statistics meet in fp32, and the input keeps its dtype."""
     COMPOSITE = enum.auto()
     """A Python function whose inner ops each follow their own rule."""
-    BACKWARD = enum.auto()
-    """Autocast is off, so that backward keeps the dtypes that forward chose."""
+    PYTHON_METHOD = enum.auto()
+    """No cast. `torch.compile` can trace it only when it is called as a method."""
+    UNCAST = enum.auto()
+    """Autocast is off: backward keeps the dtypes that forward chose, and padding only copies."""
     UNTRACKED_WRITE = enum.auto()
     """May change a weight without moving its version counter."""
 
@@ -31,15 +35,16 @@ class Rule(enum.Enum):
 _NAMES = {
     Rule.PRODUCT: """
         linear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addr addbmm baddbmm einsum inner vecdot
-        chain_matmul multi_dot conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
-        convolution _convolution prelu scaled_dot_product_attention
+        chain_matmul multi_dot prelu scaled_dot_product_attention convolution _convolution
+        conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
         lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     """,
     Rule.FP32_AS_ON_CUDA: """
         acos arccos asin arcsin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt square
         pow __pow__ __rpow__ __rdiv__ __rtruediv__ softplus
-        sum prod cumsum cumprod logsumexp softmax softmin log_softmax
-        layer_norm native_layer_norm rms_norm group_norm
+        sum sum_to_size prod cumsum cumprod trapz trapezoid cumulative_trapezoid
+        logsumexp softmax softmin log_softmax
+        layer_norm native_layer_norm rms_norm group_norm local_response_norm
         norm vector_norm matrix_norm frobenius_norm nuclear_norm normalize renorm
         dist pdist cdist pairwise_distance cosine_similarity
         nll_loss poisson_nll_loss gaussian_nll_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
@@ -48,7 +53,8 @@ _NAMES = {
         triplet_margin_with_distance_loss binary_cross_entropy_with_logits
     """,
     Rule.FP32: """
-        cross_entropy binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile polar view_as_complex
+        cross_entropy binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile
+        complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
         fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft stft
         cholesky cholesky_ex cholesky_inverse cholesky_solve cond eig eigh eigvals eigvalsh geqrf
         householder_product inv inv_ex inverse lstsq lu_solve matrix_rank orgqr ormqr pinverse qr solve svd
@@ -59,15 +65,17 @@ _NAMES = {
         index_copy index_put scatter_add
     """,
     Rule.SAME_DTYPE: """
-        pad trace avg_pool3d adaptive_avg_pool3d max_pool3d adaptive_max_pool3d max_unpool2d max_unpool3d
-        fractional_max_pool2d fractional_max_pool3d
+        trace avg_pool3d adaptive_avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d
+        adaptive_max_pool3d adaptive_max_pool3d_with_indices fractional_max_pool2d fractional_max_pool3d
+        fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
     """,
     Rule.STATISTICS: "batch_norm instance_norm",
+    Rule.UNCAST: "pad",
     Rule.COMPOSITE: "multi_head_attention_forward",
     Rule.UNTRACKED_WRITE: "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_",
 }
 
-_NAMESPACES = (torch, Tensor, F, torch.linalg, torch.special, torch.fft)
+_NAMESPACES = (torch, Tensor, F, torch._C._nn, torch.linalg, torch.special, torch.fft)
 
 RULES: dict[object, Rule] = {
     function: rule
@@ -77,6 +85,12 @@ RULES: dict[object, Rule] = {
     if callable(function := getattr(namespace, name, None))
 }
 del RULES[torch.cond]  # Control flow, which shares its name with linalg.cond.
+RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
 RULES[F.interpolate] = Rule.FP32_AS_ON_CUDA
-RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.BACKWARD))
+RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.UNCAST))
 RULES.update(dict.fromkeys((Tensor.data.__get__, Tensor.data.__set__), Rule.UNTRACKED_WRITE))  # type: ignore[attr-defined]
+
+
+@constant_when_compiled  # The compiler's own lookup misses some of Tensor's operators.
+def rule_for(function: object) -> Rule | None:
+    return RULES.get(function)

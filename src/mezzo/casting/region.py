@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -11,7 +11,13 @@ import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module un
 import torch.utils.checkpoint
 
 from mezzo.casting import fp32_switches, weight_cache
-from mezzo.casting.compiling import compile_only_callees, constant_when_compiled, leave_uncompiled
+from mezzo.casting.compiling import (
+    backward_without_autocast,
+    balanced,
+    compile_only_callees,
+    constant_when_compiled,
+    leave_uncompiled,
+)
 from mezzo.casting.rules import Rules
 from mezzo.casting.shared_setting import SharedSetting
 from mezzo.kernels.operands import HALF
@@ -41,37 +47,45 @@ def _replace_rules(rules: Rules | None) -> Rules | None:
     return previous
 
 
+@contextmanager
+def _applied(rules: Rules, lowering: bool) -> Iterator[None]:
+    dtype = rules.compute if lowering else None
+    with torch.autocast(rules.device_type, dtype, enabled=lowering, cache_enabled=False):
+        previous = balanced(_replace_rules, rules)
+        try:
+            if torch.compiler.is_compiling():
+                _warn_unless_switches_are_set(rules.device_type, rules.tf32 and rules.native)
+                yield
+            else:
+                with (
+                    _switches(rules),
+                    _recomputation.held(None),
+                    weight_cache.lifetime(),
+                    backward_without_autocast(),
+                ):
+                    yield
+        finally:
+            balanced(_replace_rules, previous)
+
+
 class Region:
-    """A context manager and decorator that applies `rules`. `torch.compile` traces through it."""
+    """A reusable context manager and decorator that applies `rules`. `torch.compile` traces through it."""
 
     @leave_uncompiled
     def __init__(self, rules: Rules, lowering: bool = True) -> None:
         self._rules = rules
         self._lowering = lowering and rules.compute in HALF
-        self._entries: list[tuple[Rules | None, torch.autocast, ExitStack | None]] = []
+        self._entries: list[AbstractContextManager[None]] = []
 
     @leave_uncompiled
     def __enter__(self) -> None:
-        rules, settings = self._rules, None
-        dtype = rules.compute if self._lowering else None
-        autocast = torch.autocast(rules.device_type, dtype, enabled=self._lowering, cache_enabled=False)
-        if torch.compiler.is_compiling():
-            _warn_unless_switches_are_set(rules.device_type, rules.tf32 and rules.native)
-        else:
-            settings = ExitStack()
-            settings.enter_context(_switches(rules))
-            settings.enter_context(_recomputation.held(None))
-            settings.enter_context(weight_cache.lifetime())
-        autocast.__enter__()
-        self._entries.append((_replace_rules(rules), autocast, settings))
+        entry = _applied(self._rules, self._lowering)
+        entry.__enter__()
+        self._entries.append(entry)
 
     @leave_uncompiled
     def __exit__(self, *exception: object) -> None:
-        previous, autocast, settings = self._entries.pop()
-        _replace_rules(previous)
-        autocast.__exit__(None, None, None)
-        if settings is not None:
-            settings.close()
+        self._entries.pop().__exit__(None, None, None)
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         rules, lowering = self._rules, self._lowering
@@ -97,7 +111,7 @@ def updating(rules: Rules) -> Iterator[None]:
         _replace_rules(previous)
 
 
-def _switches(rules: Rules) -> Any:
+def _switches(rules: Rules) -> AbstractContextManager[None]:
     return fp32_switches.setting.held((rules.device_type, rules.tf32 and rules.native))
 
 

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from mezzo import hardware
 from mezzo.casting import weight_cache
-from mezzo.casting.compiling import leave_uncompiled
-from mezzo.casting.op_table import RULES, Rule
+from mezzo.casting.compiling import balanced, leave_uncompiled
+from mezzo.casting.op_table import RULES, Rule, rule_for
 from mezzo.kernels import attention, tf32, widened
 from mezzo.kernels.operands import HALF, map_arguments, map_tensors, widen
 
@@ -41,7 +41,7 @@ class Rules(TorchFunctionMode):
     @leave_uncompiled
     def __torch_function__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        rule = RULES.get(func)
+        rule = rule_for(func)
         # As under autocast, a caller who supplies the output has chosen its dtype.
         if rule is None or kwargs.get("out") is not None:
             return func(*args, **kwargs)
@@ -58,7 +58,7 @@ class Rules(TorchFunctionMode):
     def without_autocast(self) -> AbstractContextManager[Any]:
         if torch.compiler.is_compiling():
             return torch.autocast(self.device_type, enabled=False)
-        return torch._C._DisableAutocast()  # type: ignore[return-value]
+        return torch._C._DisableAutocast()
 
     def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         def cast(tensor: Tensor) -> Tensor:
@@ -104,10 +104,8 @@ class Rules(TorchFunctionMode):
             return op(*args, **kwargs)
 
     def _same_dtype(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = op(*args, **kwargs)
         dtype = (args[0] if args else kwargs["input"]).dtype
-        if dtype not in HALF:
-            return result
+        result = self._fp32(op, args, kwargs)
         return map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, result)
 
     def _statistics(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -130,10 +128,16 @@ class Rules(TorchFunctionMode):
         return result
 
     def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        with self:
+        balanced(torch._C._push_on_torch_function_stack, self)
+        try:
             return _BODIES[op](*args, **kwargs)
+        finally:
+            balanced(torch._C._pop_torch_function_stack)
 
-    def _backward(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _python_method(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return getattr(args[0], op.__name__)(*args[1:], **kwargs)
+
+    def _uncast(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         with self.without_autocast():
             return op(*args, **kwargs)
 
@@ -166,6 +170,7 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
     Rule.COMPOSITE: Rules._composite,
-    Rule.BACKWARD: Rules._backward,
+    Rule.PYTHON_METHOD: Rules._python_method,
+    Rule.UNCAST: Rules._uncast,
     Rule.UNTRACKED_WRITE: Rules._untracked_write,
 }

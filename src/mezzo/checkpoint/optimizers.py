@@ -1,18 +1,17 @@
 """An optimiser's state, keyed by parameter name and restored in the dtypes that it was saved in."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
 from mezzo.errors import UsageError
-from mezzo.names import plain_name
+from mezzo.names import unique_labels
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -40,25 +39,10 @@ class OptimizerState(TypedDict):
     extra: dict[Any, Any]
 
 
-def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
-    """Each parameter's name in the first model that holds it."""
-    names: dict[Tensor, str] = {}
-    for model in models:
-        for name, param in model.named_parameters():
-            names.setdefault(param, plain_name(name))
-    return names
-
-
 def _labelled(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[dict[str, Tensor]]:
-    """Each group's parameters by label: "weight", then "weight#2" for another model's, "#1" for no name."""
-    seen: Counter[str] = Counter()
-
-    def label(param: Tensor) -> str:
-        name = names.get(param, "")
-        seen[name] += 1
-        return name if name and seen[name] == 1 else f"{name}#{seen[name]}"
-
-    return [{label(param): param for param in group["params"]} for group in optimizer.param_groups]
+    """Each group's parameters by label."""
+    labels = unique_labels((param for group in optimizer.param_groups for param in group["params"]), names)
+    return [{labels[param]: param for param in group["params"]} for group in optimizer.param_groups]
 
 
 def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState:

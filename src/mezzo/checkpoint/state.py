@@ -18,6 +18,7 @@ from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import Restore, apply_all, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
 from mezzo.errors import UsageError, log, suggest
+from mezzo.names import parameter_names
 from mezzo.policy import Policy
 
 _OPTIONS = ("trainable_only",)
@@ -125,9 +126,7 @@ def _trainable_only(options: object) -> bool:
 
 def _parameter_names(state: Mapping[str, object], models: Sequence[nn.Module]) -> dict[Tensor, str]:
     # Prepared models come first, so that names do not depend on which keywords a call has.
-    return optimizers.parameter_names(
-        [*models, *(item for item in state.values() if isinstance(item, nn.Module))]
-    )
+    return parameter_names([*models, *(item for item in state.values() if isinstance(item, nn.Module))])
 
 
 def _entry(

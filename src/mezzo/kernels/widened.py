@@ -78,7 +78,7 @@ def _may_pack() -> bool:
     # Hooks do not nest, so those of activation checkpointing or offloading take precedence.
     return (
         torch.is_grad_enabled()
-        and torch._C._autograd._saved_tensors_hooks_is_enabled()
+        and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         and not torch._C._are_functorch_transforms_active()
     )

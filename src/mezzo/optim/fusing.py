@@ -12,12 +12,7 @@ def fuse(optimizer: Optimizer) -> None:
         return
     chosen = [index for index, group in enumerate(optimizer.param_groups) if _can_fuse(optimizer, group)]
     for index in chosen:
-        group = optimizer.param_groups[index]
-        group["fused"] = True
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            if "step" in state:  # The fused kernel reads the count on the device.
-                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+        optimizer.param_groups[index]["fused"] = True
     if chosen:
         optimizer.register_step_pre_hook(lambda optimizer, args, kwargs: _check_step(optimizer, chosen))
 
@@ -67,5 +62,7 @@ def _match_layout(parameter: Tensor, state: dict[str, Any]) -> None:
     if parameter.grad is not None and parameter.grad.stride() != strides:
         parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
     for name, value in state.items():
-        if isinstance(value, Tensor) and value.stride() != strides and value.shape == parameter.shape:
+        if name == "step":  # The fused kernels read the count on the device.
+            state[name] = torch.as_tensor(value, dtype=torch.float32, device=parameter.device)
+        elif isinstance(value, Tensor) and value.stride() != strides and value.shape == parameter.shape:
             state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class Group:
         """Count `weight` towards the largest, rescale the sums to match, and return its ratio to the largest."""
         previous = self.largest
         if isinstance(previous, Tensor):
-            self.largest = previous.clamp(min=weight)  # type: ignore[arg-type]
+            self.largest = previous.clamp(min=weight)
         elif isinstance(weight, Tensor):
             self.largest = weight.clamp(min=max(previous, _TINY))
         else:
@@ -91,13 +91,13 @@ class Group:
         for parameter in parameters:
             parameter.grad = self.sums.pop(parameter, None)
 
-    def state_dict(self, parameters: Sequence[Tensor], scale: float) -> dict[str, Any]:
-        sums = {str(index): self.sums[p] for index, p in enumerate(parameters) if p in self.sums}
+    def state_dict(self, labels: Mapping[Tensor, str], scale: float) -> dict[str, Any]:
+        sums = {label: self.sums[parameter] for parameter, label in labels.items() if parameter in self.sums}
         return {**vars(self), "sums": sums, "scale": scale}
 
     @classmethod
     def from_state_dict(
-        cls, state: dict[str, Any], parameters: Sequence[Tensor], scale: float, device: torch.device
+        cls, state: dict[str, Any], labels: Mapping[Tensor, str], scale: float, device: torch.device
     ) -> "Group":
         """Rebuild a saved group under the loss scale `scale`, which another precision will have changed."""
         fields = {name: value for name, value in state.items() if name not in ("sums", "scale")}
@@ -105,8 +105,9 @@ class Group:
             name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()
         }
         group = cls(**fields)
+        parameters = {label: parameter for parameter, label in labels.items()}
         for key, saved in state["sums"].items():
-            if int(key) >= len(parameters) or (parameter := parameters[int(key)]).shape != saved.shape:
+            if key not in parameters or (parameter := parameters[key]).shape != saved.shape:
                 raise UsageError(
                     f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
                     "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."

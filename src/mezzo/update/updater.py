@@ -14,7 +14,7 @@ from mezzo.casting.region import updating
 from mezzo.casting.rules import Rules
 from mezzo.errors import MezzoError, UsageError
 from mezzo.kernels.operands import widen
-from mezzo.names import plain_name
+from mezzo.names import parameter_names, unique_labels
 from mezzo.optim.storage import stored_dtype
 from mezzo.policy import Policy
 from mezzo.update import arguments, gradients, random_state
@@ -119,17 +119,12 @@ class Updater:
         for parameter in parameters:
             if parameter.requires_grad and stored_dtype(parameter, self._policy) is not parameter.dtype:
                 raise UsageError(
-                    f"{self._name(parameter)} is trainable but stored in {parameter.dtype}, which would round "
+                    f"The parameter {self._labels()[parameter]} is trainable but stored in {parameter.dtype}, which would round "
                     "its updates away. Call rt.prepare(model, optimizer) after unfreezing or adding it."
                 )
 
-    def _name(self, parameter: Tensor) -> str:
-        for model in self._models():
-            for name, candidate in model.named_parameters():
-                if candidate is parameter:
-                    return plain_name(name)
-        index = [id(candidate) for candidate in self._parameters()].index(id(parameter))
-        return f"the optimiser's parameter {index} of shape {list(parameter.shape)}"
+    def _labels(self) -> dict[Tensor, str]:
+        return unique_labels(self._parameters(), parameter_names(self._models()))
 
     def _finish(self, parameters: Sequence[Tensor]) -> Step:
         group, self._group = self._group, Group()
@@ -195,7 +190,7 @@ class Updater:
         culprit = (
             "Their norm overflows fp32"
             if first is None
-            else f"The first parameter with one is {self._name(first)}"
+            else f"The first parameter with one is {self._labels()[first]}"
         )
         stage = (
             "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
@@ -217,7 +212,7 @@ class Updater:
             "loss_scale": None if self._loss_scale is None else dataclasses.asdict(self._loss_scale),
             "skips_in_a_row": self._skips_in_a_row,
             "per_rank": {
-                "group": self._group.state_dict(self._parameters(), self._scale),
+                "group": self._group.state_dict(self._labels(), self._scale),
                 "statistics": self._statistics.state_dict(),
                 "random": random_state.capture(self._device),
             },
@@ -234,7 +229,7 @@ class Updater:
         loss_scale = self._loss_scale and LossScale(**(state["loss_scale"] or {}))
         own = state["per_rank"]
         scale = 1.0 if loss_scale is None else loss_scale.value
-        group = Group.from_state_dict(own["group"], self._parameters(), scale, self._device)
+        group = Group.from_state_dict(own["group"], self._labels(), scale, self._device)
         if group.calls >= self._accumulate:
             raise UsageError(
                 f"The saved updater is {group.calls} calls into a group, but this one has accumulate="

@@ -1,0 +1,109 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import cpu_runtime, flat, pretend_units, relative_error, small_network
+
+
+class Awkward(nn.Module):
+    """Every feature that takes a special path through the rules."""
+
+    def __init__(self, graph_break=False):
+        super().__init__()
+        self.first, self.kept = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.attention = nn.MultiheadAttention(32, 1, batch_first=True)
+        self.norm = nn.BatchNorm1d(64)
+        self.graph_break = graph_break
+
+    def block(self, x):
+        x = self.kept(self.first(x).softmax(-1) ** 2) + x
+        return self.attention(x, x, x, need_weights=False)[0]
+
+    def forward(self, x):
+        x = self.norm(checkpoint(self.block, x, use_reentrant=False) + x)
+        if self.graph_break:
+            torch._dynamo.graph_break()
+        with torch.autocast("cpu", enabled=False):
+            return {"y": x.float() @ self.first.weight}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def loss_and_gradients(model, loss):
+    return flat([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize(
+    ("precision", "compiled"),
+    [
+        ("bf16", "before"),
+        ("bf16", "after"),
+        ("bf16", "step"),
+        ("fp16", "step"),
+        ("tf32", "after"),
+        ("fp32", "step"),
+    ],
+)
+def test_one_graph_gives_the_eager_result(precision, compiled):
+    rt, model, x = cpu_runtime(precision, ("kept",)), Awkward(), torch.randn(2, 64, 32)
+    counter = CompileCounterWithBackend("aot_eager")
+    options = {"backend": counter, "fullgraph": True}
+
+    def step(model):
+        with rt.autocast():
+            return F.mse_loss(model(x)["y"], x)
+
+    if compiled == "before":
+        wrapped = rt.prepare(torch.compile(model, **options))
+    else:
+        wrapped = torch.compile(rt.prepare(model), **options)
+    run = torch.compile(lambda: step(model), **options) if compiled == "step" else lambda: step(wrapped)
+    for _ in range(2):
+        assert relative_error(loss_and_gradients(model, run()), loss_and_gradients(model, step(model))) < 1e-6
+    assert counter.frame_count == 1
+
+
+def test_a_graph_break_costs_no_more_graphs_than_under_plain_autocast():
+    def graphs(model):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("eager")
+        with torch.autocast("cpu"):
+            torch.compile(model, backend=counter)(torch.randn(2, 64, 32))
+        return counter.frame_count
+
+    assert graphs(cpu_runtime("bf16", ("kept",)).prepare(Awkward(True))) == graphs(Awkward(True)) == 2
+
+
+def test_a_model_made_of_built_in_modules_is_really_compiled():
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(cpu_runtime("bf16").prepare(small_network()), backend=counter)(torch.randn(3, 8))
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_step_may_hold_the_updater():
+    rt, model, x = cpu_runtime("fp16"), small_network(), torch.randn(3, 8)
+    update = rt.updater(rt.prepare(model, torch.optim.AdamW(model.parameters()))[1], accumulate=2)
+    counter = CompileCounterWithBackend("aot_eager")
+
+    @torch.compile(backend=counter)
+    def step():
+        with rt.autocast():
+            loss = model(x).square().mean()
+        return update(loss)
+
+    assert [step().stepped for _ in range(4)] == [False, True, False, True]
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("units", [(), ("bf16",)])
+def test_inductor_keeps_the_rounding(monkeypatch, units):
+    pretend_units(monkeypatch, *units)
+    model, x = cpu_runtime("bf16").prepare(nn.Linear(32, 32, bias=False)), torch.randn(16, 32)
+    eager = model(x)
+    assert relative_error(torch.compile(model)(x), eager) < relative_error(x @ model.weight.T, eager) / 10

@@ -1,0 +1,75 @@
+"""What several test files share."""
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mezzo import Policy, Runtime, hardware
+
+PRESETS = ("fp32", "tf32", "bf16", "fp16")
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def cpu_runtime(precision, keep_fp32=()):
+    return Runtime(Policy.parse(precision).replace(keep_fp32=keep_fp32), device="cpu")
+
+
+def pretend_units(monkeypatch, *formats):
+    """Make runtimes choose routes for a device with just these units. PyTorch has a slow kernel for any."""
+    units = frozenset(hardware.Format(name) for name in ("fp32", *formats))
+    monkeypatch.setattr(hardware, "native_formats", lambda device: units)
+
+
+def relative_error(value, reference):
+    return ((value.double() - reference.double()).norm() / reference.double().norm()).item()
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def small_network():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+
+
+class Call(nn.Module):
+    """A module whose forward is `function(self, *args)`, over the given submodules."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+class OpLog(TorchDispatchMode):
+    """The kernels that really ran, with the dtype of each one's first floating operand."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        floating = (arg.dtype for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point())
+        self.ops.append((func.overloadpacket.__name__, next(floating, None)))
+        return func(*args, **(kwargs or {}))
+
+    def dtypes(self, *names):
+        return [dtype for name, dtype in self.ops if name in names]
+
+    @property
+    def products(self):
+        return self.dtypes("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+
+
+def output_dtypes(model):
+    """A dict that fills with the dtype each submodule returns."""
+    seen = {}
+    for name, module in model.named_modules():
+        module.register_forward_hook(
+            lambda _, args, out, name=name: seen.update({name: getattr(out, "dtype", None)})
+        )
+    return seen

@@ -1,0 +1,91 @@
+"""The paths that only a GPU takes. Run them with `pytest -m gpu`."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from mezzo import Runtime, hardware
+from tests.support import PRESETS, Call, flat, output_dtypes, relative_error
+
+GPU = hardware.devices()[0]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]
+cuda_only = pytest.mark.skipif(GPU.type != "cuda", reason="no CUDA device")
+
+
+def transformer():
+    def forward(self, x):
+        return self.head(checkpoint(self.layer, x, use_reentrant=False))
+
+    layer = nn.TransformerEncoderLayer(64, 2, 128, dropout=0, batch_first=True)
+    return Call(forward, layer=layer, head=nn.Linear(64, 10))
+
+
+def trainer(precision, device, model, **settings):
+    rt = Runtime(precision, device)
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
+    update = rt.updater(optimizer, **settings)
+
+    def step(x, weight=1):
+        with rt.autocast():
+            loss = F.log_softmax(model(x), -1).mean().neg()
+        return update(loss, weight=weight)
+
+    return rt, step, {"model": model, "optimizer": optimizer, "update": update}
+
+
+@pytest.mark.parametrize("precision", PRESETS)
+def test_a_cpu_run_predicts_a_gpu_run(precision):
+    original, x, runs = transformer(), torch.randn(4, 32, 64), []
+    for device in ("cpu", GPU):
+        model = copy.deepcopy(original)
+        dtypes = output_dtypes(model)
+        runs.append((dtypes, trainer(precision, device, model)[1](x.to(device)).grad_norm))
+    assert runs[1] == (runs[0][0], pytest.approx(runs[0][1], rel=1e-4 if precision == "fp32" else 2e-2))
+
+
+@cuda_only
+def test_tf32_is_on_when_asked_for_and_off_otherwise():
+    layer, x = nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
+    exact = copy.deepcopy(layer).double()(x.double())
+    errors = [
+        relative_error(Runtime(name, GPU).prepare(layer)(x.to(GPU)).cpu(), exact) for name in ("fp32", "tf32")
+    ]
+    assert errors[0] < 2e-5 < errors[1] < 2**-10
+
+
+@cuda_only
+@pytest.mark.parametrize("precision", PRESETS)
+def test_a_group_waits_for_the_device_once(precision):
+    step = trainer(precision, GPU, transformer(), accumulate=3, clip_norm=1)[1]
+    x, weight = torch.randn(4, 32, 64, device=GPU), torch.tensor(4, device=GPU)
+    for _ in range(3):
+        step(x, weight)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(3):
+                step(x, weight)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("precision", PRESETS)
+def test_resuming_inside_a_group_restores_the_devices_random_stream(tmp_path, precision):
+    def finish(step, state):
+        for _ in range(4):
+            step(torch.randn(4, 8, device=GPU))
+        return flat(state["model"].parameters())
+
+    rt, step, state = trainer(precision, GPU, nn.Linear(8, 8), accumulate=3)
+    finish(step, state)
+    rt.save(tmp_path, **state)
+    expected = finish(step, state)
+    rt, step, state = trainer(precision, GPU, nn.Linear(8, 8), accumulate=3)
+    rt.load(tmp_path, **state)
+    assert torch.equal(finish(step, state), expected)

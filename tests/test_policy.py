@@ -1,0 +1,111 @@
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mezzo import MezzoError, Policy, Runtime
+
+FIXTURE = Path(__file__).parent / "fixtures" / "policy-v1.json"
+IN_FIXTURE = Policy.parse("fp16").replace(keep_fp32=("lm_head", "blocks.*.mlp.down"))
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("fp32", ["float32", "32", "32-true", "no", " FP32 ", torch.float32, 32]),
+        ("bf16", ["bfloat16", "bf16-mixed", "BF16_Mixed", "torch.bfloat16", torch.bfloat16]),
+        ("fp16", ["float16", "half", "16", "16-mixed", "torch.half", torch.float16, 16]),
+    ],
+)
+def test_spellings_name_one_preset(name, spellings):
+    assert {Runtime(spelling, "cpu").policy for spelling in spellings} == {Policy.parse(name)}
+
+
+@pytest.mark.parametrize("name", ["bf16-split", "bf16_true", "bf16-compact", "16-true", "float8"])
+def test_a_preset_that_is_not_built_is_refused(name):
+    with pytest.raises(MezzoError, match=r"not available.*bf16, fp16"):
+        Policy.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"), [("bf61", "bf16"), ("", "fp32"), (torch.float64, "fp32"), (None, "fp32")]
+)
+def test_an_unknown_precision_lists_the_choices(text, hint):
+    with pytest.raises(MezzoError, match=f"Unknown precision.*{hint}"):
+        Runtime(text)
+
+
+def test_a_policy_is_a_frozen_value():
+    policy = Policy.parse("bf16")
+    kept = policy.replace(keep_fp32=["head"])
+    assert (policy.keep_fp32, kept.keep_fp32) == ((), ("head",))
+    assert {kept, policy.replace(keep_fp32="head"), eval(repr(kept))} == {kept}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        policy.keep_fp32 = ("head",)
+    with pytest.raises(MezzoError, match="name globs"):
+        policy.replace(keep_fp32=[torch.nn.Linear])
+
+
+def test_version_1_opens_and_is_what_save_writes(tmp_path):
+    assert Policy.parse(str(FIXTURE)) == Runtime(FIXTURE, "cpu").policy == IN_FIXTURE
+    IN_FIXTURE.save(tmp_path / "new" / "policy")
+    assert json.loads((tmp_path / "new" / "policy").read_text()) == json.loads(FIXTURE.read_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    path = tmp_path / "POLICY.JSON"
+    path.write_bytes(FIXTURE.read_text().replace("\n", "\r\n").encode(encoding))
+    assert Policy.parse(str(path)) == IN_FIXTURE
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"preset": "bf16", "keep_fp23": []}', "Did you mean 'keep_fp32'"),
+        (b'{"version": 2, "preset": "bf16"}', "Upgrade mezzo"),
+        (b'{"preset": "bf16"', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"\x80\x81", "not UTF-8"),
+        (b" " * 2**21, "over the 1,048,576 bytes"),
+        (None, "No such file"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
+    path = tmp_path / "mine.json"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(MezzoError, match=message) as caught:
+        Policy.parse(path)
+    assert "mine.json" in str(caught.value)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just("bf16"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@given(
+    st.fixed_dictionaries({}, optional={"version": JSON, "preset": JSON | st.just("bf16"), "keep_fp32": JSON})
+)
+def test_any_file_round_trips_or_is_refused(tmp_path_factory, fields):
+    path = tmp_path_factory.mktemp("policy") / "policy.json"
+    path.write_text(json.dumps(fields))
+    with contextlib.suppress(MezzoError):
+        policy = Policy.parse(path)
+        policy.save(path)
+        assert Policy.parse(path) == policy
+
+
+@given(st.text())
+def test_any_text_is_a_preset_or_is_refused(text):
+    with contextlib.suppress(MezzoError):
+        assert Policy.parse(text).keep_fp32 == ()
