@@ -8,12 +8,17 @@ from torch.utils.checkpoint import checkpoint
 from tests.support import cpu_runtime, flat, pretend_units, relative_error, small_network
 
 
+@torch.compiler.allow_in_graph
+class MarkedLinear(nn.Linear):
+    pass
+
+
 class Awkward(nn.Module):
     """Every feature that takes a special path through the rules."""
 
     def __init__(self, graph_break=False):
         super().__init__()
-        self.first, self.kept = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.first, self.kept = MarkedLinear(32, 32), nn.Linear(32, 32)
         self.attention = nn.MultiheadAttention(32, 1, batch_first=True)
         self.norm = nn.BatchNorm1d(64)
         self.graph_break = graph_break

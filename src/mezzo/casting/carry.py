@@ -33,11 +33,18 @@ class Carried:
     def __init__(self, module: nn.Module, name: str, rules: Rules, role: Role, kept: bool) -> None:
         shadowed = vars(module).get(name)
         self.module, self.name, self.rules, self.role, self.kept = module, name, rules, role, kept
-        self.built_in = getattr(type(module), name).__module__.startswith("torch.")
+        self.function = getattr(type(module), name)
+        self.built_in = self.function.__module__.startswith("torch.")
         # Another library may have put its own function on the instance.
         self.override: Callable[..., Any] | None = (
             shadowed.override if isinstance(shadowed, Carried) else shadowed
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": None}  # A decorated function may not pickle.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, function=getattr(type(state["module"]), state["name"]))
 
     @property
     @leave_uncompiled
@@ -72,7 +79,9 @@ class Carried:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.override is not None:
             return self.override(*args, **kwargs)
-        return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+        # The compiler cannot read attributes of a class that is marked `allow_in_graph`, as diffusers' are.
+        function = self.function if torch.compiler.is_compiling() else getattr(type(self.module), self.name)
+        return function(self.module, *args, **kwargs)
 
 
 @leave_uncompiled
