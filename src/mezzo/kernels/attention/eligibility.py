@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,15 +21,18 @@ _INSTRUCTION_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf1
 _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
 
 
+def _constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without its second-long import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_when_compiled
 def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
     features = hardware.cpu_features()
     # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
     return features >= _INSTRUCTION_SETS and "amx_bf16" not in features and _numba_targets_this_cpu()
-
-
-# What `torch.compiler.assume_constant_result` sets, without its second-long import of the compiler.
-supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def applies(
@@ -46,15 +50,14 @@ def applies(
     return (
         supported()
         and not _is_transformed()
-        # Despite its name this covers the CPU: it is off where `sdpa_kernel` asks for another backend.
-        and torch.backends.cuda.flash_sdp_enabled()
+        and _fused_kernels_allowed()
         and all(_is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
         and isinstance(is_causal, bool)
         and isinstance(enable_gqa, bool)
         and isinstance(dropout_p, int | float)
         and 0 <= dropout_p < 1
         and (scale is None or isinstance(scale, int | float))
-        and _shapes_agree(query, key, value, enable_gqa)
+        and shapes_agree(query, key, value, enable_gqa)
         # PyTorch refuses a mask together with `is_causal` on some of its routes.
         and (attn_mask is None or (not is_causal and _mask_fits(attn_mask, query, key)))
         and _is_large_enough(query, key)
@@ -65,6 +68,12 @@ def applies(
 def _numba_targets_this_cpu() -> bool:
     compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
     return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
+
+
+@_constant_when_compiled
+def _fused_kernels_allowed() -> bool:
+    """False where `sdpa_kernel` asks for another backend. Despite its name, the switch covers the CPU."""
+    return bool(torch.backends.cuda.flash_sdp_enabled())
 
 
 def _is_transformed() -> bool:
@@ -87,7 +96,7 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+def shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     return (
         query.dim() in (3, 4)
         and query.dim() == key.dim()
@@ -103,7 +112,7 @@ def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     return (
         _is_plain(mask)
         and mask.dtype in (torch.bool, torch.bfloat16, torch.float32)
-        and not mask.requires_grad
+        and not (mask.requires_grad and torch.is_grad_enabled())
         and 2 <= mask.dim() <= query.dim()
         and all(
             mask.size(axis) == 1 or mask.size(axis) == scores_shape[axis] for axis in range(-mask.dim(), 0)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mezzo.kernels.attention import prefetch, reference
+from mezzo.errors import UsageError
+from mezzo.kernels.attention import eligibility, prefetch, reference
 from mezzo.kernels.attention.backward import backward
 from mezzo.kernels.attention.forward import forward
 from mezzo.kernels.attention.job import BUFFERS, JOB, KEY_BLOCK, TENSOR, TENSORS
@@ -56,6 +57,10 @@ def run_backward(gradients: tuple[Tensor, ...], grad_output: Tensor, call: Call)
 def _inputs(call: Call) -> dict[str, Tensor]:
     """The tensors that both kernels read. Some are copies, which the caller must hold during the run."""
     tensors = {name: _with_adjacent_columns(getattr(call, name)) for name in ("query", "key", "value")}
+    # The kernels work on bare addresses, so a wrong operand would not fail but read stray memory.
+    is_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
+    if not (is_bf16 and eligibility.shapes_agree(call.query, call.key, call.value, enable_gqa=True)):
+        raise UsageError("The attention kernel needs bf16 operands whose shapes agree. Ask `applies` first.")
     if call.mask is not None:
         tensors["mask"] = call.mask.expand(*call.query.shape[:3], call.key.size(2))
     return tensors

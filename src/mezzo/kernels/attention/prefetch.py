@@ -42,13 +42,17 @@ def add_head(lines: int, tensor: Record, batch: int, head: int) -> None:
     _store_address(lines + _ENTRY, end + rows * lines_per_row * _ENTRY)
 
 
-def emit_fetch(builder: Builder, lines: Value) -> None:
+def emit_fetch(builder: Builder, pointer: Value) -> None:
+    vectors.call(builder, "llvm.prefetch.p0", vectors.VOID, pointer, _FOR_READING, _SECOND_LEVEL, _DATA)
+
+
+def emit_fetch_listed(builder: Builder, lines: Value) -> None:
     """Emit the code that takes a few lines off the list and prefetches them."""
     entry, end = (vectors.read(builder, builder.add(lines, I64(offset)), I64) for offset in (0, _ENTRY))
     with builder.if_then(builder.icmp_signed("<", entry, end)):
         for index in range(_LINES_PER_TILE):
             line = vectors.read(builder, builder.add(entry, I64(index * _ENTRY)), I8.as_pointer())
-            vectors.call(builder, "llvm.prefetch.p0", vectors.VOID, line, _FOR_READING, _SECOND_LEVEL, _DATA)
+            emit_fetch(builder, line)
         vectors.write(builder, lines, builder.add(entry, I64(_LINES_PER_TILE * _ENTRY)))
 
 

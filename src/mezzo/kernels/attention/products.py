@@ -45,15 +45,21 @@ def multiply(
         builder.inttoptr(x, I8.as_pointer()) for x in (out_address, left_address, right_address)
     )
     with (
-        cgutils.for_range_slice(builder, I64(0), columns, I64(vectors.LANES)) as (column, _),
         cgutils.for_range_slice(builder, I64(0), rows, I64(TILE_ROWS)) as (row, _),
+        cgutils.for_range_slice(builder, I64(0), columns, I64(vectors.LANES)) as (column, _),
     ):
-        prefetch.emit_fetch(builder, wanted_lines)
+        out_column = _advance(builder, out, column, I64(4))
+        prefetch.emit_fetch_listed(builder, wanted_lines)
+        # With many keys their sums outgrow the cache, and waiting for them would double the time.
+        with builder.if_then(accumulate):
+            for later_row in _tile_rows(builder, out_column, builder.add(row, I64(TILE_ROWS)), out_stride):
+                for pointer in _registers(builder, later_row, I8):
+                    prefetch.emit_fetch(builder, pointer)
         left_rows = _tile_rows(builder, left, row, left_stride)
         sums = _sum_tile(
             builder, left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs
         )
-        out_rows = _tile_rows(builder, _advance(builder, out, column, I64(4)), row, out_stride)
+        out_rows = _tile_rows(builder, out_column, row, out_stride)
         targets = [target for out_row in out_rows for target in _registers(builder, out_row, REGISTER)]
         factors = vectors.broadcast(builder, factor, vectors.REGISTER_LANES)
         results = [builder.fmul(builder.load(total), factors) for total in sums]
