@@ -116,7 +116,8 @@ def _differentiate_softmax(
     start = scratch + first_key * FLOATS_BYTES
     strip, grad_strip = start + at.scores, start + at.grad_weights
     weight_rows, grad_rows = scratch + at.weight_rows, scratch + at.grad_score_rows
-    grad_pairs, remainder_pairs = scratch + at.grad_score_pairs, scratch + at.remainder_pairs
+    grad_pairs = scratch + at.grad_score_pairs
+    remainder_rows, remainder_pairs = scratch + at.remainder_rows, scratch + at.remainder_pairs
     threshold, key_seed, keeps_remainder = job.drop_threshold, job.key_seed + first_key, job.keeps_remainder
     for key in range(0, keys, 2):
         source, target = key * FLOATS_BYTES, key * HALVES_BYTES
@@ -138,6 +139,8 @@ def _differentiate_softmax(
             # rounded they do not, so matching PyTorch's fp32 route takes the part that was rounded off.
             remainder_even = vectors.narrow(grad_even - vectors.widen(rounded_even))
             remainder_odd = vectors.narrow(grad_odd - vectors.widen(rounded_odd))
+            vectors.store_halves(remainder_rows + target, remainder_even)
+            vectors.store_halves(remainder_rows + target + HALVES_BYTES, remainder_odd)
             vectors.store_pairs(remainder_pairs + target, remainder_even, remainder_odd)
 
 
@@ -155,16 +158,16 @@ def _add_gradients(job: Record, scratch: int, queries: int, first_key: int, keys
         True,
         scratch + at.wanted_lines,
     )
-    multiply(
-        (scratch + at.grad_key_sums + first_key * key_bytes, key_bytes),
-        (scratch + at.grad_score_rows, HALVES_BYTES, 4),
-        (scratch + at.query_pairs, key_bytes),
-        (keys, job.key.columns, (queries + 1) // 2),
-        1.0,
-        True,
-        scratch + at.wanted_lines,
-    )
     for is_remainder in range(1 + job.keeps_remainder):
+        multiply(
+            (scratch + at.grad_key_sums + first_key * key_bytes, key_bytes),
+            (scratch + (at.remainder_rows if is_remainder else at.grad_score_rows), HALVES_BYTES, 4),
+            (scratch + at.query_pairs, key_bytes),
+            (keys, job.key.columns, (queries + 1) // 2),
+            1.0,
+            True,
+            scratch + at.wanted_lines,
+        )
         multiply(
             (scratch + at.grad_query_sums, key_bytes),
             (scratch + (at.remainder_pairs if is_remainder else at.grad_score_pairs), 4, FLOATS_BYTES),

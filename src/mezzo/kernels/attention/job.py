@@ -40,6 +40,7 @@ BUFFERS = (
     "weight_rows",
     "grad_score_rows",
     "grad_score_pairs",
+    "remainder_rows",
     "remainder_pairs",
     "grad_query_sums",
     "grad_key_sums",

@@ -120,6 +120,7 @@ def _lay_out(keys: int, key_size: int, value_size: int, *, for_backward: bool) -
             "weight_rows": KEY_BLOCK * LANES * _BF16,
             "grad_score_rows": KEY_BLOCK * LANES * _BF16,
             "grad_score_pairs": KEY_BLOCK * LANES * _BF16,
+            "remainder_rows": KEY_BLOCK * LANES * _BF16,
             "remainder_pairs": KEY_BLOCK * LANES * _BF16,
             "grad_query_sums": LANES * key_size * _FP32,
             "grad_key_sums": keys * key_size * _FP32,
