@@ -1,0 +1,55 @@
+"""Peak resident memory of `mezzo train gpt` on a large text file. The target is under 2 GB for 1 GB."""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+TARGET_BYTES = 2e9
+
+
+def write_corpus(path, size):
+    # Over 256 distinct characters make every token two bytes, the costly case for mostly ASCII text.
+    block = ("".join(topics.values()) + "".join(map(chr, range(0x400, 0x500)))).encode()
+    with path.open("wb") as file:
+        while file.tell() < size:
+            file.write(block)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=1.0)
+    parser.add_argument("--steps", type=int, default=2000)
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = Path(scratch, "corpus.txt")
+        write_corpus(corpus, args.gigabytes * 1e9)
+        flags = [
+            "--data",
+            corpus,
+            "--out",
+            Path(scratch, "run"),
+            "--steps",
+            str(args.steps),
+            "--device",
+            "cpu",
+        ]
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "mezzo", "train", "gpt", *flags], check=True)
+        seconds = time.perf_counter() - started
+
+    # macOS counts in bytes and Linux in kibibytes.
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(
+        f"{args.gigabytes:g} GB of text, {args.steps} steps: {peak / 1e9:.2f} GB at the peak, {seconds:.0f} s"
+    )
+    return 0 if peak < TARGET_BYTES else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

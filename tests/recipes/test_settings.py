@@ -1,0 +1,106 @@
+import contextlib
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mezzo.errors import UsageError
+from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
+from mezzo.recipes.settings import format_config, read_config
+
+NAMES = [field.name for field in dataclasses.fields(GPTSettings)]
+SCALARS = (
+    st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=())) | st.dates()
+)
+VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(), SCALARS, max_size=2)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return tmp_path_factory.mktemp("settings") / "config.toml"
+
+
+def load(path):
+    return GPTSettings.parse(read_config(path, "gpt", GPTSettings))
+
+
+def test_defaults_are_the_reference_settings():
+    s = GPTSettings()
+    assert (s.layers, s.heads, s.width, s.context, s.batch_size, s.steps) == (4, 4, 128, 64, 12, 2000)
+    assert (s.betas, s.dropout, s.precision) == ((0.9, 0.99), 0, "auto")
+    rates = [s.learning_rate * s.rate_factor(step) for step in (0, 49, 99, 100, 575, 1050, 2000)]
+    assert rates == pytest.approx([1e-5, 5e-4, 1e-3, 1e-3, 8.682e-4, 5.5e-4, 1e-4], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("learning_rat = 0.1", "Did you mean 'learning_rate'"),
+        ("Batch-Size = 4", "Did you mean 'batch_size'"),
+        ("zzz = 1", "Use one of: data, "),
+        ("[model]\nlayers = 2", "top level"),
+        ("steps = 0", "'steps' must be a whole number from 1"),
+        ("steps = true", "'steps' must be"),
+        ("steps = '10'", "'steps' must be"),
+        ("learning_rate = nan", "'learning_rate' must be"),
+        ("learning_rate = inf", "'learning_rate' must be"),
+        ("dropout = 1", "'dropout' must be"),
+        ("betas = [0.9]", "'betas' must be"),
+        ("compile = 'no'", "'compile' must be true or false"),
+        ("data = ''", "'data' must be"),
+        ("heads = 3", "multiple of 'heads'"),
+        ("recipe = 'unet'", "is for the recipe 'unet'"),
+        ("steps: 10", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_bad_setting_is_named(config, line, message):
+    config.write_text(line)
+    with pytest.raises(UsageError, match=message):
+        load(config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(config, encoding):
+    config.write_bytes("steps = 7\r\nlayers = 2\r\n".encode(encoding))
+    assert load(config) == GPTSettings(steps=7, layers=2)
+
+
+def test_a_path_is_looked_for_beside_the_config(tmp_path):
+    (tmp_path / "book.txt").touch()
+    (tmp_path / "bf16").mkdir()
+    (tmp_path / "c.toml").write_text("data = 'book.txt'\nprecision = 'bf16'")
+    assert load(tmp_path / "c.toml") == GPTSettings(
+        data=str(tmp_path.resolve() / "book.txt"), precision="bf16"
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@given(value=VALUES)
+def test_any_value_is_refused_or_survives_the_file(config, name, value):
+    try:
+        settings = GPTSettings.parse(GPTSettings.anchor_paths({name: value}, config.parent))
+    except UsageError:
+        return
+    config.write_text(format_config("gpt", settings), encoding="utf-8")
+    assert load(config) == settings
+
+
+@given(
+    st.binary() | st.lists(st.sampled_from([*NAMES, *"=[]{}'\"\n.,1", "1e9"])).map("".join).map(str.encode)
+)
+def test_no_file_crashes_the_parser(config, content):
+    config.write_bytes(content)
+    with contextlib.suppress(UsageError):
+        load(config)
+
+
+def test_every_setting_is_documented():
+    docs = Path(__file__).parents[2] / "docs"
+    words = set(
+        re.findall(r"`(?:--)?([\w-]+)", (docs / "cli.md").read_text() + (docs / "gpt.md").read_text())
+    )
+    flags = [field.name.replace("_", "-") for field in dataclasses.fields(GPTSampleSettings)]
+    assert {*NAMES, *flags} <= words
