@@ -80,9 +80,7 @@ def contenders(setups, compiled):
         for compile_it in (False, True) if name in compiled else (False,):
             torch.manual_seed(0)
             model = PlainGPT()
-            steps[f"{name}, compiled" if compile_it else name] = setup(
-                torch.compile(model) if compile_it else model
-            )
+            steps[f"{name}, compiled" if compile_it else name] = setup(torch.compile(model) if compile_it else model)
     return steps
 
 
@@ -106,12 +104,8 @@ def report(seconds, losses, baselines):
     baseline = min((name for name in seconds if name.split(",")[0] in baselines), key=medians.get)
     print(f"\n{'':26}{'ms':>7}{'loss':>8}   speed against {baseline} (quartiles)")
     for name, times in seconds.items():
-        low, middle, high = statistics.quantiles(
-            [b / t for b, t in zip(seconds[baseline], times, strict=True)]
-        )
-        print(
-            f"{name:26}{1e3 * medians[name]:7.0f}{losses[name]:8.3f}   {middle:.3f}x ({low:.3f} to {high:.3f})"
-        )
+        low, middle, high = statistics.quantiles([b / t for b, t in zip(seconds[baseline], times, strict=True)])
+        print(f"{name:26}{1e3 * medians[name]:7.0f}{losses[name]:8.3f}   {middle:.3f}x ({low:.3f} to {high:.3f})")
 
 
 def main():

@@ -45,9 +45,7 @@ def main():
 
     # macOS counts in bytes and Linux in kibibytes.
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(
-        f"{args.gigabytes:g} GB of text, {args.steps} steps: {peak / 1e9:.2f} GB at the peak, {seconds:.0f} s"
-    )
+    print(f"{args.gigabytes:g} GB of text, {args.steps} steps: {peak / 1e9:.2f} GB at the peak, {seconds:.0f} s")
     return 0 if peak < TARGET_BYTES else 1
 
 

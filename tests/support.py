@@ -69,7 +69,5 @@ def output_dtypes(model):
     """A dict that fills with the dtype each submodule returns."""
     seen = {}
     for name, module in model.named_modules():
-        module.register_forward_hook(
-            lambda _, args, out, name=name: seen.update({name: getattr(out, "dtype", None)})
-        )
+        module.register_forward_hook(lambda _, args, out, name=name: seen.update({name: getattr(out, "dtype", None)}))
     return seen

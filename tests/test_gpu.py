@@ -52,9 +52,7 @@ def test_a_cpu_run_predicts_a_gpu_run(precision):
 def test_tf32_is_on_when_asked_for_and_off_otherwise():
     layer, x = nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
     exact = copy.deepcopy(layer).double()(x.double())
-    errors = [
-        relative_error(Runtime(name, GPU).prepare(layer)(x.to(GPU)).cpu(), exact) for name in ("fp32", "tf32")
-    ]
+    errors = [relative_error(Runtime(name, GPU).prepare(layer)(x.to(GPU)).cpu(), exact) for name in ("fp32", "tf32")]
     assert errors[0] < 2e-5 < errors[1] < 2**-10
 
 

@@ -32,9 +32,7 @@ def test_a_preset_that_is_not_built_is_refused(name):
         Policy.parse(name)
 
 
-@pytest.mark.parametrize(
-    ("text", "hint"), [("bf61", "bf16"), ("", "fp32"), (torch.float64, "fp32"), (None, "fp32")]
-)
+@pytest.mark.parametrize(("text", "hint"), [("bf61", "bf16"), ("", "fp32"), (torch.float64, "fp32"), (None, "fp32")])
 def test_an_unknown_precision_lists_the_choices(text, hint):
     with pytest.raises(MezzoError, match=f"Unknown precision.*{hint}"):
         Runtime(text)
@@ -93,9 +91,7 @@ JSON = st.recursive(
 )
 
 
-@given(
-    st.fixed_dictionaries({}, optional={"version": JSON, "preset": JSON | st.just("bf16"), "keep_fp32": JSON})
-)
+@given(st.fixed_dictionaries({}, optional={"version": JSON, "preset": JSON | st.just("bf16"), "keep_fp32": JSON}))
 def test_any_file_round_trips_or_is_refused(tmp_path_factory, fields):
     path = tmp_path_factory.mktemp("policy") / "policy.json"
     path.write_text(json.dumps(fields))

@@ -60,6 +60,4 @@ def write_text(path: Path, text: str) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise MezzoError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another path."
-        ) from None
+        raise MezzoError(f"Cannot write {path}: {error.strerror}. Free some space or choose another path.") from None

@@ -49,9 +49,7 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     asked = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
     found = hardware.find_device(device)
     _check_strategy(strategy)
-    candidates = [
-        Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), found, True) for name in asked.candidates
-    ]
+    candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), found, True) for name in asked.candidates]
     plan = next((candidate for candidate in candidates if candidate.native), Plan(asked, found, False))
     if not plan.native:
         if found.type == "mps" and plan.products is Format.BF16:
@@ -65,9 +63,7 @@ def _check_strategy(strategy: str) -> None:
     if name in ("ddp", "fsdp"):
         raise UsageError(f"The strategy {name!r} is not available in this release. Use 'single'.")
     if name not in ("auto", "single"):
-        raise UsageError(
-            f"Unknown strategy {strategy!r}.{suggest(name, ('auto', 'single'))} Use 'auto' or 'single'."
-        )
+        raise UsageError(f"Unknown strategy {strategy!r}.{suggest(name, ('auto', 'single'))} Use 'auto' or 'single'.")
     if name == "auto" and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError(
             "This is one of several processes, and this release cannot keep them in step. Start one process, or "

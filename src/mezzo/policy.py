@@ -84,11 +84,7 @@ _OTHER_SPELLINGS = {
     "fp8": ("float8", "float8-e4m3fn"),
 }
 
-_NAMES = {
-    spelling: name
-    for name in (*PRESETS, *_UNAVAILABLE)
-    for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))
-}
+_NAMES = {spelling: name for name in (*PRESETS, *_UNAVAILABLE) for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))}
 
 
 def _spelling(text: str) -> str:
@@ -113,9 +109,7 @@ def _read(path: Path) -> Policy:
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not valid JSON ({error}). Fix it, or write it with Policy.save."
-        ) from None
+        raise UsageError(f"{path} is not valid JSON ({error}). Fix it, or write it with Policy.save.") from None
 
 
 def _from_fields(fields: object) -> Policy:

@@ -1,7 +1,6 @@
 """The `Runtime`: one policy on one device, and the entry to everything else."""
 
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo import checkpoint, plan
-from mezzo.casting.preparing import prepare_model
+from mezzo.casting.preparing import PreparedModels, prepare_model
 from mezzo.casting.region import Region
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
@@ -19,6 +18,7 @@ from mezzo.optim import fusing, storage
 from mezzo.policy import Policy
 from mezzo.update import Updater
 from mezzo.update.arguments import as_list, checked_weight
+from mezzo.update.statistics import RunningStatistics
 
 Model = TypeVar("Model", bound=nn.Module)
 Stepper = TypeVar("Stepper", bound=Optimizer)
@@ -35,7 +35,8 @@ class Runtime:
     ) -> None:
         self._plan = plan.make(precision, device, strategy)
         self._rules = Rules(self.device, self.policy.compute, self.policy.tf32)
-        self._prepared: list[weakref.ref[nn.Module]] = []
+        self._models = PreparedModels()
+        self._statistics = RunningStatistics(self._models)
 
     @property
     def policy(self) -> Policy:
@@ -61,12 +62,11 @@ class Runtime:
         if strangers or not items:
             raise UsageError(
                 f"rt.prepare takes modules and optimisers, but got {', '.join(strangers) or 'nothing'}. Give "
-                "a scheduler to rt.updater, and use a data loader as it is."
+                "a scheduler to rt.updater, use a data loader as it is, and prepare a pipeline's models one by one."
             )
         for model in (item for item in items if isinstance(item, nn.Module)):
             prepare_model(model, self.policy, self.device)
-            if model not in self._models():
-                self._prepared.append(weakref.ref(model))
+            self._models.add(model)
         for optimizer in (item for item in items if isinstance(item, Optimizer)):
             # An optimiser may hold tensors of no model, such as a learned temperature.
             trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
@@ -102,6 +102,7 @@ class Runtime:
             policy=self.policy,
             device=self.device,
             models=self._models,
+            statistics=self._statistics,
         )
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
@@ -109,17 +110,17 @@ class Runtime:
         checked_weight(weight, self.device)
         return widen(torch.as_tensor(value, device=self.device).detach() * 1.0)
 
-    def save(
-        self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
-    ) -> None:
+    def save(self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any) -> None:
         """Write a checkpoint folder, atomically. Each keyword has a `state_dict`, or is a tensor or JSON value."""
-        checkpoint.save(path, state, policy=self.policy, models=self._models(), options=options)
+        checkpoint.save(path, state, policy=self.policy, models=list(self._models), options=options)
 
     def load(
         self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
     ) -> dict[str, Any]:
         """Restore the given objects in place, and return the checkpoint's plain values."""
-        return checkpoint.load(path, state, policy=self.policy, models=self._models(), options=options)
+        values = checkpoint.load(path, state, policy=self.policy, models=list(self._models), options=options)
+        self._statistics.refresh()
+        return values
 
     def full_state_dict(
         self, model: nn.Module, dtype: torch.dtype | None = None, trainable_only: bool = False
@@ -127,8 +128,8 @@ class Runtime:
         """Plain CPU tensors under the model's original keys, which load without mezzo."""
         return checkpoint.full_state_dict(model, dtype, trainable_only)
 
-    def _models(self) -> list[nn.Module]:
-        return [model for reference in self._prepared if (model := reference()) is not None]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runtime, (self.policy, self.device, "single")
 
     def __str__(self) -> str:
         return self._plan.describe()

@@ -29,10 +29,21 @@ class Awkward(nn.Module):
 
     def forward(self, x):
         x = self.norm(checkpoint(self.block, x, use_reentrant=False) + x)
+        tied = x @ self.kept.weight.T
+        tied[x[:, :, 0] > 0] = x.new_zeros(32, dtype=torch.float16)
         if self.graph_break:
             torch._dynamo.graph_break()
         with torch.autocast("cpu", enabled=False):
-            return {"y": x.float() @ self.first.weight}
+            return {"y": x.float() @ self.first.weight, "tied": tied}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.layer(x)
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +73,7 @@ def test_one_graph_gives_the_eager_result(precision, compiled):
 
     def step(model):
         with rt.autocast():
-            return F.mse_loss(model(x)["y"], x)
+            return F.mse_loss(*model(x).values())
 
     if compiled == "before":
         wrapped = rt.prepare(torch.compile(model, **options))
@@ -88,6 +99,15 @@ def test_a_graph_break_costs_no_more_graphs_than_under_plain_autocast():
 def test_a_model_made_of_built_in_modules_is_really_compiled():
     counter = CompileCounterWithBackend("eager")
     torch.compile(cpu_runtime("bf16").prepare(small_network()), backend=counter)(torch.randn(3, 8))
+    assert counter.frame_count == 1
+
+
+def test_repeated_blocks_share_their_graphs():
+    model = cpu_runtime("bf16").prepare(nn.Sequential(*(Block() for _ in range(12))))
+    counter = CompileCounterWithBackend("eager")
+    for block in model:
+        block.compile(backend=counter, fullgraph=True)
+    model(torch.randn(3, 8, requires_grad=True))
     assert counter.frame_count == 1
 
 

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import pickle
 import warnings
@@ -97,6 +98,12 @@ def test_preparing_again_replaces_the_policy():
     assert torch.equal(cpu_runtime("fp32").prepare(cpu_runtime("bf16").prepare(model))(TOKENS), exact)
 
 
+def test_preparing_again_reaches_a_forward_that_was_wrapped_since():
+    model, x = cpu_runtime("bf16").prepare(nn.Linear(4, 4)), torch.randn(4, 4)
+    model.forward = functools.partial(model.forward)
+    assert torch.equal(cpu_runtime("fp32").prepare(model)(x), F.linear(x, model.weight, model.bias))
+
+
 def test_a_forward_that_another_library_replaced_is_still_called():
     model = nn.Identity()
     model.forward = lambda x: x @ x
@@ -176,3 +183,32 @@ def test_a_glob_that_matches_nothing_is_named_at_the_users_line():
     with pytest.warns(UserWarning, match="'haed' matches no module.*Did you mean 'head'") as caught:
         cpu_runtime("bf16", ("haed", "embed")).prepare(Language())
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_a_kept_matrix_is_not_rounded_when_its_parent_multiplies_by_it(duplicate):
+    model, x = Call(lambda self, x: x @ self.embed.weight.T, embed=nn.Embedding(10, 8)), torch.randn(3, 8)
+    exact = model(x)
+    assert torch.equal(duplicate(cpu_runtime("bf16", ("embed",)).prepare(model))(x), exact)
+    assert is_rounded(cpu_runtime("bf16").prepare(model)(x))
+
+
+def test_a_distribution_comes_back_in_fp32():
+    model = Call(lambda self, x: torch.distributions.Independent(torch.distributions.Normal(x @ x, 1), 1))
+    assert cpu_runtime("bf16").prepare(model)(torch.ones(2, 2)).rsample().dtype is FP32
+
+
+def test_a_trainable_parameter_subclass_is_widened():
+    class Tagged(nn.Parameter):
+        pass
+
+    model = cpu_runtime("bf16").prepare(nn.ParameterList([Tagged(torch.ones(2, dtype=BF16))]))
+    assert model[0].dtype is FP32
+
+
+def test_what_prepare_cannot_mend_gets_a_warning():
+    rt = cpu_runtime("bf16", ("0",))
+    with pytest.warns(UserWarning, match="statistics of '0' arrived in 16 bits"):
+        rt.prepare(nn.Sequential(nn.BatchNorm1d(2).bfloat16()))
+    with pytest.warns(UserWarning, match="keep_fp32 does not reach '0'"):
+        rt.prepare(nn.Sequential(cpu_runtime("fp16").prepare(nn.Linear(2, 2))))

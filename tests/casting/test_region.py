@@ -129,9 +129,7 @@ def load_other_weights(rt, model, optimizer):
     model.load_state_dict(small_network().state_dict())
 
 
-@pytest.mark.parametrize(
-    "change", [step_through_updater, step_by_hand, write_through_data, load_other_weights]
-)
+@pytest.mark.parametrize("change", [step_through_updater, step_by_hand, write_through_data, load_other_weights])
 def test_a_region_around_the_loop_sees_each_change_of_the_weights(change):
     rt, model, x = cpu_runtime("bf16"), small_network(), torch.randn(3, 8)
     model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.1))

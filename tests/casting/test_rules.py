@@ -21,9 +21,7 @@ OPS = {
     **{f.__name__: lambda x, f=f: f(x, 0) for f in (torch.cumsum, torch.cumprod)},
     **{f.__name__: lambda x, f=f: f(x, (4,)) for f in (F.layer_norm, F.rms_norm)},
     **{f.__name__: lambda x, f=f: f(x, x) for f in (F.mse_loss, F.l1_loss, F.cosine_similarity, torch.cdist)},
-    **{
-        f.__name__: lambda x, f=f: f(x.float(), x) for f in (F.linear, torch.mm, torch.atan2, torch.tensordot)
-    },
+    **{f.__name__: lambda x, f=f: f(x.float(), x) for f in (F.linear, torch.mm, torch.atan2, torch.tensordot)},
     "x ** 2": lambda x: x**2,
     "2 ** x": lambda x: 2**x,
     "2 / x": lambda x: 2 / x,
@@ -164,6 +162,7 @@ def test_running_statistics_settle_where_they_should():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.filterwarnings("ignore:The running statistics")
 @pytest.mark.parametrize("trainable", [False, True])
 def test_batch_norm_that_arrives_in_16_bits_runs_and_keeps_counting(precision, trainable):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=1)).bfloat16().requires_grad_(trainable)
@@ -171,3 +170,32 @@ def test_batch_norm_that_arrives_in_16_bits_runs_and_keeps_counting(precision, t
     cpu_runtime(precision).prepare(model)(x)
     assert model[1].running_mean.dtype is torch.bfloat16
     assert relative_error(model[1].running_mean, model[0](x).mean(0)) < 2**-7
+
+
+def overwrite(h):
+    h = h.clone()
+    h[torch.tensor([0])] = h.softmax(-1)[:1]
+    return h.index_add_(0, torch.tensor([1]), h.exp()[:1])
+
+
+@pytest.mark.parametrize("units", [(), ("bf16",)])
+@pytest.mark.parametrize(
+    "op",
+    [
+        overwrite,
+        torch.matrix_exp,
+        lambda h: torch.lerp(h, h.softmax(-1), 0.5),
+        lambda h: torch.sparse.mm(torch.eye(8).to_sparse(), h),
+        lambda h: torch.eye(8).to_sparse_csr() @ h,
+        lambda h: F.embedding_bag(torch.eye(8).long(), torch.ones(2, 3), mode="sum", per_sample_weights=h),
+        lambda h: torch._grouped_mm(h, torch.ones(2, 8, 8), offs=torch.tensor([4, 8], dtype=torch.int32)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_ops_that_work_in_fp32_take_a_16_bit_activation(monkeypatch, units, op):
+    pretend_units(monkeypatch, *units)
+    model, x = Call(lambda self, x: op(self.layer(x)), layer=nn.Linear(8, 8)), torch.randn(8, 8)
+    exact = model(x)
+    output = cpu_runtime("bf16").prepare(model)(x)
+    output.square().sum().backward()
+    assert relative_error(output, exact) < 2**-6

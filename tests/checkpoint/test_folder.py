@@ -148,7 +148,5 @@ def test_saving_copies_one_tensor_at_a_time(tmp_path):
     tensors = [torch.randn(256, 256).T for _ in range(16)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         save(tmp_path, tensors=tensors)
-    changes = [
-        event.self_cpu_memory_usage for event in sorted(run.events(), key=lambda e: e.time_range.start)
-    ]
+    changes = [event.self_cpu_memory_usage for event in sorted(run.events(), key=lambda e: e.time_range.start)]
     assert max(itertools.accumulate(changes)) == tensors[0].nbytes

@@ -50,13 +50,9 @@ def two_groups(model):
 
 
 MISMATCHES = {
-    r"'model'.*checkpoint lacks '3\.weight', '3\.bias'": lambda live: {
-        "model": network().append(nn.Linear(2, 2))
-    },
+    r"'model'.*checkpoint lacks '3\.weight', '3\.bias'": lambda live: {"model": network().append(nn.Linear(2, 2))},
     r"'model'.*model lacks '2\.weight', '2\.bias'": lambda live: {"model": network()[:2]},
-    r"'0\.weight' is of shape \(4, 3\) in the checkpoint and \(5, 3\) in the model": lambda live: {
-        "model": network(5)
-    },
+    r"'0\.weight' is of shape \(4, 3\) in the checkpoint and \(5, 3\) in the model": lambda live: {"model": network(5)},
     r"'1\.running_mean' is float32 in the checkpoint and int32": lambda live: {
         "model": with_buffer(live["model"], "running_mean", torch.zeros(4, dtype=torch.int32))
     },
@@ -68,19 +64,13 @@ MISMATCHES = {
     r"group 0 of the optimiser lacks '2\.weight'": lambda live: {
         "optimizer": torch.optim.AdamW(live["model"][:2].parameters())
     },
-    r"of shape \(4, 3\) in the checkpoint and \(5, 3\) in the optimiser": lambda live: {
-        "optimizer": trained(5)[1]
-    },
+    r"of shape \(4, 3\) in the checkpoint and \(5, 3\) in the optimiser": lambda live: {"optimizer": trained(5)[1]},
     "saved from StepLR, not LinearLR": lambda live: {"scheduler": lr_scheduler.LinearLR(live["optimizer"])},
     "saved from Sequential, not Holder": lambda live: {"model": Holder()},
     "'epoch'.*saved as a plain value": lambda live: {"epoch": Holder()},
-    "no 'optimiser'. Did you mean 'optimizer'. It holds 'random', 'model',": lambda live: {
-        "optimiser": Holder()
-    },
+    "no 'optimiser'. Did you mean 'optimizer'. It holds 'random', 'model',": lambda live: {"optimiser": Holder()},
     "'picky'.*it raised KeyError: 'count'": lambda live: {"picky": Picky(2, KeyError("count"))},
-    "'picky' from .*: Use 4 micro-batches.$": lambda live: {
-        "picky": Picky(2, UsageError("Use 4 micro-batches."))
-    },
+    "'picky' from .*: Use 4 micro-batches.$": lambda live: {"picky": Picky(2, UsageError("Use 4 micro-batches."))},
 }
 
 

@@ -183,9 +183,7 @@ def test_lora_adapters_are_saved_without_their_base(tmp_path):
     peft = pytest.importorskip("peft")
 
     def adapted():
-        return peft.get_peft_model(
-            network(), peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
-        )
+        return peft.get_peft_model(network(), peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"]))
 
     source, target = adapted(), adapted()
     save(tmp_path, model=source, options={"trainable_only": True})

@@ -104,9 +104,7 @@ def test_state_keeps_its_dtypes(tmp_path):
     source.state[weight]["format"] = "int16"
     source.state["seed"] = 7
     seen = []
-    target.register_load_state_dict_post_hook(
-        lambda loaded: seen.append(loaded.state[weight]["master"].dtype)
-    )
+    target.register_load_state_dict_post_hook(lambda loaded: seen.append(loaded.state[weight]["master"].dtype))
     save(tmp_path, optimizer=source)
     load(tmp_path, optimizer=target)
     assert fingerprint(target.state[weight]) == fingerprint(source.state[weight])

@@ -38,9 +38,7 @@ def test_a_run_goes_on_under_another_precision(tmp_path, caplog):
     assert caplog.messages == [f"{tmp_path} was saved under fp16, and is loaded under fp32."]
     run["update"].flush()
     # Loss scales are powers of two, so the half-finished group loses nothing.
-    torch.testing.assert_close(
-        run["optimizer"].state[run["model"][0].weight]["exp_avg"], expected, rtol=1e-6, atol=0
-    )
+    torch.testing.assert_close(run["optimizer"].state[run["model"][0].weight]["exp_avg"], expected, rtol=1e-6, atol=0)
 
 
 def test_the_committed_version_1_checkpoint_opens_whole():

@@ -40,9 +40,7 @@ def test_users_text_is_shown_and_never_obeyed(cli, train):
     assert train("--data", f"{HOSTILE}\n").refused(SHOWN + r"\n")
     Path("text.txt").write_text(HOSTILE * 9, encoding="utf-8")
     train()
-    assert cli("sample", "run", "--prompt", HOSTILE, "--tokens", "1", "--out", "raw.txt").out.startswith(
-        SHOWN
-    )
+    assert cli("sample", "run", "--prompt", HOSTILE, "--tokens", "1", "--out", "raw.txt").out.startswith(SHOWN)
     assert Path("raw.txt").read_text(encoding="utf-8").startswith(HOSTILE)
 
 

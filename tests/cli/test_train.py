@@ -63,9 +63,7 @@ def test_evaluating_and_saving_do_not_disturb_training(train, configure):
     assert metrics("run")[-1] == metrics("quiet")[-1]
 
 
-@pytest.mark.parametrize(
-    "change", [{"dropout": 0.2}, {"clip_norm": 0}, {"weight_decay": 0}, {"betas": [0, 0.9]}]
-)
+@pytest.mark.parametrize("change", [{"dropout": 0.2}, {"clip_norm": 0}, {"weight_decay": 0}, {"betas": [0, 0.9]}])
 def test_settings_take_effect(train, configure, change):
     train()
     configure(**change)

@@ -32,9 +32,7 @@ def run(function, operands, grad_output, *arguments, dtype=torch.bfloat16, **opt
 
 
 def in_float64(query, key, value, mask=None, **options):
-    return builtin(
-        query, key, value, mask if mask is None or mask.dtype == torch.bool else mask.double(), **options
-    )
+    return builtin(query, key, value, mask if mask is None or mask.dtype == torch.bool else mask.double(), **options)
 
 
 def assert_rounded(results, exact_results):
@@ -104,8 +102,7 @@ def test_reference_is_pytorchs_attention(call, data):
 def test_dropout_is_unbiased_and_independent():
     shape, dropout_p = torch.Size((4, 4, 128, 128)), 0.3
     centred, other = (
-        (reference.kept(shape, reference.draw_seed(), dropout_p).float() - 0.7) / math.sqrt(0.3 * 0.7)
-        for _ in range(2)
+        (reference.kept(shape, reference.draw_seed(), dropout_p).float() - 0.7) / math.sqrt(0.3 * 0.7) for _ in range(2)
     )
     neighbours = [centred.roll(1, axis) for axis in range(4)]
     corners = neighbours[2] * neighbours[3] * centred.roll((1, 1), (2, 3))
@@ -123,9 +120,7 @@ class TestKernel:
     @given(calls(), st.data())
     def test_any_mask(self, call, data):
         operands, grad_output, scale = call
-        assert_matches_float64(
-            operands, grad_output, data.draw(masks(operands)), scale=scale, enable_gqa=True
-        )
+        assert_matches_float64(operands, grad_output, data.draw(masks(operands)), scale=scale, enable_gqa=True)
 
     @given(calls(), st.booleans(), st.sampled_from([0.1, 0.5, 0.9]))
     def test_dropout_follows_the_reference(self, call, is_causal, dropout_p):
@@ -150,9 +145,7 @@ class TestKernel:
             assert (our - truth).norm() <= 2 * (their - truth).norm()
 
     def test_many_keys(self):
-        query, key, value, grad_output = draw(
-            (1, 1, 40, 16), (1, 1, 20_000, 16), (1, 1, 20_000, 16), (1, 1, 40, 16)
-        )
+        query, key, value, grad_output = draw((1, 1, 40, 16), (1, 1, 20_000, 16), (1, 1, 20_000, 16), (1, 1, 40, 16))
         assert_matches_float64((query, key, value), grad_output)
 
     def test_three_axes(self):
@@ -161,9 +154,7 @@ class TestKernel:
 
     def test_expanded_operands(self):
         query, key, grad_output = draw((2, 3, 40, 16), (1, 1, 40, 16), ())
-        assert_matches_float64(
-            (query, key.expand_as(query), key.expand_as(query)), grad_output.expand_as(query)
-        )
+        assert_matches_float64((query, key.expand_as(query), key.expand_as(query)), grad_output.expand_as(query))
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
     def test_a_row_of_lowest_values_attends_evenly(self, dtype):
@@ -175,9 +166,7 @@ class TestKernel:
 
     def test_a_fully_masked_row_gives_zeros(self):
         *operands, grad_output = draw(*[(1, 2, 45, 16)] * 4)
-        output, grad_query, *others = run(
-            attention.attend, operands, grad_output, torch.ones(45, 45).tril(-1) > 0
-        )
+        output, grad_query, *others = run(attention.attend, operands, grad_output, torch.ones(45, 45).tril(-1) > 0)
         assert not output[:, :, 0].any()
         assert not grad_query[:, :, 0].any()
         assert all(x.isfinite().all() for x in (output, grad_query, *others))

@@ -28,3 +28,10 @@ def test_forward_and_backward_multiply_rounded_operands():
     rounded_a, rounded_b, rounded_grad = (round_to_tf32(t.detach()).double() for t in (a, b, grad))
     assert relative_error(output, rounded_a @ rounded_b) < 1e-6 < relative_error(output, a @ b) / 50
     assert relative_error(a.grad, rounded_grad @ rounded_b.T) < 1e-6
+
+
+def test_what_is_only_added_is_not_rounded():
+    x, bias = torch.zeros(1, 2, 2), torch.tensor([1000.2, torch.finfo(torch.float32).min])
+    with cpu_runtime("tf32").autocast():
+        sums = torch.baddbmm(bias, x, x), torch.nn.functional.linear(x, x[0], bias=bias)
+    assert [torch.equal(total[0, 0], bias) for total in sums] == [True, True]

@@ -93,8 +93,6 @@ def test_one_token_takes_the_native_kernel_only_in_inference():
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_per_sample_gradients_work(precision):
     model, x = cpu_runtime(precision).prepare(nn.Linear(8, 3)), torch.randn(5, 4, 8)
-    gradient = torch.func.grad(
-        lambda weight, x: torch.func.functional_call(model, {"weight": weight}, x).sum()
-    )
+    gradient = torch.func.grad(lambda weight, x: torch.func.functional_call(model, {"weight": weight}, x).sum())
     found = torch.vmap(gradient, in_dims=(None, 0))(model.weight.detach(), x)
     assert relative_error(found, x.sum(1, keepdim=True).expand(5, 3, 8)) < 2**-7

@@ -79,3 +79,19 @@ def test_state_from_before_prepare_is_widened_with_its_parameter():
     cpu_runtime("bf16").prepare(model, optimizer)
     optimizer.step()
     assert {(s["exp_avg"].dtype, s["step"].item()) for s in optimizer.state.values()} == {(torch.float32, 2)}
+
+
+def test_backward_through_weights_that_have_since_stepped_raises_as_it_does_unfused():
+    (model, optimizer), _ = prepared_and_plain(small_network(), AdamW)
+    loss = model(torch.ones(8)).sum()
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_closure_may_make_sparse_gradients():
+    pairs = prepared_and_plain(nn.Embedding(5, 3, sparse=True), lambda parameters: SGD(parameters, lr=0.1))
+    for model, optimizer in pairs:
+        optimizer.step(lambda model=model: model(torch.tensor([1])).sum().backward())
+    assert torch.equal(*(model.weight for model, _ in pairs))

@@ -12,9 +12,7 @@ from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
 from mezzo.recipes.settings import format_config, read_config
 
 NAMES = [field.name for field in dataclasses.fields(GPTSettings)]
-SCALARS = (
-    st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=())) | st.dates()
-)
+SCALARS = st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=())) | st.dates()
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(), SCALARS, max_size=2)
 
 
@@ -72,9 +70,7 @@ def test_a_path_is_looked_for_beside_the_config(tmp_path):
     (tmp_path / "book.txt").touch()
     (tmp_path / "bf16").mkdir()
     (tmp_path / "c.toml").write_text("data = 'book.txt'\nprecision = 'bf16'")
-    assert load(tmp_path / "c.toml") == GPTSettings(
-        data=str(tmp_path.resolve() / "book.txt"), precision="bf16"
-    )
+    assert load(tmp_path / "c.toml") == GPTSettings(data=str(tmp_path.resolve() / "book.txt"), precision="bf16")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,9 +84,7 @@ def test_any_value_is_refused_or_survives_the_file(config, name, value):
     assert load(config) == settings
 
 
-@given(
-    st.binary() | st.lists(st.sampled_from([*NAMES, *"=[]{}'\"\n.,1", "1e9"])).map("".join).map(str.encode)
-)
+@given(st.binary() | st.lists(st.sampled_from([*NAMES, *"=[]{}'\"\n.,1", "1e9"])).map("".join).map(str.encode))
 def test_no_file_crashes_the_parser(config, content):
     config.write_bytes(content)
     with contextlib.suppress(UsageError):
@@ -99,8 +93,6 @@ def test_no_file_crashes_the_parser(config, content):
 
 def test_every_setting_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    words = set(
-        re.findall(r"`(?:--)?([\w-]+)", (docs / "cli.md").read_text() + (docs / "gpt.md").read_text())
-    )
+    words = set(re.findall(r"`(?:--)?([\w-]+)", (docs / "cli.md").read_text() + (docs / "gpt.md").read_text()))
     flags = [field.name.replace("_", "-") for field in dataclasses.fields(GPTSampleSettings)]
     assert {*NAMES, *flags} <= words

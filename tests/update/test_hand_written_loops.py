@@ -45,9 +45,7 @@ def test_a_gan_with_a_gradient_penalty(precision, tolerance):
     for noise, real in batches:
         # A batch is repeated while fp16 finds its scale, so that both loops take the same steps.
         with rt.autocast():
-            while update_critic(
-                critic_loss(critic, real, generator(noise).detach(), update_critic.grad)
-            ).skipped:
+            while update_critic(critic_loss(critic, real, generator(noise).detach(), update_critic.grad)).skipped:
                 pass
             while update_generator(critic(generator(noise)).mean().neg()).skipped:
                 pass

@@ -43,9 +43,7 @@ def test_a_group_applies_the_gradient_of_the_joined_batch(sizes, as_tensor):
         model, update, x.split(sizes), lambda x: torch.tensor(len(x)) if next(kinds) else len(x)
     )
     assert relative_error(found, exact) < 1e-5
-    assert [step.grad_norm for step in steps if step.stepped] == [
-        pytest.approx(exact.norm().item(), rel=1e-5)
-    ]
+    assert [step.grad_norm for step in steps if step.stepped] == [pytest.approx(exact.norm().item(), rel=1e-5)]
 
 
 @pytest.mark.parametrize("unit", [1e-12, 3, 1e12])
@@ -128,6 +126,46 @@ def test_a_bad_batch_changes_nothing_and_leaves_finite_statistics(precision, poi
     assert group(x, x).stepped
 
 
+def test_statistics_are_mended_from_what_was_loaded_and_deliberate_infinities_stay(tmp_path):
+    rt, model = cpu_runtime("bf16"), nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LazyBatchNorm1d())
+    model.register_buffer("mask", torch.zeros(2))
+    update = rt.updater(rt.prepare(model, SGD(model.parameters()))[1])
+    saved = nn.BatchNorm1d(2)
+    saved.running_mean.fill_(7)
+    rt.save(tmp_path, norm=saved)
+    rt.load(tmp_path, norm=model[1])
+    assert update(model(torch.full((4, 2), math.nan)).sum()).skipped
+    assert flat([model[1].running_mean, model[2].running_mean, model[2].running_var]).tolist() == [7, 7, 0, 0, 1, 1]
+    model.mask[0] = -math.inf
+    steps = [update(model(torch.randn(4, 2) * poison).sum()).stepped for poison in (1, math.nan)]
+    assert (steps, model.mask.tolist()) == ([True, False], [-math.inf, 0])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_parameters_that_autograd_gives_one_gradient_each_get_it_once(precision):
+    (a, b), update = setup(precision, nn.ParameterList([torch.zeros(3), torch.zeros(3)]), accumulate=4)
+    for _ in range(4):
+        update(((a[None] + b[None]) * torch.ones(2, 3)).sum() / 2)
+    assert flat([a, b]).tolist() == [-1] * 6
+
+
+def test_an_error_in_backward_drops_the_group():
+    def out_of_memory(gradient):
+        raise torch.OutOfMemoryError
+
+    (model, update), x = setup(accumulate=2), torch.randn(4, 8)
+    exact, hidden = float64_gradient(model, x), model[:2](100 * x)
+    hidden.register_hook(out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        update(model[2](hidden).sum())
+    assert relative_error(applied_gradient(model, update, [x])[0], exact) < 1e-5
+
+
+def test_an_optimiser_of_another_model_gets_a_warning():
+    with pytest.warns(UserWarning, match="reached none of this optimiser's parameters"):
+        setup()[1](small_network()(torch.ones(8)).sum())
+
+
 def test_frozen_and_unused_parameters_are_left_alone():
     rt, model = cpu_runtime("fp16"), nn.ModuleList([nn.Linear(2, 2) for _ in range(3)])
     model[0].requires_grad_(False)
@@ -192,9 +230,7 @@ def test_a_step_reads_from_the_device_once(monkeypatch, precision):
     for name in ("item", "tolist", "__bool__", "__float__", "__int__", "numpy"):
         read = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda tensor, read=read: reads.append(read) or read(tensor))
-    model, update = setup(
-        precision, nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), accumulate=2, clip_norm=1
-    )
+    model, update = setup(precision, nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), accumulate=2, clip_norm=1)
     counts = []
     for scale in (0.01, 0.01, math.nan, 0.01):
         loss = model(torch.randn(4, 8)).square().mean() * scale

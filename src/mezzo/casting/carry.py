@@ -3,85 +3,89 @@
 The class is untouched, so `type(model)`, `state_dict`, `deepcopy` and pickling all behave as before.
 """
 
-import enum
+import functools
 import inspect
 from collections.abc import Callable, Generator, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from mezzo.casting.compiling import call_as_frame, compile_only_callees, leave_uncompiled
+from mezzo.casting.keep import Kept, mark_matrices
 from mezzo.casting.outputs import widen_outputs
 from mezzo.casting.region import Region, active_rules
 from mezzo.casting.rules import Rules
+from mezzo.compiling import call_as_frame, compile_only_callees, leave_uncompiled
 from mezzo.kernels.operands import widen
 
-
-class Role(enum.Enum):
-    MODEL = enum.auto()
-    """The model's `forward`, which always returns fp32."""
-    METHOD = enum.auto()
-    """Another of its methods, which returns fp32 unless the model itself called it."""
-    LAYER = enum.auto()
-    """A submodule's `forward`, which returns fp32 only to code outside every region."""
+_CARRIER = "_mezzo_carrier"
 
 
-class Carried:
-    """Stands in for one method of one module."""
+class Carrier:
+    """One module's rules. Its attributes `forward`, `generate` and so on stand in for the module's methods."""
 
-    def __init__(self, module: nn.Module, name: str, rules: Rules, role: Role, kept: bool) -> None:
-        shadowed = vars(module).get(name)
-        self.module, self.name, self.rules, self.role, self.kept = module, name, rules, role, kept
-        self.function = getattr(type(module), name)
-        self.built_in = self.function.__module__.startswith("torch.")
-        # Another library may have put its own function on the instance.
-        self.override: Callable[..., Any] | None = (
-            shadowed.override if isinstance(shadowed, Carried) else shadowed
-        )
+    _rules: Rules
+    _kept: bool
+    _is_model: bool
+    _kept_matrices: list[nn.Parameter]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "function": None}  # A decorated function may not pickle.
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        # For each shadowed method, the function that another library had put on the instance, if any.
+        self._overrides: dict[str, Callable[..., Any] | None] = {}
+
+    def _shadow(self, name: str) -> None:
+        if name not in self._overrides:
+            self._overrides[name] = vars(self._module).get(name)
+            vars(self._module)[name] = getattr(self, name)
+
+    def __getattr__(self, name: str) -> MethodType:
+        # A bound method, since `torch.compile` would compile each module anew for any other kind of callable.
+        if name not in vars(self).get("_overrides", ()):
+            raise AttributeError(name)
+        return MethodType(_stand_in(getattr(type(self._module), name), name), self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, function=getattr(type(state["module"]), state["name"]))
-
-    @property
-    @leave_uncompiled
-    def __wrapped__(self) -> Callable[..., Any]:
-        if self.override is not None:
-            return self.override
-        method: Callable[..., Any] = getattr(type(self.module), self.name).__get__(self.module)
-        return method
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__self__", "__func__", "__code__", "__annotations__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        vars(self).update(state)
+        mark_matrices(self._kept_matrices, True)  # Copying a parameter drops its attributes.
 
     @compile_only_callees
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, built_in: bool) -> Any:
+        """The model's `forward` returns fp32. So do its other methods, unless the model itself called them,
+        and its layers, if they were called from outside every region."""
+        if (override := self._overrides[name]) is not None:
+            function = override
+        else:
+            # The class may have changed since. The compiler cannot look, if it is marked `allow_in_graph`.
+            function = function if torch.compiler.is_compiling() else getattr(type(self._module), name)
+            args = (self._module, *args)
         outer = active_rules()
-        if outer is self.rules:
-            result = self._run(args, kwargs)
-            return widen_outputs(result) if self.role is Role.MODEL else result
-        with Region(self.rules):
-            if self.kept:
+        if outer is self._rules:
+            result = function(*args, **kwargs)
+            return widen_outputs(result) if self._is_model and name == "forward" else result
+        with Region(self._rules):
+            if self._kept:
                 args, kwargs = _widen_inputs(args, kwargs)
-            result = call_as_frame(self._run, args, kwargs) if self.built_in else self._run(args, kwargs)
+            result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
         if isinstance(result, Generator):
-            return _resume_in_region(result, self.rules)
-        if self.role is Role.LAYER and (outer is not None or _recomputing_by_hand()):
+            return _resume_in_region(result, self._rules)
+        if not self._is_model and (outer is not None or _recomputing_by_hand()):
             return result
         return widen_outputs(result)
 
+
+@functools.lru_cache(maxsize=4096)
+def _stand_in(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    built_in = function.__module__.startswith("torch.")
+
+    @functools.wraps(function, updated=())
     @compile_only_callees
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.override is not None:
-            return self.override(*args, **kwargs)
-        # The compiler cannot read attributes of a class that is marked `allow_in_graph`, as diffusers' are.
-        function = self.function if torch.compiler.is_compiling() else getattr(type(self.module), self.name)
-        return function(self.module, *args, **kwargs)
+    def stand_in(carrier: Carrier, /, *args: Any, **kwargs: Any) -> Any:
+        return carrier._call(name, function, args, kwargs, built_in)
+
+    stand_in.__name__ = name  # Pickle finds a bound method by this.
+    return stand_in
 
 
 @leave_uncompiled
@@ -130,21 +134,23 @@ def own_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_prepared(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, Carried) and forward.role is Role.MODEL
+    return _CARRIER in vars(module) and vars(module)[_CARRIER]._is_model
 
 
-def carry(model: nn.Module, rules: Rules, kept_rules: Rules, kept: frozenset[nn.Module]) -> None:
-    """Make `model` run under `rules`, and the modules in `kept` under `kept_rules`."""
+def carry(model: nn.Module, rules: Rules, kept_rules: Rules, kept: Kept) -> None:
+    """Make `model` run under `rules`, and its kept modules under `kept_rules`."""
     for module in list(own_modules(model)):
         if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
             continue
-        roles = {"forward": Role.MODEL if module is model else Role.LAYER}
-        if module is model:
-            roles |= dict.fromkeys(_public_methods(type(model)), Role.METHOD)
-        for name, role in roles.items():
-            is_kept = module in kept
-            vars(module)[name] = Carried(module, name, kept_rules if is_kept else rules, role, is_kept)
+        carrier = vars(module).setdefault(_CARRIER, Carrier(module))
+        carrier._kept, carrier._is_model = module in kept.modules, module is model
+        carrier._rules = kept_rules if carrier._kept else rules
+        parameters = list(module.parameters(recurse=False))
+        carrier._kept_matrices = [parameter for parameter in parameters if parameter in kept.matrices]
+        mark_matrices(parameters, False)
+        mark_matrices(carrier._kept_matrices, True)
+        for name in ("forward", *(_public_methods(type(model)) if module is model else ())):
+            carrier._shadow(name)
 
 
 def _public_methods(cls: type) -> list[str]:

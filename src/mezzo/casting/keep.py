@@ -1,13 +1,17 @@
 """Which modules and parameters `keep_fp32` names."""
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from mezzo.errors import suggest
 from mezzo.names import plain_name
+
+_MARK = "_mezzo_kept"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +20,28 @@ class Kept:
     """Their own ops run in fp32."""
     parameters: frozenset[nn.Parameter]
     """They are stored in fp32."""
+
+    @functools.cached_property
+    def matrices(self) -> frozenset[nn.Parameter]:
+        """The products that take one of these run in fp32, whichever module computes them."""
+        return frozenset(filter(_is_matrix, self.parameters))
+
+
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return nn.parameter.is_lazy(parameter) or parameter.ndim > 1
+
+
+def mark_matrices(parameters: Iterable[nn.Parameter], kept: bool) -> None:
+    for parameter in parameters:
+        if kept:
+            vars(parameter)[_MARK] = True
+        else:
+            vars(parameter).pop(_MARK, None)
+
+
+def is_kept_matrix(tensor: Tensor) -> bool:
+    """Whether `tensor` is a kept matrix, or a view of one such as its transpose."""
+    return hasattr(tensor, _MARK) or hasattr(tensor._base, _MARK)
 
 
 def find_kept(model: nn.Module, globs: tuple[str, ...]) -> Kept:
@@ -44,8 +70,8 @@ def find_kept(model: nn.Module, globs: tuple[str, ...]) -> Kept:
     kept_parameters = {p for module in kept_modules for p in module.parameters(recurse=False)}
     for name in matched & parameters.keys():
         kept_parameters.add(parameters[name])
-        # A matrix would be rounded by the product it enters, unless its module multiplies in fp32.
-        if nn.parameter.is_lazy(parameters[name]) or parameters[name].ndim > 1:
+        # Its module may scale or mask a matrix first, and the product would then round the result.
+        if _is_matrix(parameters[name]):
             kept_modules.add(modules[name.rpartition(".")[0]])
     return Kept(frozenset(kept_modules), frozenset(kept_parameters))
 
@@ -56,7 +82,5 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _own_list(module: nn.Module) -> list[str]:
-    lists = (
-        getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
+    lists = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
     return [entry for entries in lists for entry in entries or ()]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mezzo.casting.compiling import constant_when_compiled
+from mezzo.compiling import constant_when_compiled
 
 
 class Rule(enum.Enum):
@@ -18,6 +18,8 @@ class Rule(enum.Enum):
     """Operands are widened, where CUDA autocast would round, refuse or find no 16-bit kernel."""
     WIDEST = enum.auto()
     """Operands are cast to the widest among them."""
+    INTO_FIRST = enum.auto()
+    """Operands are cast to the dtype of the tensor that is written in place."""
     SAME_DTYPE = enum.auto()
     """The result keeps the input's dtype as on CUDA, where CPU autocast would lift it to fp32."""
     STATISTICS = enum.auto()
@@ -35,7 +37,7 @@ class Rule(enum.Enum):
 _NAMES = {
     Rule.PRODUCT: """
         linear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addr addbmm baddbmm einsum inner vecdot
-        chain_matmul multi_dot prelu scaled_dot_product_attention convolution _convolution
+        chain_matmul multi_dot grouped_mm _grouped_mm prelu scaled_dot_product_attention convolution _convolution
         conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
         lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     """,
@@ -54,7 +56,7 @@ _NAMES = {
     """,
     Rule.FP32: """
         cross_entropy binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile
-        complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
+        affine_grid matrix_exp complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
         fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft stft
         cholesky cholesky_ex cholesky_inverse cholesky_solve cond eig eigh eigvals eigvalsh geqrf
         householder_product inv inv_ex inverse lstsq lu_solve matrix_rank orgqr ormqr pinverse qr solve svd
@@ -62,13 +64,14 @@ _NAMES = {
     """,
     Rule.WIDEST: """
         addcdiv addcmul atan2 arctan2 bilinear cross dot vdot tensordot grid_sample grid_sampler
-        index_copy index_put scatter_add
+        lerp embedding_bag index_add index_copy index_put masked_scatter scatter scatter_add
     """,
     Rule.SAME_DTYPE: """
         trace avg_pool3d adaptive_avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d
         adaptive_max_pool3d adaptive_max_pool3d_with_indices fractional_max_pool2d fractional_max_pool3d
         fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
     """,
+    Rule.INTO_FIRST: "__setitem__ lerp_ index_add_ index_copy_ index_put_ masked_scatter_ scatter_ scatter_add_",
     Rule.STATISTICS: "batch_norm instance_norm",
     Rule.UNCAST: "pad",
     Rule.COMPOSITE: "multi_head_attention_forward",
@@ -86,6 +89,7 @@ RULES: dict[object, Rule] = {
 }
 del RULES[torch.cond]  # Control flow, which shares its name with linalg.cond.
 RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
+RULES[torch.sparse.mm] = RULES[torch.sparse.addmm] = Rule.FP32
 RULES[F.interpolate] = Rule.FP32_AS_ON_CUDA
 RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.UNCAST))
 RULES.update(dict.fromkeys((Tensor.data.__get__, Tensor.data.__set__), Rule.UNTRACKED_WRITE))  # type: ignore[attr-defined]

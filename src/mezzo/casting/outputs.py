@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mezzo.casting.compiling import leave_uncompiled
+from mezzo.compiling import leave_uncompiled
 from mezzo.kernels.operands import widen
 
 
 @leave_uncompiled
 def widen_outputs(value: Any) -> Any:
-    """Rebuild tuples, lists, dicts and dataclasses around fp32 tensors. Caches and other objects stay as is."""
+    """Rebuild containers, dataclasses and distributions around fp32 tensors. Caches stay as they are."""
     if isinstance(value, Tensor):
         return value if isinstance(value, nn.Parameter) else widen(value)
     if isinstance(value, (tuple, list)):
@@ -25,13 +25,22 @@ def widen_outputs(value: Any) -> Any:
         value = copy.copy(value) if changes else value
         for name, item in changes.items():
             value[name] = item
-    elif dataclasses.is_dataclass(value) and not isinstance(value, (type, nn.Module)):
-        names = [field.name for field in dataclasses.fields(value)]
+    elif names := _field_names(value):
         changes = _widened_fields({name: getattr(value, name, None) for name in names})
         value = copy.copy(value) if changes else value
         for name, item in changes.items():
             object.__setattr__(value, name, item)  # It may be frozen.
     return value
+
+
+def _field_names(value: object) -> list[str]:
+    kinds = [kind.__name__ for kind in type(value).__mro__]
+    if isinstance(value, (type, nn.Module)) or any(kind.endswith("Cache") for kind in kinds):
+        return []
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    # Autoencoders return classes of their own, which do not derive from torch.distributions.
+    return list(getattr(value, "__dict__", ())) if any(kind.endswith("Distribution") for kind in kinds) else []
 
 
 def _widened_fields(fields: dict[Any, Any]) -> dict[Any, Any]:
@@ -44,13 +53,7 @@ def _names_a_cache(name: object) -> bool:
 
 
 def _is_layer_cache(layers: tuple[Any, ...] | list[Any]) -> bool:
-    """Whether this holds keys and values for each layer, each shaped [batch, heads, length, size]."""
-    return all(
-        isinstance(layer, (tuple, list))
-        and len(layer) in (2, 4)
-        and all(
-            isinstance(part, Tensor) and part.ndim == 4 and part.shape[:2] == layer[0].shape[:2]
-            for part in layer
-        )
-        for layer in layers
-    )
+    """Whether this holds keys and values for each layer, all of one shape [batch, heads, length, size]."""
+    pairs = all(isinstance(layer, (tuple, list)) and len(layer) in (2, 4) for layer in layers)
+    parts = [part for layer in layers for part in layer[:2]] if pairs else [None]
+    return all(isinstance(part, Tensor) and part.ndim == 4 and part.shape == parts[0].shape for part in parts)

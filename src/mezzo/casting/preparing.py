@@ -1,16 +1,33 @@
 """Preparing one model: its device, its weights' format and the rules it carries."""
 
 import itertools
+import warnings
+import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from mezzo.casting.carry import carry, own_modules
-from mezzo.casting.keep import find_kept
+from mezzo.casting.keep import Kept, find_kept
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
+from mezzo.kernels.operands import HALF
 from mezzo.optim import storage
 from mezzo.policy import Policy
+
+
+class PreparedModels:
+    """A runtime's models in the order of preparing, without keeping any alive."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def add(self, model: nn.Module) -> None:
+        self._models[id(model)] = model
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(list(self._models.values()))
 
 
 def prepare_model(model: nn.Module, policy: Policy, device: torch.device) -> None:
@@ -21,7 +38,8 @@ def prepare_model(model: nn.Module, policy: Policy, device: torch.device) -> Non
         model.to(device)
     for module in own_modules(model):
         storage.store(module.parameters(recurse=False), policy, device, kept.parameters)
-    carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept.modules)
+    _warn_of_surprises(model, kept)
+    carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept)
 
 
 def _refuse_unusable(model: nn.Module) -> None:
@@ -31,6 +49,26 @@ def _refuse_unusable(model: nn.Module) -> None:
         )
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_meta:
-            raise UsageError(
-                f"{name} is on the meta device and has no values. Load the weights before rt.prepare."
-            )
+            raise UsageError(f"{name} is on the meta device and has no values. Load the weights before rt.prepare.")
+
+
+def _warn_of_surprises(model: nn.Module, kept: Kept) -> None:
+    own, elsewhere, narrow = set(own_modules(model)), [], []
+    for name, module in model.named_modules():
+        mean = module._buffers.get("running_mean")
+        if module not in own and module in kept.modules:
+            elsewhere.append(name)
+        elif mean is not None and mean.dtype in HALF and any(p.requires_grad for p in module.parameters()):
+            narrow.append(name)
+    if elsewhere:
+        warnings.warn(
+            f"keep_fp32 does not reach {elsewhere[0]!r}, which was prepared as a model of its own. "
+            "Put the glob in that model's policy.",
+            stacklevel=4,
+        )
+    if narrow:
+        warnings.warn(
+            f"The running statistics of {narrow[0]!r} arrived in 16 bits, where an average stalls short of its "
+            "target, and buffers are never cast. Call .float() on the norm layers before rt.prepare.",
+            stacklevel=4,
+        )

@@ -11,15 +11,15 @@ import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module un
 import torch.utils.checkpoint
 
 from mezzo.casting import fp32_switches, weight_cache
-from mezzo.casting.compiling import (
+from mezzo.casting.rules import Rules
+from mezzo.casting.shared_setting import SharedSetting
+from mezzo.compiling import (
     backward_without_autocast,
     balanced,
     compile_only_callees,
     constant_when_compiled,
     leave_uncompiled,
 )
-from mezzo.casting.rules import Rules
-from mezzo.casting.shared_setting import SharedSetting
 from mezzo.kernels.operands import HALF
 
 Parameters = ParamSpec("Parameters")

@@ -16,16 +16,18 @@ from torch.overrides import TorchFunctionMode
 
 from mezzo import hardware
 from mezzo.casting import weight_cache
-from mezzo.casting.compiling import balanced, leave_uncompiled
+from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
+from mezzo.compiling import balanced, leave_uncompiled
 from mezzo.kernels import attention, tf32, widened
-from mezzo.kernels.operands import HALF, map_arguments, map_tensors, widen
+from mezzo.kernels.operands import HALF, map_arguments, map_tensors, tensors_in, widen
 
 Op = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _CASTABLE = (torch.float32, *HALF)
+_DENSE = (torch.strided, torch.jagged)
 
 
 class Rules(TorchFunctionMode):
@@ -62,28 +64,32 @@ class Rules(TorchFunctionMode):
 
     def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         def cast(tensor: Tensor) -> Tensor:
-            if (
-                tensor.dtype is dtype
-                or tensor.dtype not in _CASTABLE
-                or tensor.device.type != self.device_type
-            ):
+            if tensor.dtype is dtype or tensor.dtype not in _CASTABLE or tensor.device.type != self.device_type:
                 return tensor
             return tensor.float() if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
 
         return map_arguments(cast, args, kwargs)
 
     def _product(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        operands = tensors_in(args, kwargs)
+        if any(is_kept_matrix(operand) for operand in operands):
+            return self._fp32(op, args, kwargs)
         lowering = self.lowering()
         args, kwargs = self._cast(self.compute if lowering else torch.float32, args, kwargs)
         with self.without_autocast():
-            if self.native:
-                if lowering and op is F.scaled_dot_product_attention and attention.applies(*args, **kwargs):
-                    return attention.attend(*args, **kwargs)
-            elif self.tf32:
+            if self.tf32 and not self.native:
                 return tf32.product(op, args, kwargs)
-            elif lowering and _has_dtype(self.compute, args, kwargs) and not widened.native_wins(op, args):
+            if lowering and op is F.scaled_dot_product_attention and self.native and attention.applies(*args, **kwargs):
+                return attention.attend(*args, **kwargs)
+            # Most sparse layouts have no 16-bit kernel.
+            has_kernel = self.native and all(operand.layout in _DENSE for operand in operands)
+            if lowering and not has_kernel and self._was_cast(args, kwargs) and not widened.native_wins(op, args):
                 return widened.product(op, args, kwargs, self.compute)
             return op(*args, **kwargs)
+
+    def _was_cast(self, args: Args, kwargs: Kwargs) -> bool:
+        """It was not if the product is of float64 or integers, or on another device."""
+        return any(operand.dtype is self.compute for operand in tensors_in(args, kwargs))
 
     def _fp32_as_on_cuda(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
@@ -96,12 +102,16 @@ class Rules(TorchFunctionMode):
             return op(*args, **kwargs)
 
     def _widest(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if not self.lowering() or any(
-            _has_dtype(other, args, kwargs) for other in _CASTABLE if other is not self.compute
-        ):
+        dtypes = [operand.dtype for operand in tensors_in(args, kwargs) if operand.dtype in _CASTABLE]
+        if not self.lowering() or any(dtype is not self.compute for dtype in dtypes):
             return self._fp32(op, args, kwargs)
         with self.without_autocast():
             return op(*args, **kwargs)
+
+    def _into_first(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if args[0].dtype in _CASTABLE:
+            args, kwargs = self._cast(args[0].dtype, args, kwargs)
+        return op(*args, **kwargs)
 
     def _same_dtype(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         dtype = (args[0] if args else kwargs["input"]).dtype
@@ -146,14 +156,6 @@ class Rules(TorchFunctionMode):
         return op(*args, **kwargs)
 
 
-def _has_dtype(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> bool:
-    for value in (*args, *kwargs.values()):
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(item, Tensor) and item.dtype is dtype:
-                return True
-    return False
-
-
 def _body(function: Any) -> Op:
     """A copy of a function from `torch.nn.functional` that runs its body instead of calling the mode again."""
     namespace = {**function.__globals__, "has_torch_function": lambda operands: False}
@@ -167,6 +169,7 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.FP32_AS_ON_CUDA: Rules._fp32_as_on_cuda,
     Rule.FP32: Rules._fp32,
     Rule.WIDEST: Rules._widest,
+    Rule.INTO_FIRST: Rules._into_first,
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
     Rule.COMPOSITE: Rules._composite,

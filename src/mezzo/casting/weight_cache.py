@@ -42,6 +42,8 @@ def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         or tensor.is_inference()
         or tensor.layout is not torch.strided
         or torch._C._are_functorch_transforms_active()
+        # A CUDA graph must record the cast, or it would replay the weights of today.
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return tensor.to(dtype)
     stamp = tensor._version, tensor.data_ptr(), torch.is_inference_mode_enabled()

@@ -59,9 +59,7 @@ def _manifest_bytes(folder: Path) -> bytes:
         return (folder / manifest.NAME).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         reason = f"it is not a folder with a {manifest.NAME}" if folder.exists() else "it does not exist"
-        raise UsageError(
-            f"{folder} is not a checkpoint: {reason}. Give the path that was saved to."
-        ) from None
+        raise UsageError(f"{folder} is not a checkpoint: {reason}. Give the path that was saved to.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {folder / manifest.NAME}: {error.strerror}. Check the path.") from None
 
@@ -121,9 +119,7 @@ else:
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise MezzoError(
-                        f"Another save to {folder} is under way. Give each run its own path."
-                    ) from None
+                    raise MezzoError(f"Another save to {folder} is under way. Give each run its own path.") from None
             yield
         finally:
             with contextlib.suppress(OSError):

@@ -70,9 +70,7 @@ def loads(raw: bytes, path: Path) -> Manifest:
         raise damaged(path, "it is not a checkpoint's manifest")
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
-        raise UsageError(
-            f"{path} has version {version}, and this release reads up to {VERSION}. Upgrade mezzo."
-        )
+        raise UsageError(f"{path} has version {version}, and this release reads up to {VERSION}. Upgrade mezzo.")
     if raw != _seal(raw.partition(b", ")[2]):
         raise damaged(path, "its checksum does not match")
     if version != VERSION or not conforms(document, Manifest):
@@ -98,9 +96,7 @@ def conforms(value: Any, hint: Any) -> bool:
     origin, arguments = get_origin(hint), get_args(hint)
     if is_typeddict(hint):
         fields = hint.__annotations__.items()
-        return isinstance(value, dict) and all(
-            key in value and conforms(value[key], of) for key, of in fields
-        )
+        return isinstance(value, dict) and all(key in value and conforms(value[key], of) for key, of in fields)
     if origin is types.UnionType:
         return any(conforms(value, option) for option in arguments)
     if origin is dict:

@@ -98,16 +98,13 @@ def _load(module: nn.Module, values: Mapping[str, object], metadata: Mapping[str
 def _check_tensor(module: nn.Module, key: str, saved: object, live: Tensor) -> None:
     def mismatch(there: object, here: object) -> UsageError:
         return UsageError(
-            f"{key!r} is {there} in the checkpoint and {here} in the model. "
-            "Build the model as it was when saved."
+            f"{key!r} is {there} in the checkpoint and {here} in the model. Build the model as it was when saved."
         )
 
     if not isinstance(saved, Tensor):
         raise mismatch(f"a {type(saved).__name__}", "a tensor")
     if live.is_meta:
-        raise UsageError(
-            f"{key!r} is on the meta device, which holds no values. Call model.to_empty() first."
-        )
+        raise UsageError(f"{key!r} is on the meta device, which holds no values. Call model.to_empty() first.")
     if is_lazy(saved):
         if not is_lazy(live):
             raise mismatch("uninitialised", "initialised")
@@ -139,6 +136,4 @@ def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
     if identity(one) == identity(other) or not (is_dense(one) and is_dense(other)):
         return
     if not torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True):
-        raise UsageError(
-            f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them."
-        )
+        raise UsageError(f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them.")

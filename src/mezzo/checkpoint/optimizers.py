@@ -90,20 +90,15 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
     return Restore(apply, undo)
 
 
-def _match(
-    saved: dict[str, Parameter], live: dict[str, Tensor], number: int, ordered: bool
-) -> list[Parameter]:
+def _match(saved: dict[str, Parameter], live: dict[str, Tensor], number: int, ordered: bool) -> list[Parameter]:
     """The saved records in the live order: by name, or by position where one side has no names."""
     if len(saved) == len(live) and all(
-        there == here or there.startswith("#") or here.startswith("#")
-        for there, here in zip(saved, live, strict=True)
+        there == here or there.startswith("#") or here.startswith("#") for there, here in zip(saved, live, strict=True)
     ):
         return list(saved.values())
     check_same_names(saved, live, f"group {number} of the optimiser")
     if ordered:
-        raise UsageError(
-            "its state is one vector over all parameters. Give them in the order that was saved."
-        )
+        raise UsageError("its state is one vector over all parameters. Give them in the order that was saved.")
     return [saved[label] for label in live]
 
 

@@ -64,9 +64,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> tuple[Shard, dict[str, S
         for name, tensor in tensors.items():
             data, shape = _bytes(tensor), list(tensor.shape)
             file.write(data)
-            whole = Chunk(
-                file=path.name, key=name, offset=[0] * len(shape), shape=shape, crc32=zlib.crc32(data)
-            )
+            whole = Chunk(file=path.name, key=name, offset=[0] * len(shape), shape=shape, crc32=zlib.crc32(data))
             stored[name] = StoredTensor(dtype=dtype_name(tensor.dtype), shape=shape, chunks=[whole])
             del data  # Before the next copy is made.
         file.flush()

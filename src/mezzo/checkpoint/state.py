@@ -83,11 +83,7 @@ def load(
         _check_entry(path, entries, name, target)
 
     owned = functools.cache(lambda name: reader.view(name).clone())
-    values = {
-        name: _decode(path, name, entry, owned)
-        for name, entry in entries.items()
-        if entry["kind"] == Kind.VALUE
-    }
+    values = {name: _decode(path, name, entry, owned) for name, entry in entries.items() if entry["kind"] == Kind.VALUE}
     names, restores = _parameter_names(state, models), {}
     objects = [name for name in state if name not in values]
     for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
@@ -129,9 +125,7 @@ def _parameter_names(state: Mapping[str, object], models: Sequence[nn.Module]) -
     return parameter_names([*models, *(item for item in state.values() if isinstance(item, nn.Module))])
 
 
-def _entry(
-    name: str, value: Any, encoder: tree.Encoder, names: Mapping[Tensor, str], trainable_only: bool
-) -> Entry:
+def _entry(name: str, value: Any, encoder: tree.Encoder, names: Mapping[Tensor, str], trainable_only: bool) -> Entry:
     kind, per_rank = Kind.of(value), None
     state: Any = value
     match kind:
@@ -147,9 +141,7 @@ def _entry(
                 per_rank = [encoder.encode(state[_PER_RANK], (name, _PER_RANK, 0))]
                 state = copy.copy(state)
                 state[_PER_RANK] = None
-    return Entry(
-        kind=kind, type=type(value).__name__, state=encoder.encode(state, (name,)), per_rank=per_rank
-    )
+    return Entry(kind=kind, type=type(value).__name__, state=encoder.encode(state, (name,)), per_rank=per_rank)
 
 
 def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: object) -> None:
@@ -160,9 +152,7 @@ def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: ob
     # PyTorch's optimisers and schedulers accept each other's state without a word, then misbehave.
     same_class = entry["type"] == given or not isinstance(target, Optimizer | LRScheduler)
     if entry["kind"] == Kind.VALUE != Kind.of(target):
-        raise refusal(
-            name, path, "it was saved as a plain value. Leave it out, and take it from the returned dict."
-        )
+        raise refusal(name, path, "it was saved as a plain value. Leave it out, and take it from the returned dict.")
     if entry["kind"] != Kind.of(target) or not same_class:
         raise refusal(name, path, f"it was saved from {entry['type']}, not {given}. Pass what was saved.")
     if entry["per_rank"] is not None and (ranks := len(entry["per_rank"])) != 1:

@@ -24,6 +24,16 @@ def map_arguments(
     return map_tensors(change, args), {name: map_tensors(change, value) for name, value in kwargs.items()}
 
 
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            found.extend(tensors_in(tuple(value), {}))
+    return found
+
+
 def widen(tensor: Tensor) -> Tensor:
     """A 16-bit tensor in fp32, and any other as it is."""
     return tensor.float() if tensor.dtype in HALF else tensor

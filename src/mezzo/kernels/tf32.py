@@ -1,5 +1,6 @@
 """TF32 products on a device with no unit for them: round the operands to 10 fraction bits, multiply in fp32."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -40,11 +41,25 @@ class _Round(torch.autograd.Function):
 
 def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compute `op`, whose floating operands are already in fp32."""
-    args, kwargs = map_arguments(lambda t: _Round.apply(t, False) if _is_dense_fp32(t) else t, args, kwargs)
-    result = op(*args, **kwargs)
-    return map_tensors(
-        lambda t: _Round.apply(t, True) if t.requires_grad and _is_dense_fp32(t) else t, result
+    name = op.__name__
+    if name == "prelu":
+        return op(*args, **kwargs)
+    position, keyword = _addend(name)
+    addend = args[position] if position < len(args) else kwargs.get(keyword)
+    args, kwargs = map_arguments(
+        lambda t: _Round.apply(t, False) if t is not addend and _is_dense_fp32(t) else t, args, kwargs
     )
+    result = op(*args, **kwargs)
+    return map_tensors(lambda t: _Round.apply(t, True) if t.requires_grad and _is_dense_fp32(t) else t, result)
+
+
+def _addend(name: str) -> tuple[int, str]:
+    """The position and keyword of the operand that is only added, which a GPU leaves in fp32."""
+    if name.startswith(("add", "badd")):
+        return 0, "input"
+    if name == "scaled_dot_product_attention":
+        return 3, "attn_mask"
+    return (2, "bias") if name == "linear" or "conv" in name else (sys.maxsize, "")
 
 
 def _is_dense_fp32(tensor: Tensor) -> bool:

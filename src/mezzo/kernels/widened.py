@@ -29,7 +29,9 @@ def native_wins(op: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     if position is None or len(args) <= position:
         return False
     rows, matrix = args[position - 1], args[position]
-    if not (isinstance(rows, Tensor) and rows.is_cpu and rows.ndim and matrix.ndim == 2):
+    if not (
+        isinstance(rows, Tensor) and rows.is_cpu and rows.layout is torch.strided and rows.ndim and matrix.ndim == 2
+    ):
         return False
     if torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad):
         return False  # Backward reads the matrix across its layout, which is ten times slower.
@@ -43,12 +45,8 @@ def native_wins(op: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     """Compute `op`, whose floating operands are already in `dtype`. Autocast must be off."""
     if torch.compiler.is_compiling():
-        args, kwargs = map_arguments(
-            lambda t: _convert(t, torch.float32) if t.dtype is dtype else t, args, kwargs
-        )
-        return map_tensors(
-            lambda t: _convert(t, dtype) if t.dtype is torch.float32 else t, op(*args, **kwargs)
-        )
+        args, kwargs = map_arguments(lambda t: _convert(t, torch.float32) if t.dtype is dtype else t, args, kwargs)
+        return map_tensors(lambda t: _convert(t, dtype) if t.dtype is torch.float32 else t, op(*args, **kwargs))
 
     sources: dict[int, Tensor] = {}
 

@@ -1,5 +1,6 @@
 """Turning on PyTorch's fused optimiser step where the user left the choice open and it gives the same result."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,15 +15,20 @@ def fuse(optimizer: Optimizer) -> None:
     for index in chosen:
         optimizer.param_groups[index]["fused"] = True
     if chosen:
-        optimizer.register_step_pre_hook(lambda optimizer, args, kwargs: _check_step(optimizer, chosen))
+        optimizer.register_step_pre_hook(functools.partial(_check_step, chosen))
+    hooked = _count_writes in optimizer._optimizer_step_post_hooks.values()
+    if not hooked and any(group.get("fused") for group in optimizer.param_groups):
+        optimizer.register_step_post_hook(_count_writes)
+
+
+def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """A fused step leaves version counters alone, so backward on an older graph would use the new weights."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    torch.autograd.graph.increment_version([p for p in parameters if p.grad is not None])
 
 
 def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    if (
-        group.get("fused", False) is not None
-        or group.get("foreach") is not None
-        or group.get("differentiable")
-    ):
+    if group.get("fused", False) is not None or group.get("foreach") is not None or group.get("differentiable"):
         return False
     if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
         return False
@@ -34,23 +40,20 @@ def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    by_stride = (
-        sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        if tensor.layout is torch.strided
-        else None
-    )
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True) if tensor.layout is torch.strided else None
     return by_stride is not None and tensor.permute(by_stride).is_contiguous()
 
 
-def _check_step(optimizer: Optimizer, chosen: list[int]) -> None:
+def _check_step(chosen: list[int], optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Fuse this step only if the kernels can take the gradients that actually arrived."""
+    unseen = any((*args[1:], *kwargs.values())) and not isinstance(optimizer, Adam)  # A closure will make them.
     for index in chosen:
         group = optimizer.param_groups[index]
         stepped = [p for p in group["params"] if p.grad is not None]
         states = [optimizer.state.get(p, {}) for p in stepped]
         # Fused SGD starts every momentum at once, so it fails on a parameter that was unused at first.
         late_starter = len({state.get("momentum_buffer") is None for state in states}) > 1
-        group["fused"] = not late_starter and not any(p.grad.is_sparse for p in stepped)
+        group["fused"] = not (unseen or late_starter or any(p.grad.is_sparse for p in stepped))
         if group["fused"]:
             for parameter, state in zip(stepped, states, strict=True):
                 _match_layout(parameter, state)

@@ -12,8 +12,9 @@ from mezzo.policy import Policy
 
 def stored_dtype(parameter: Tensor, policy: Policy, kept: bool = False) -> torch.dtype:
     """The dtype in which `policy` holds `parameter`."""
-    # Quantised weights are subclasses or integers, and float64 is the user's own choice.
-    if parameter.dtype not in HALF or type(parameter) not in (nn.Parameter, Tensor):
+    # Quantised weights are frozen subclasses or integers, and float64 is the user's own choice.
+    ordinary = type(parameter) in (nn.Parameter, Tensor) or (parameter.requires_grad and type(parameter.data) is Tensor)
+    if parameter.dtype not in HALF or not ordinary:
         return parameter.dtype
     if kept:
         return torch.float32
@@ -41,6 +42,4 @@ def follow_parameters(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(parameter, Tensor) else ():
             if isinstance(value, Tensor) and name != "step":
-                state[name] = value.to(
-                    parameter.device, parameter.dtype if value.dtype in HALF else value.dtype
-                )
+                state[name] = value.to(parameter.device, parameter.dtype if value.dtype in HALF else value.dtype)

@@ -14,8 +14,6 @@ RECIPES = {"gpt": "mezzo.recipes.gpt"}
 
 def find_recipe(name: str) -> "Recipe":
     if name not in RECIPES:
-        raise UsageError(
-            f"Unknown recipe {name!r}.{suggest(name, RECIPES)} Use one of: {', '.join(RECIPES)}."
-        )
+        raise UsageError(f"Unknown recipe {name!r}.{suggest(name, RECIPES)} Use one of: {', '.join(RECIPES)}.")
     recipe: Recipe = import_module(RECIPES[name]).RECIPE
     return recipe

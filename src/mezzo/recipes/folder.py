@@ -83,13 +83,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except Timeout:
-            raise UsageError(
-                f"Another process is training in {self.path}. Stop it, or choose another --out."
-            ) from None
+            raise UsageError(f"Another process is training in {self.path}. Stop it, or choose another --out.") from None
         except OSError as error:
-            raise UsageError(
-                f"Cannot train in {self.path}: {error.strerror}. Choose another --out."
-            ) from None
+            raise UsageError(f"Cannot train in {self.path}: {error.strerror}. Choose another --out.") from None
         try:
             yield
         finally:

@@ -70,9 +70,7 @@ def adamw(model: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
 
 
 class Trainer:
-    def __init__(
-        self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder
-    ) -> None:
+    def __init__(self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder) -> None:
         self.recipe, self.task, self.settings, self.rt, self.folder = recipe, task, settings, rt, folder
         self.model, self.optimizer = rt.prepare(task.model, adamw(task.model, settings))
         self.update = rt.updater(
@@ -93,9 +91,7 @@ class Trainer:
             while progress.step < settings.steps:
                 row = self.train_step()
                 final = progress.step == settings.steps
-                evaluation = (
-                    self.evaluate(final) if final or progress.step % settings.eval_every == 0 else None
-                )
+                evaluation = self.evaluate(final) if final or progress.step % settings.eval_every == 0 else None
                 metrics.append(row | {"val_loss": evaluation.loss} if evaluation else row)
                 watcher.advance(progress, evaluation)
 

@@ -16,9 +16,7 @@ from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings, read_config
 
 
-def start(
-    name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher
-) -> dict[str, Any]:
+def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Train a new run in `out`, and return its summary."""
     settings = find_recipe(name).train_settings.for_new_run(_given(name, config, flags))
     folder = RunFolder(out)
@@ -33,9 +31,7 @@ def start(
         return read_json(folder.summary)
 
 
-def resume(
-    name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher
-) -> dict[str, Any]:
+def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Continue the run in `out` from its checkpoint, and return its summary."""
     kind = find_recipe(name).train_settings
     folder = RunFolder(out)
@@ -111,9 +107,7 @@ def _explain_memory_errors() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         # Only accelerators raise a dedicated type; the CPU allocator's failure is known by its words.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise MezzoError(
             "Out of memory. Lower 'batch_size' and raise 'accumulate' to match, or choose a smaller model."

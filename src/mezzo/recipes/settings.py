@@ -63,9 +63,7 @@ class Settings:
         for field in dataclasses.fields(self):
             (rule,) = field.type.__metadata__  # type: ignore[union-attr]
             if not rule.accepts(value := getattr(self, field.name)):
-                raise UsageError(
-                    f"The setting {field.name!r} must be {rule.wanted}, not {reprlib.repr(value)}."
-                )
+                raise UsageError(f"The setting {field.name!r} must be {rule.wanted}, not {reprlib.repr(value)}.")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -73,9 +71,7 @@ class Settings:
         for key, value in values.items():
             if key not in names:
                 hint = suggest(key.lower(), names) or f" Use one of: {', '.join(names)}."
-                flat = (
-                    " Settings go at the top level, outside any [table]." if isinstance(value, dict) else ""
-                )
+                flat = " Settings go at the top level, outside any [table]." if isinstance(value, dict) else ""
                 raise UsageError(f"Unknown setting {reprlib.repr(key)}.{flat or hint}")
         frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
         return cls(**frozen)
@@ -130,9 +126,7 @@ class TrainSettings(Settings):
 
     def fixed(self) -> dict[str, Any]:
         """The settings that hold for the whole of a run."""
-        return {
-            name: value for name, value in dataclasses.asdict(self).items() if name not in self.ADJUSTABLE
-        }
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in self.ADJUSTABLE}
 
     def rate_factor(self, step: int) -> float:
         """The share of `learning_rate` after `step` optimiser steps: a linear warm-up, then a cosine."""

@@ -40,13 +40,9 @@ def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[Optimizer])
                 "scheduler.step(metric) yourself after each evaluation."
             )
         if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-            raise UsageError(
-                f"scheduler= takes a torch.optim.lr_scheduler, not a {kind}. Wrap a function in LambdaLR."
-            )
+            raise UsageError(f"scheduler= takes a torch.optim.lr_scheduler, not a {kind}. Wrap a function in LambdaLR.")
         if getattr(scheduler, "optimizer", optimizers[0]) not in optimizers:
-            raise UsageError(
-                f"This {kind} drives another optimiser. Give rt.updater the one it was made for."
-            )
+            raise UsageError(f"This {kind} drives another optimiser. Give rt.updater the one it was made for.")
 
 
 def check_settings(accumulate: Any, clip_norm: Any, before_step: Any) -> None:
@@ -60,11 +56,7 @@ def check_settings(accumulate: Any, clip_norm: Any, before_step: Any) -> None:
 
 def checked_loss(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = (
-            f"a tensor of shape {list(loss.shape)}"
-            if isinstance(loss, Tensor)
-            else f"a {type(loss).__name__}"
-        )
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise UsageError(f"The loss must be a tensor of one element, but is {found}. Pass its mean.")
     if not loss.requires_grad:
         raise UsageError(

@@ -32,13 +32,27 @@ def multiply(gradients: Iterable[Tensor], factor: float | Tensor) -> None:
         torch._foreach_mul_(values, factor)
 
 
-def zero_unless(condition: Tensor, gradient: Tensor) -> Tensor:
+def zero_unless(condition: Tensor, gradient: Tensor | None) -> Tensor | None:
     """`gradient` where `condition` holds. Multiplying by zero instead would keep a NaN."""
+    if gradient is None:
+        return None
     if not gradient.is_sparse:
         return torch.where(condition, gradient, 0)
     gradient = gradient.clone()
     gradient._values().masked_fill_(~condition, 0)
     return gradient
+
+
+def take(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Move the gradients out of `.grad`, each into memory of its own."""
+    taken, addresses = {}, set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            # Autograd gives `a[None] + b[None]` one gradient twice, which would then be scaled twice.
+            address = _values(gradient).data_ptr()
+            taken[parameter], parameter.grad = gradient.clone() if address in addresses else gradient, None
+            addresses.add(address)
+    return taken
 
 
 def is_finite(gradient: Tensor) -> bool:

@@ -54,15 +54,13 @@ class Group:
                 # The mean over no items is NaN, and only the device knows whether there were any.
                 unless_empty = functools.partial(gradients.zero_unless, weight > 0)
                 hooks = [p.register_hook(unless_empty) for p in parameters if p.requires_grad]
-                counted = unless_empty(counted)
+                counted = torch.where(weight > 0, counted, 0)
         self.attach(parameters)
         try:
             # No `inputs=` here: reentrant checkpointing would leave their gradients at None.
             (loss * (share * scale)).backward(retain_graph=retain_graph)
         finally:
-            self.sums = {p: p.grad for p in parameters if p.grad is not None}
-            for parameter in self.sums:
-                parameter.grad = None
+            self.sums = gradients.take(parameters)
             for hook in hooks:
                 hook.remove()
         self.total = self.total + weight
@@ -101,9 +99,7 @@ class Group:
     ) -> "Group":
         """Rebuild a saved group under the loss scale `scale`, which another precision will have changed."""
         fields = {name: value for name, value in state.items() if name not in ("sums", "scale")}
-        fields = {
-            name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()
-        }
+        fields = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()}
         group = cls(**fields)
         parameters = {label: parameter for parameter, label in labels.items()}
         for key, saved in state["sums"].items():
@@ -113,11 +109,7 @@ class Group:
                     "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
                 )
             # In the parameter's own layout, as autograd would have made it.
-            held = (
-                saved.to(parameter, copy=True)
-                if saved.is_sparse
-                else torch.empty_like(parameter).copy_(saved)
-            )
+            held = saved.to(parameter, copy=True) if saved.is_sparse else torch.empty_like(parameter).copy_(saved)
             group.sums[parameter] = held
         gradients.multiply(group.sums.values(), scale / state["scale"])
         return group

@@ -1,66 +1,82 @@
 """Keeping NaN out of running statistics, which forward writes before any gradient can be checked."""
 
-from collections.abc import Iterator, Sequence
+import math
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mezzo.names import plain_name
-from mezzo.update import gradients
+
+# A larger buffer is a table and no statistic, and a copy of it at every step would cost real time.
+_MOST_ELEMENTS = 2**24
+
+
+class Buffer(NamedTuple):
+    key: str
+    live: Tensor
+    last_good: Tensor
 
 
 class RunningStatistics:
-    """The last finite values of the models' floating buffers."""
+    """The last good values of the floating buffers of a runtime's models, from its first updater on."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._seen: set[int] = set()
-        self._homes: dict[str, tuple[dict[str, Tensor | None], str]] = {}
-        self._last_good: dict[str, Tensor] = {}
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._models = models
+        self._last_good: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
-    def watch(self, models: Sequence[nn.Module]) -> None:
-        """Start on any of `models` that is new."""
-        for model in models:
-            if id(model) in self._seen:
-                continue
-            for prefix, module in model.named_modules(prefix=str(len(self._seen))):
-                for name, buffer in module.named_buffers(recurse=False):
-                    if _may_be_statistic(module, name, buffer):
-                        key = plain_name(f"{prefix}.{name}")
-                        self._homes[key] = module._buffers, name
-                        self._last_good[key] = buffer.detach().clone()
-            self._seen.add(id(model))
+    def buffers(self) -> list[Buffer]:
+        """Found anew each time, since lazy modules and `model.to` replace buffers."""
+        found = {}
+        for index, model in enumerate(self._models):
+            for prefix, module in model.named_modules(prefix=str(index)):
+                for name, live in module._buffers.items():
+                    if live is not None and _may_be_statistic(module, name, live) and live not in found:
+                        # Through `.data`, since a graph that another updater has yet to use may hold the buffer.
+                        good = self._copy_of(module, name, live.data)
+                        found[live] = Buffer(plain_name(f"{prefix}.{name}"), live.data, good)
+        return list(found.values())
 
-    def norm(self) -> Tensor:
-        return gradients.total_norm((live.float() for live, _ in self._pairs()), self._device)
+    def _copy_of(self, module: nn.Module, name: str, live: Tensor) -> Tensor:
+        copies = self._last_good.setdefault(module, {})
+        good = copies.get(name)
+        if good is None or (good.shape, good.dtype, good.device) != (live.shape, live.dtype, live.device):
+            # A buffer that is spoilt when first seen goes back to where a norm layer starts.
+            copies[name] = good = live.nan_to_num(float(name == "running_var"), math.inf, -math.inf)
+        return good
 
-    def settle(self, finite: bool) -> None:
-        """Replace any entry that is not finite by its last good value, and remember the result."""
-        pairs = list(self._pairs())
-        for live, good in () if finite else pairs:
-            live.copy_(torch.where(live.isfinite(), live, good))
-        if pairs:
-            torch._foreach_copy_([good for _, good in pairs], [live for live, _ in pairs])
+    def remember(self) -> None:
+        for _, live, good in self.buffers():
+            good.copy_(torch.where(live.isnan(), good, live))
+
+    def refresh(self) -> None:
+        """Follow a load. A half-finished group may have been saved with spoilt entries, which are left out."""
+        for _, live, good in self.buffers() if self._last_good else ():
+            good.copy_(torch.where(live.isfinite(), live, good))
+
+    def settle(self, buffers: list[Buffer], norm: float, dropped: bool) -> None:
+        """Mend `buffers`, whose joint norm is `norm`, and remember them. Infinities, which may be deliberate,
+        are mended only when the group was dropped."""
+        if math.isnan(norm) or (dropped and math.isinf(norm)):
+            for _, live, good in buffers:
+                live.copy_(torch.where(~live.isfinite() if dropped else live.isnan(), good, live))
+        if buffers:
+            torch._foreach_copy_([buffer.last_good for buffer in buffers], [buffer.live for buffer in buffers])
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self._last_good)
+        return {buffer.key: buffer.last_good for buffer in self.buffers()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         # The runtime may hold other models than the one that saved, such as a teacher added since.
-        for key, good in self._last_good.items():
+        for key, _, good in self.buffers():
             if key in state and state[key].shape == good.shape:
-                self._last_good[key] = state[key].to(good, copy=True)
-
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for key, (buffers, name) in self._homes.items():
-            live, good = buffers.get(name), self._last_good[key]
-            if live is not None and (live.shape, live.device) == (good.shape, good.device):
-                # Through `.data`, since a graph that another updater has yet to use may hold this buffer.
-                yield live.data, good
+                good.copy_(state[key])
 
 
 def _may_be_statistic(module: nn.Module, name: str, buffer: Tensor) -> bool:
     if name in module._non_persistent_buffers_set or nn.parameter.is_lazy(buffer) or buffer.is_inference():
         return False
     ordinary = buffer.layout is torch.strided and buffer.is_floating_point() and buffer.element_size() > 1
-    return ordinary and bool(buffer.isfinite().all())  # The infinities in a mask are deliberate.
+    return ordinary and buffer.numel() <= _MOST_ELEMENTS

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mezzo.casting.compiling import never_traced
 from mezzo.casting.region import updating
 from mezzo.casting.rules import Rules
+from mezzo.compiling import never_traced
 from mezzo.errors import MezzoError, UsageError
 from mezzo.kernels.operands import widen
 from mezzo.names import parameter_names, unique_labels
@@ -51,7 +52,8 @@ class Updater:
         before_step: Callable[[], object] | None,
         policy: Policy,
         device: torch.device,
-        models: Callable[[], Sequence[nn.Module]],
+        models: Iterable[nn.Module],
+        statistics: RunningStatistics,
     ) -> None:
         arguments.check_optimizers(optimizers)
         arguments.check_schedulers(schedulers, optimizers)
@@ -63,8 +65,8 @@ class Updater:
         self._loss_scale = LossScale() if policy.scale_loss else None
         self._group = Group()
         self._skips_in_a_row = 0
-        self._statistics = RunningStatistics(device)
-        self._statistics.watch(models())
+        self._statistics = statistics
+        statistics.remember()
         self._check_parameters(self._parameters())
 
     @never_traced
@@ -75,11 +77,7 @@ class Updater:
             self._check_parameters(parameters)
             weight = arguments.checked_weight(weight, self._device)
             if isinstance(weight, Tensor) or weight > 0:
-                with torch.enable_grad():
-                    loss = arguments.checked_loss(loss)
-                    self._group.add(
-                        loss, weight, self._scale, parameters, retain_graph, self._accumulate == 1
-                    )
+                self._backward(loss, weight, parameters, retain_graph)
             self._group.calls += 1
             return self._finish(parameters) if self._group.calls >= self._accumulate else Step()
 
@@ -124,11 +122,19 @@ class Updater:
                 )
 
     def _labels(self) -> dict[Tensor, str]:
-        return unique_labels(self._parameters(), parameter_names(self._models()))
+        return unique_labels(self._parameters(), parameter_names(self._models))
+
+    @torch.enable_grad()
+    def _backward(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain: bool) -> None:
+        loss = arguments.checked_loss(loss)
+        try:
+            self._group.add(loss, weight, self._scale, parameters, retain, alone=self._accumulate == 1)
+        except BaseException:
+            self._group = Group()  # Part of this gradient is in the sums, and cannot be taken out again.
+            raise
 
     def _finish(self, parameters: Sequence[Tensor]) -> Step:
         group, self._group = self._group, Group()
-        self._statistics.watch(self._models())
         try:
             group.attach(parameters)
             return self._apply(group, parameters)
@@ -139,9 +145,7 @@ class Updater:
     def _apply(self, group: Group, parameters: Sequence[Tensor]) -> Step:
         for parameter in parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = (
-                    parameter.grad.coalesce()
-                )  # Repeated rows must add up before they are squared.
+                parameter.grad = parameter.grad.coalesce()  # Repeated rows must add up before they are squared.
         # Where it can, unscaling waits for the clipping factor, so that one pass over the gradients does both.
         factor = group.unit() / self._scale
         if self._before_step is not None or isinstance(factor, Tensor):
@@ -150,16 +154,16 @@ class Updater:
         if self._before_step is not None and (isinstance(group.total, Tensor) or group.total > 0):
             self._before_step()
 
-        grads = _gradients(parameters)
+        grads, buffers = _gradients(parameters), self._statistics.buffers()
         norm, statistics_norm, loss_sum, total = _read(
             self._device,
             gradients.total_norm(grads, self._device),
-            self._statistics.norm(),
+            gradients.total_norm((widen(buffer.live) for buffer in buffers), self._device),
             group.loss_sum,
             group.total,
         )
         norm *= factor
-        self._statistics.settle(math.isfinite(statistics_norm))
+        self._statistics.settle(buffers, statistics_norm, dropped=not (total > 0 and math.isfinite(norm)))
         if not 0 <= total < math.inf:
             raise arguments.bad_weight(total)
         if total == 0:
@@ -168,6 +172,12 @@ class Updater:
             self._skip(parameters, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
             return Step(skipped=True, grad_norm=norm)
 
+        if not grads:
+            warnings.warn(
+                "The loss reached none of this optimiser's parameters. Build the optimiser from the model that "
+                "computes the loss.",
+                stacklevel=4,
+            )
         if self._clip_norm is not None:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
         gradients.multiply(grads, factor)
@@ -188,18 +198,10 @@ class Updater:
         faulty = (p for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
         first = next(faulty, None)
         culprit = (
-            "Their norm overflows fp32"
-            if first is None
-            else f"The first parameter with one is {self._labels()[first]}"
+            "Their norm overflows fp32" if first is None else f"The first parameter with one is {self._labels()[first]}"
         )
-        stage = (
-            "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
-        )
-        advice = (
-            "use bf16, or keep the layer that overflows in fp32"
-            if self._loss_scale
-            else "lower the learning rate"
-        )
+        stage = "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
+        advice = "use bf16, or keep the layer that overflows in fp32" if self._loss_scale else "lower the learning rate"
         raise MezzoError(
             f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients, and none was applied. {culprit}. "
             f"{stage}: check the data for NaN, or {advice}."

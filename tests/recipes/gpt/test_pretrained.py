@@ -91,9 +91,7 @@ def test_a_model_that_does_not_fit_is_refused(values, tmp_path, extra, edit, mes
         build(values | extra, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "message"), [("tokenizer*", "tokenizer"), ("*.safetensors", "Cannot load")]
-)
+@pytest.mark.parametrize(("pattern", "message"), [("tokenizer*", "tokenizer"), ("*.safetensors", "Cannot load")])
 def test_an_incomplete_folder_is_refused(values, tmp_path, pattern, message):
     for file in (tmp_path / "gpt2").glob(pattern):
         file.unlink()

@@ -76,9 +76,7 @@ def _differentiate_strip(job: Record, scratch: int, batch: int, head: int, first
 
 
 @compiled
-def _exponentiate(
-    job: Record, scratch: int, keys: int, largest: Value, query_hashes: Value
-) -> tuple[Value, Value]:
+def _exponentiate(job: Record, scratch: int, keys: int, largest: Value, query_hashes: Value) -> tuple[Value, Value]:
     """Turn scores into weights. Return 1 / their total, and the weighted mean of their gradients.
 
     The usual shortcut to that mean, output . grad_output, inherits the output's rounding to bf16. On peaked

@@ -114,9 +114,7 @@ def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
         and mask.dtype in (torch.bool, torch.bfloat16, torch.float32)
         and not (mask.requires_grad and torch.is_grad_enabled())
         and 2 <= mask.dim() <= query.dim()
-        and all(
-            mask.size(axis) == 1 or mask.size(axis) == scores_shape[axis] for axis in range(-mask.dim(), 0)
-        )
+        and all(mask.size(axis) == 1 or mask.size(axis) == scores_shape[axis] for axis in range(-mask.dim(), 0))
     )
 
 

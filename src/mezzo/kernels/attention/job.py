@@ -16,9 +16,7 @@ def _integers(*names: str) -> list[tuple[str, Any]]:
 
 
 # Strides are in bytes, and 0 along a broadcast axis. Only in a mask may the columns be apart.
-TENSOR = np.dtype(
-    _integers("address", "batch_stride", "head_stride", "row_stride", "column_stride", "rows", "columns")
-)
+TENSOR = np.dtype(_integers("address", "batch_stride", "head_stride", "row_stride", "column_stride", "rows", "columns"))
 TENSORS = ("query", "key", "value", "mask", "output", "grad_output", "grad_query", "grad_key", "grad_value")
 
 # Where each buffer starts in a thread's scratch memory. `launch` gives their shapes.

@@ -75,9 +75,7 @@ def _describe(tensor: Tensor) -> tuple[int, ...]:
     return (tensor.data_ptr(), *[stride * item_bytes for stride in tensor.stride()], *tensor.shape[2:])
 
 
-def _job(
-    call: Call, tensors: dict[str, Tensor], offsets: tuple[int, ...], parts: int
-) -> np.ndarray[Any, Any]:
+def _job(call: Call, tensors: dict[str, Tensor], offsets: tuple[int, ...], parts: int) -> np.ndarray[Any, Any]:
     query_seed, key_seed = (0, 0) if call.seed is None else call.seed.tolist()
     fields = {
         **{name: _describe(tensors[name]) if name in tensors else _ABSENT for name in TENSORS},

@@ -43,9 +43,7 @@ def pack_rows(target: int, source: Matrix, padded_rows: int) -> None:
     for row in range(padded_rows):
         for column in range(0, columns, LANES):
             count = columns - column if row < rows else 0
-            vectors.store_halves(
-                target, vectors.load_first_halves(address + row * stride + 2 * column, count)
-            )
+            vectors.store_halves(target, vectors.load_first_halves(address + row * stride + 2 * column, count))
             target += vectors.HALVES_BYTES
 
 
@@ -84,9 +82,7 @@ def transpose(target: int, source: int, words: int) -> None:
     """Turn 32 rows of `words` 32-bit words, a multiple of 16, into `words` rows of 32."""
     for row in range(0, LANES, REGISTER_LANES):
         for word in range(0, words, REGISTER_LANES):
-            _transpose_square(
-                target + word * FLOATS_BYTES + 4 * row, source + 4 * (row * words + word), 4 * words
-            )
+            _transpose_square(target + word * FLOATS_BYTES + 4 * row, source + 4 * (row * words + word), 4 * words)
 
 
 @vectors.instruction(Void, Int, Int, Int)

@@ -36,9 +36,7 @@ def add_head(lines: int, tensor: Record, batch: int, head: int) -> None:
         return
     for line in range(lines_per_row):
         for row in range(rows):
-            _store_address(
-                end + (row * lines_per_row + line) * _ENTRY, address + row * stride + line * CACHE_LINE
-            )
+            _store_address(end + (row * lines_per_row + line) * _ENTRY, address + row * stride + line * CACHE_LINE)
     _store_address(lines + _ENTRY, end + rows * lines_per_row * _ENTRY)
 
 

@@ -41,9 +41,7 @@ def multiply(
     left_address, left_stride, left_step = cgutils.unpack_tuple(builder, left)
     right_address, right_step = cgutils.unpack_tuple(builder, right)
     rows, columns, pairs = cgutils.unpack_tuple(builder, shape)
-    out, left, right = (
-        builder.inttoptr(x, I8.as_pointer()) for x in (out_address, left_address, right_address)
-    )
+    out, left, right = (builder.inttoptr(x, I8.as_pointer()) for x in (out_address, left_address, right_address))
     with (
         cgutils.for_range_slice(builder, I64(0), rows, I64(TILE_ROWS)) as (row, _),
         cgutils.for_range_slice(builder, I64(0), columns, I64(vectors.LANES)) as (column, _),
@@ -56,9 +54,7 @@ def multiply(
                 for pointer in _registers(builder, later_row, I8):
                     prefetch.emit_fetch(builder, pointer)
         left_rows = _tile_rows(builder, left, row, left_stride)
-        sums = _sum_tile(
-            builder, left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs
-        )
+        sums = _sum_tile(builder, left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs)
         out_rows = _tile_rows(builder, out_column, row, out_stride)
         targets = [target for out_row in out_rows for target in _registers(builder, out_row, REGISTER)]
         factors = vectors.broadcast(builder, factor, vectors.REGISTER_LANES)
@@ -76,9 +72,7 @@ def _sum_tile(
     builder: Builder, left_rows: list[Value], left_step: Value, right: Value, right_step: Value, pairs: Value
 ) -> list[Value]:
     """Emit the innermost loop. Return the tile's sums row by row, as variables to keep in registers."""
-    sums = [
-        [cgutils.alloca_once_value(builder, REGISTER(None)) for _ in _REGISTER_OFFSETS] for _ in left_rows
-    ]
+    sums = [[cgutils.alloca_once_value(builder, REGISTER(None)) for _ in _REGISTER_OFFSETS] for _ in left_rows]
     with cgutils.for_range(builder, pairs) as loop:
         right_row = _advance(builder, right, loop.index, right_step)
         right_pairs = [builder.load(pointer) for pointer in _registers(builder, right_row, _PAIRS)]
@@ -87,9 +81,7 @@ def _sum_tile(
             left_pair = vectors.broadcast(builder, builder.load(pointer), vectors.REGISTER_LANES)
             for total, right_pair in zip(row_sums, right_pairs, strict=True):
                 operands = (builder.load(total), right_pair, left_pair)
-                builder.store(
-                    vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, *operands), total
-                )
+                builder.store(vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, *operands), total)
     return [total for row_sums in sums for total in row_sums]
 
 
@@ -103,6 +95,4 @@ def _tile_rows(builder: Builder, matrix: Value, first_row: Value, stride: Value)
 
 
 def _registers(builder: Builder, row: Value, register: Value) -> list[Value]:
-    return [
-        builder.bitcast(builder.gep(row, [offset]), register.as_pointer()) for offset in _REGISTER_OFFSETS
-    ]
+    return [builder.bitcast(builder.gep(row, [offset]), register.as_pointer()) for offset in _REGISTER_OFFSETS]

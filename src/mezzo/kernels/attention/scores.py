@@ -71,16 +71,12 @@ def _copy_mask(strip: int, mask: packing.Matrix, key_stride: int, item_bytes: in
             else:
                 # Each store sets one key, and spills into the later ones, which are set after it.
                 for key in range(count):
-                    vectors.store(
-                        row + 4 * key, _load_mask(source + key * key_stride, min(count, 1), item_bytes)
-                    )
+                    vectors.store(row + 4 * key, _load_mask(source + key * key_stride, min(count, 1), item_bytes))
         if query_stride:
             packing.transpose(target, staging, LANES)
         else:
             for key in range(count):
-                vectors.store(
-                    target + key * FLOATS_BYTES, vectors.splat(vectors.load_scalar(staging + 4 * key))
-                )
+                vectors.store(target + key * FLOATS_BYTES, vectors.splat(vectors.load_scalar(staging + 4 * key)))
 
 
 @compiled

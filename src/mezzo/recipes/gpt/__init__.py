@@ -39,9 +39,7 @@ class LanguageModelling:
         if source := settings.tokenizer or settings.pretrained:
             tokenizer = from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
         self.corpus = load_corpus(settings.data, tokenizer, settings.context, scratch)
-        self.windows = ShuffledWindows(
-            self.corpus.train, settings.context, settings.batch_size, settings.seed
-        )
+        self.windows = ShuffledWindows(self.corpus.train, settings.context, settings.batch_size, settings.seed)
         self.data_digest = self.corpus.digest()
         vocabulary = self.corpus.vocabulary
         self.assets = vocabulary.to_json()
@@ -70,22 +68,16 @@ class LanguageModelling:
         return Evaluation(mean, "perplexity", torch.tensor(mean).exp().item())  # math.exp raises on overflow.
 
 
-def sample(
-    trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, checkpoint: Path, assets: Assets
-) -> str:
+def sample(trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, checkpoint: Path, assets: Assets) -> str:
     vocabulary = from_json(assets)
     prompt = vocabulary.encode(settings.prompt).tolist()
     model = rt.prepare(build_model(trained, vocabulary).eval())
     rt.load(checkpoint, model=model)
     generator = torch.Generator().manual_seed(settings.seed)
-    choose = functools.partial(
-        draw, temperature=settings.temperature, top_k=settings.top_k, generator=generator
-    )
+    choose = functools.partial(draw, temperature=settings.temperature, top_k=settings.top_k, generator=generator)
     with rt.autocast():  # One region for the whole loop, so that each weight is cast once.
         continuation = generate(model, prompt or [vocabulary.opening()], settings.tokens, choose)
     return vocabulary.decode(prompt + continuation)
 
 
-RECIPE = Recipe(
-    train_settings=GPTSettings, sample_settings=GPTSampleSettings, task=LanguageModelling, sample=sample
-)
+RECIPE = Recipe(train_settings=GPTSettings, sample_settings=GPTSampleSettings, task=LanguageModelling, sample=sample)

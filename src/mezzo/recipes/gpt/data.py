@@ -151,9 +151,7 @@ class ShuffledWindows:
 
     def __init__(self, tokens: TokenFile, context: int, batch_size: int, seed: int) -> None:
         self.tokens, self.context, self.batch_size, self.seed = tokens, context, batch_size, seed
-        self.per_epoch = max(
-            1, len(tokens) // context - 1
-        )  # One fewer than fit, to make room for the offset.
+        self.per_epoch = max(1, len(tokens) // context - 1)  # One fewer than fit, to make room for the offset.
         self._epoch, self._starts = -1, np.empty(0, dtype=np.int64)
 
     def __getitem__(self, batch: int) -> Tensor:

@@ -36,8 +36,7 @@ class Attention(nn.Module):
     def forward(self, x_BTD: Tensor, cache: KVCache | None) -> Tensor:
         B, T, D = x_BTD.shape
         q_BHTK, k_BHSK, v_BHSK = (
-            part_BTD.view(B, T, self.heads, -1).transpose(1, 2)
-            for part_BTD in self.qkv(x_BTD).chunk(3, dim=2)
+            part_BTD.view(B, T, self.heads, -1).transpose(1, 2) for part_BTD in self.qkv(x_BTD).chunk(3, dim=2)
         )
         if cache is not None:
             k_BHSK, v_BHSK = cache.extend(self, k_BHSK, v_BHSK)

@@ -56,9 +56,7 @@ def read_tokenizer(source: str) -> str:
     tokenizer = _load("AutoTokenizer", source)
     # Given a model's folder with no tokenizer files, transformers makes an empty one without complaint.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(
-            f"{source} has no usable tokenizer. Set 'tokenizer' to a hub name or a folder with one."
-        )
+        raise UsageError(f"{source} has no usable tokenizer. Set 'tokenizer' to a hub name or a folder with one.")
     return str(tokenizer.backend_tokenizer.to_str())
 
 

@@ -18,9 +18,7 @@ def draw(logits_V: Tensor, *, temperature: float, top_k: int, generator: torch.G
     """Draw one of the `top_k` likeliest tokens, or of all if that is 0."""
     logits_V = logits_V.cpu()  # So that a seed means the same on every device.
     if not logits_V.isfinite().all():
-        raise MezzoError(
-            "The model's logits are not finite. Try --precision fp32; if that fails, it diverged."
-        )
+        raise MezzoError("The model's logits are not finite. Try --precision fp32; if that fails, it diverged.")
     if temperature < GREEDY_BELOW:
         return int(logits_V.argmax())
     logits_K, tokens_K = logits_V.topk(min(top_k or len(logits_V), len(logits_V)))

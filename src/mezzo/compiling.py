@@ -51,8 +51,4 @@ def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any)
 def backward_without_autocast() -> AbstractContextManager[Any]:
     """The compiler would trace backward under forward's autocast, and lower the products kept in fp32."""
     config: Any = torch._functorch.config
-    return (
-        nullcontext()
-        if config.backward_pass_autocast == "off"
-        else config.patch(backward_pass_autocast="off")
-    )
+    return nullcontext() if config.backward_pass_autocast == "off" else config.patch(backward_pass_autocast="off")
