@@ -118,9 +118,7 @@ def main():
 
     cpu = torch.device("cpu")
     has_unit = hardware.Format.BF16 in hardware.native_formats(cpu)
-    print(
-        f"{hardware.device_name(cpu)}, bf16 unit: {has_unit}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    print(f"{hardware.device_name(cpu)}, bf16 unit: {has_unit}, {torch.get_num_threads()} threads")
     peers = {"autocast bf16": autocast, "Accelerate bf16": accelerate, "Fabric bf16": fabric}
     ours = {f"mezzo {name}": functools.partial(with_mezzo, name) for name in ("bf16", "fp16", "auto", "fp32")}
     bf16 = {"mezzo bf16": ours["mezzo bf16"]}

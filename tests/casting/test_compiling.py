@@ -30,9 +30,10 @@ class Awkward(nn.Module):
     def forward(self, x):
         x = self.norm(checkpoint(self.block, x, use_reentrant=False) + x)
         tied = x @ self.kept.weight.T
-        tied[x[:, :, 0] > 0] = x.new_zeros(32, dtype=torch.float16)
         if self.graph_break:
             torch._dynamo.graph_break()
+        else:
+            tied[x[:, :, 0] > 0] = x.new_zeros(32, dtype=torch.float16)
         with torch.autocast("cpu", enabled=False):
             return {"y": x.float() @ self.first.weight, "tied": tied}
 

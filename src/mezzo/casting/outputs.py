@@ -55,5 +55,5 @@ def _names_a_cache(name: object) -> bool:
 def _is_layer_cache(layers: tuple[Any, ...] | list[Any]) -> bool:
     """Whether this holds keys and values for each layer, all of one shape [batch, heads, length, size]."""
     pairs = all(isinstance(layer, (tuple, list)) and len(layer) in (2, 4) for layer in layers)
-    parts = [part for layer in layers for part in layer[:2]] if pairs else [None]
+    parts: list[Any] = [part for layer in layers for part in layer[:2]] if pairs else [None]
     return all(isinstance(part, Tensor) and part.ndim == 4 and part.shape == parts[0].shape for part in parts)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mezzo.compiling import constant_when_compiled
 from mezzo.kernels.operands import map_arguments, map_tensors
 
 _DROPPED_BITS = 13
@@ -41,10 +42,9 @@ class _Round(torch.autograd.Function):
 
 def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compute `op`, whose floating operands are already in fp32."""
-    name = op.__name__
-    if name == "prelu":
+    if op in (torch.prelu, Tensor.prelu):
         return op(*args, **kwargs)
-    position, keyword = _addend(name)
+    position, keyword = _addend(op)
     addend = args[position] if position < len(args) else kwargs.get(keyword)
     args, kwargs = map_arguments(
         lambda t: _Round.apply(t, False) if t is not addend and _is_dense_fp32(t) else t, args, kwargs
@@ -53,8 +53,10 @@ def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return map_tensors(lambda t: _Round.apply(t, True) if t.requires_grad and _is_dense_fp32(t) else t, result)
 
 
-def _addend(name: str) -> tuple[int, str]:
+@constant_when_compiled
+def _addend(op: Callable[..., Any]) -> tuple[int, str]:
     """The position and keyword of the operand that is only added, which a GPU leaves in fp32."""
+    name = op.__name__
     if name.startswith(("add", "badd")):
         return 0, "input"
     if name == "scaled_dot_product_attention":

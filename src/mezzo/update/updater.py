@@ -117,8 +117,9 @@ class Updater:
         for parameter in parameters:
             if parameter.requires_grad and stored_dtype(parameter, self._policy) is not parameter.dtype:
                 raise UsageError(
-                    f"The parameter {self._labels()[parameter]} is trainable but stored in {parameter.dtype}, which would round "
-                    "its updates away. Call rt.prepare(model, optimizer) after unfreezing or adding it."
+                    f"The parameter {self._labels()[parameter]} is trainable but stored in {parameter.dtype}, "
+                    "which would round its updates away. Call rt.prepare(model, optimizer) after unfreezing or "
+                    "adding it."
                 )
 
     def _labels(self) -> dict[Tensor, str]:

@@ -3,13 +3,13 @@
 import functools
 import math
 import os
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from mezzo import hardware
+from mezzo.compiling import constant_when_compiled
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
@@ -21,13 +21,7 @@ _INSTRUCTION_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf1
 _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
 
 
-def _constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
-    """`torch.compiler.assume_constant_result`, without its second-long import of the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_constant_when_compiled
+@constant_when_compiled
 def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
     features = hardware.cpu_features()
@@ -70,7 +64,7 @@ def _numba_targets_this_cpu() -> bool:
     return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def _fused_kernels_allowed() -> bool:
     """False where `sdpa_kernel` asks for another backend. Despite its name, the switch covers the CPU."""
     return bool(torch.backends.cuda.flash_sdp_enabled())
