@@ -11,7 +11,9 @@ import os
 import random
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -111,10 +113,12 @@ def report(seconds, losses, baselines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--older-cpu", action="store_true", help="hold PyTorch's kernels to AVX2")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     if options.older_cpu and not AVX2_ONLY.items() <= os.environ.items():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_ONLY)
+        # Kernels that the compiler cached for AVX-512 crash when they are loaded under AVX2.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(tempfile.gettempdir(), "mezzo-benchmark-avx2"))}
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_ONLY | cache)
 
     cpu = torch.device("cpu")
     has_unit = hardware.Format.BF16 in hardware.native_formats(cpu)
@@ -128,7 +132,7 @@ def main():
         ours = {name: ours[name] for name in ("mezzo fp16", "mezzo fp32")}
     else:
         # The peers take most of a minute for each step here, so they get few rounds.
-        report(*measure(contenders(peers | bf16, compiled=["autocast bf16"]), rounds=3, warm_up=1), peers)
+        report(*measure(contenders(peers | bf16, compiled=["autocast bf16"]), rounds=2, warm_up=1), peers)
     report(
         *measure(contenders({"bare fp32": bare_fp32} | ours, compiled=()), options.rounds, warm_up=3),
         ["bare fp32"],
