@@ -1,0 +1,122 @@
+"""The CPU kernel: one task applies a rule to a run of blocks of one parameter.
+
+The job is an array with, for each task, the address of its parameter's record.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from mezzo.kernels.steps import lanes
+from mezzo.kernels.steps.blocks import BLOCKS, Block, PackedBlock
+from mezzo.kernels.steps.formats import BLOCK, PARTS, Format
+from mezzo.kernels.steps.lanes import F32, I32, I64, LANES, Value
+from mezzo.kernels.steps.rules import COEFFICIENT_COUNTS, RULES
+from mezzo.kernels.steps.work import Variant
+from mezzo.kernels.threads import CACHE_LINE, Kernel
+
+TASK_SIZE = 128 * BLOCK
+_BUFFER_BYTES = 4 * BLOCK
+_PREFETCH_BLOCKS = 4
+
+
+@functools.cache
+def record_type(variant: Variant) -> np.dtype[Any]:
+    fields = [
+        ("first_task", np.int64, ()),
+        ("size", np.int64, ()),
+        ("addresses", np.int64, (len(variant.parts),)),
+        ("seeds", np.int32, (2 * (len(variant.formats) - 1),)),
+        ("coefficients", np.float32, (COEFFICIENT_COUNTS[variant.rule],)),
+    ]
+    return np.dtype(fields, align=True)
+
+
+def scratch_bytes(variant: Variant) -> int:
+    """A buffer for each part, to pad a short block, and then one for each operand."""
+    return (len(variant.parts) + len(variant.formats)) * _BUFFER_BYTES
+
+
+@functools.cache
+def build(variant: Variant) -> Kernel:
+    # numba's cache key includes what a function closes over, and a string pickles alike in every process.
+    name = variant.name
+
+    def run_task(job: Any, task: int, scratch: int) -> None:
+        _task(name, job, task, scratch)
+
+    run_task.__name__ = name
+    return Kernel(run_task)
+
+
+def _task_definition(typing_context: Any, name: Any, job: Any, task: Any, scratch: Any) -> Any:
+    rule, *formats = name.literal_value.split("_")
+    variant = Variant(rule, tuple(Format[stored.upper()] for stored in formats))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, job, task, scratch = arguments
+        _emit_task(variant, *(Value(builder, raw) for raw in (builder.ptrtoint(job, I64), task, scratch)))
+
+    return types.void(name, job, task, scratch), emit
+
+
+_task = intrinsic(prefer_literal=True)(_task_definition)
+
+
+def _read_field(variant: Variant, record: Value, name: str, element: lanes.Type) -> list[Value]:
+    field, start, *_ = (record_type(variant).fields or {})[name]
+    return [lanes.load(record + (start + byte), element) for byte in range(0, field.itemsize, field.base.itemsize)]
+
+
+def _emit_task(variant: Variant, job: Value, task: Value, scratch: Value) -> None:
+    field = functools.partial(_read_field, variant, lanes.load(job + task * 8, I64))
+    (first_task,), (size,), starts = field("first_task", I64), field("size", I64), field("addresses", I64)
+    seeds, coefficients = field("seeds", I32), field("coefficients", F32)
+    parts = variant.parts
+    buffers = [scratch + byte for byte in range(0, scratch_bytes(variant), _BUFFER_BYTES)]
+    padded, spare = buffers[: len(parts)], buffers[len(parts) :]
+
+    begin = (task - first_task) * TASK_SIZE
+    with lanes.loop(begin, lanes.minimum(begin + TASK_SIZE, size), BLOCK) as first_element:
+        homes = [start + first_element // BLOCK * part.block_bytes for start, part in zip(starts, parts, strict=True)]
+        for home, part in zip(homes, parts, strict=True):
+            for line in range(0, part.block_bytes, CACHE_LINE):
+                lanes.prefetch(home + (_PREFETCH_BLOCKS * part.block_bytes + line))
+
+        # A parameter's last block may be short. It is then worked on in a copy, filled up with zeros.
+        left = size - first_element
+        is_short = left < BLOCK
+        counts = [left.constant(part.block_bytes) if part.is_scales else left * part.dtype.itemsize for part in parts]
+        copies = list(zip(homes, padded, counts, strict=True))
+        with lanes.rarely(is_short):
+            for home, copy, count in copies:
+                lanes.zero_bytes(copy, _BUFFER_BYTES)
+                lanes.copy_bytes(copy, home, count)
+
+        addresses = (lanes.where(is_short, copy, home) for home, copy, _ in copies)
+        operand_seeds = [[], *(seeds[index : index + 2] for index in range(0, len(seeds), 2))]
+        blocks = [
+            BLOCKS[stored]([next(addresses) for _ in PARTS[stored]], first_element, own_seeds, buffer)
+            for stored, own_seeds, buffer in zip(variant.formats, operand_seeds, spare, strict=True)
+        ]
+        _emit_block(variant.rule, coefficients, blocks)
+
+        with lanes.rarely(is_short):
+            for home, copy, count in copies[variant.source_parts :]:
+                lanes.copy_bytes(home, copy, count)
+
+
+def _emit_block(rule: str, coefficients: Sequence[Value], blocks: Sequence[Block]) -> None:
+    source, *targets = blocks
+    with lanes.loop(source.first_element.constant(0), BLOCK, LANES) as offset:
+        results = RULES[rule](lanes, coefficients, *[block.read(offset) for block in blocks])
+        for target, values in zip(targets, results, strict=True):
+            target.write(offset, values)
+    # Choosing scales is one long chain of dependent instructions, so those of all moments are made to overlap.
+    chosen = [(target, target.choose_scales()) for target in targets if isinstance(target, PackedBlock)]
+    for packed, scales in chosen:
+        packed.pack(*scales)

@@ -1,0 +1,176 @@
+"""Scalars and vectors whose operators emit LLVM code, with functions named after PyTorch's.
+
+The code is generic, so LLVM fits a vector to whatever registers the CPU has. It has no fast-math flags, so every CPU
+gets the same bits. Integers are signed and wrap, and addresses are 64-bit integers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+LANES = 32
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+Type = Any
+
+
+def _arithmetic(on_integers: str, on_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
+    def emit(left: "Value", right: "Value | float") -> "Value":
+        instruction = getattr(left.builder, on_floats if left.element == F32 else on_integers)
+        return Value(left.builder, instruction(*_align(left, right)))
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[["Value", "Value | float"], "Value"]:
+    def emit(left: "Value", right: "Value | float") -> "Value":
+        compare = left.builder.fcmp_ordered if left.element == F32 else left.builder.icmp_signed
+        return Value(left.builder, compare(symbol, *_align(left, right)))
+
+    return emit
+
+
+class Value:
+    """In an operation, Python numbers take the type of the other operand, and scalars spread over its lanes."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+        is_vector = isinstance(raw.type, ir.VectorType)
+        self.element: Type = raw.type.element if is_vector else raw.type
+        self.lanes: int | None = raw.type.count if is_vector else None
+
+    __add__ = _arithmetic("add", "fadd")
+    __sub__ = _arithmetic("sub", "fsub")
+    __mul__ = _arithmetic("mul", "fmul")
+    __truediv__ = _arithmetic("", "fdiv")
+    __floordiv__ = _arithmetic("sdiv")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+
+    def __neg__(self) -> "Value":
+        return Value(self.builder, (self.builder.fneg if self.element == F32 else self.builder.neg)(self.raw))
+
+    def constant(self, number: float) -> "Value":
+        """A scalar of this value's type."""
+        return Value(self.builder, self.element(number))
+
+    def isnan(self) -> "Value":
+        return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
+
+    def view(self, element: Type, lanes: int | None = None) -> "Value":
+        return Value(self.builder, self.builder.bitcast(self.raw, _shaped(element, lanes or self.lanes)))
+
+    def to(self, element: Type, *, signed: bool = False) -> "Value":
+        """Widen an integer, or keep its low bits."""
+        widen = self.builder.sext if signed else self.builder.zext
+        convert = self.builder.trunc if element.width < self.element.width else widen
+        return Value(self.builder, convert(self.raw, _shaped(element, self.lanes)))
+
+    def amax(self) -> "Value":
+        return _call("llvm.vector.reduce.smax", self.element, self)
+
+    def amin(self) -> "Value":
+        return _call("llvm.vector.reduce.smin", self.element, self)
+
+
+def _shaped(element: Type, lanes: int | None) -> Type:
+    return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def _align(*operands: Value | float, lanes: int | None = None) -> list[Any]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    lanes = next((value.lanes for value in values if value.lanes), lanes)
+    return [_spread(each if isinstance(each, Value) else values[0].constant(each), lanes) for each in operands]
+
+
+def _spread(value: Value, lanes: int | None) -> Any:
+    if value.lanes == lanes:
+        return value.raw
+    vector = value.builder.insert_element(_shaped(value.element, lanes)(None), value.raw, I32(0))
+    return value.builder.shuffle_vector(vector, vector, _shaped(I32, lanes)(None))
+
+
+def _call(family: str, result: Type, *operands: Value) -> Value:
+    builder, arguments = operands[0].builder, _align(*operands)
+    name = f"{family}.v{arguments[0].type.count}{operands[0].element.intrinsic_name}"
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return Value(builder, builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments))
+
+
+def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
+    options = _align(chosen, otherwise, lanes=condition.lanes)
+    return Value(condition.builder, condition.builder.select(condition.raw, *options))
+
+
+def maximum(first: Value, second: Value | float) -> Value:
+    larger = where(first > second, first, second)
+    return where(first.isnan(), first, larger) if first.element == F32 else larger
+
+
+def minimum(first: Value, second: Value | int) -> Value:
+    return where(first < second, first, second)
+
+
+def sqrt(vector: Value) -> Value:
+    return _call("llvm.sqrt", vector.raw.type, vector)
+
+
+def addcmul(vector: Value, first: Value, second: Value) -> Value:
+    """`vector + first * second`, rounded once."""
+    return _call("llvm.fma", vector.raw.type, first, second, vector)
+
+
+def arange(start: Value, lanes: int) -> Value:
+    return start + Value(start.builder, _shaped(start.element, lanes)(list(range(lanes))))
+
+
+def load(address: Value, element: Type, lanes: int | None = None) -> Value:
+    pointer = address.builder.inttoptr(address.raw, _shaped(element, lanes).as_pointer())
+    return Value(address.builder, address.builder.load(pointer, align=1))
+
+
+def store(address: Value, value: Value) -> None:
+    address.builder.store(value.raw, address.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
+
+
+def _pointer(address: Value) -> Any:
+    return address.builder.inttoptr(address.raw, I8.as_pointer())
+
+
+def copy_bytes(target: Value, source: Value, count: Value) -> None:
+    cgutils.raw_memcpy(target.builder, _pointer(target), _pointer(source), count.raw, 1)
+
+
+def zero_bytes(target: Value, count: int) -> None:
+    cgutils.memset(target.builder, _pointer(target), I64(count), 0)
+
+
+def prefetch(address: Value) -> None:
+    """Start to read a cache line. The address need not be valid."""
+    builder, pointer = address.builder, _pointer(address)
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    for_reading, into_every_level, data = I32(0), I32(3), I32(1)
+    builder.call(function, [pointer, for_reading, into_every_level, data])
+
+
+@contextmanager
+def loop(start: Value, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    """Repeat the code emitted inside, for each index in a range."""
+    with cgutils.for_range_slice(start.builder, *_align(start, stop, step)) as (index, _):
+        yield Value(start.builder, index)
+
+
+def rarely(condition: Value) -> AbstractContextManager[None]:
+    """Run the code emitted inside only if the condition holds."""
+    branch: AbstractContextManager[None] = condition.builder.if_then(condition.raw, likely=False)
+    return branch
