@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import Runtime, hardware
-from tests.support import PRESETS, Call, flat, output_dtypes, relative_error
+from tests.support import TRAINING_PRESETS, Call, flat, output_dtypes, relative_error
 
 GPU = hardware.devices()[0]
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]
@@ -38,7 +38,7 @@ def trainer(precision, device, model, **settings):
     return rt, step, {"model": model, "optimizer": optimizer, "update": update}
 
 
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
 def test_a_cpu_run_predicts_a_gpu_run(precision):
     original, x, runs = transformer(), torch.randn(4, 32, 64), []
     for device in ("cpu", GPU):
@@ -57,7 +57,7 @@ def test_tf32_is_on_when_asked_for_and_off_otherwise():
 
 
 @cuda_only
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
 def test_a_group_waits_for_the_device_once(precision):
     step = trainer(precision, GPU, transformer(), accumulate=3, clip_norm=1)[1]
     x, weight = torch.randn(4, 32, 64, device=GPU), torch.tensor(4, device=GPU)
@@ -73,7 +73,7 @@ def test_a_group_waits_for_the_device_once(precision):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
 def test_resuming_inside_a_group_restores_the_devices_random_stream(tmp_path, precision):
     def finish(step, state):
         for _ in range(4):

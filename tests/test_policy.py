@@ -20,16 +20,12 @@ IN_FIXTURE = Policy.parse("fp16").replace(keep_fp32=("lm_head", "blocks.*.mlp.do
         ("fp32", ["float32", "32", "32-true", "no", " FP32 ", torch.float32, 32]),
         ("bf16", ["bfloat16", "bf16-mixed", "BF16_Mixed", "torch.bfloat16", torch.bfloat16]),
         ("fp16", ["float16", "half", "16", "16-mixed", "torch.half", torch.float16, 16]),
+        ("fp16-true", ["16-true", "FP16_TRUE"]),
+        ("fp8", ["float8", torch.float8_e4m3fn]),
     ],
 )
 def test_spellings_name_one_preset(name, spellings):
     assert {Runtime(spelling, "cpu").policy for spelling in spellings} == {Policy.parse(name)}
-
-
-@pytest.mark.parametrize("name", ["bf16-split", "bf16_true", "bf16-compact", "16-true", "float8"])
-def test_a_preset_that_is_not_built_is_refused(name):
-    with pytest.raises(MezzoError, match=r"not available.*bf16, fp16"):
-        Policy.parse(name)
 
 
 @pytest.mark.parametrize(("text", "hint"), [("bf61", "bf16"), ("", "fp32"), (torch.float64, "fp32"), (None, "fp32")])

@@ -7,6 +7,7 @@ import os
 import torch
 
 from mezzo import hardware
+from mezzo.casting import fp8
 from mezzo.errors import UsageError, log, suggest
 from mezzo.hardware import Format
 from mezzo.kernels import attention
@@ -30,7 +31,14 @@ class Plan:
 
     def describe(self) -> str:
         policy = self.policy
-        rows = {"weights": Format.of(policy.weights), "products": f"{self.products}, {self.route()}"}
+        rows = {"weights": self._weights(), "products": f"{self.products}, {self.route()}"}
+        if policy.fp8:
+            native = Format.FP8 in hardware.native_formats(self.device)
+            rows["linear"] = f"fp8 through torchao, {'native' if native else 'emulated, as the device has no fp8 unit'}"
+        if policy.moments is not torch.float32:
+            rows["moments"] = (
+                f"{'8-bit' if policy.moments.itemsize == 1 else Format.of(policy.moments)}, rounded stochastically"
+            )
         if self.chosen:
             rows = {"auto": f"{policy.name} is the fastest that this device runs natively", **rows}
         if self.device.type == "cpu" and self.products is Format.BF16 and attention.supported():
@@ -38,6 +46,14 @@ class Plan:
         rows["loss"] = "scaled, so that small gradients survive" if policy.scale_loss else "not scaled"
         title = f"{policy} on {self.device} ({hardware.device_name(self.device)}), one process"
         return "\n".join([title, *(f"  {name:<10}{text}" for name, text in rows.items())])
+
+    def _weights(self) -> str:
+        stored = Format.of(self.policy.weights)
+        if not self.policy.trains:
+            return f"{stored}, for inference only"
+        if self.policy.remainder:
+            return f"{stored}, with the other 16 bits kept for the optimiser"
+        return stored if stored is Format.FP32 else f"{stored}, rounded stochastically"
 
     def route(self) -> str:
         if self.native:
@@ -51,6 +67,10 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     _check_strategy(strategy)
     candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), found, True) for name in asked.candidates]
     plan = next((candidate for candidate in candidates if candidate.native), Plan(asked, found, False))
+    if plan.policy.fp8:
+        fp8.check_available(found)
+        if Format.FP8 not in hardware.native_formats(found):
+            _say_once(f"fp8 on {found} is emulated, as the device has no fp8 unit. Same values, no speed gain.")
     if not plan.native:
         if found.type == "mps" and plan.products is Format.BF16:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")

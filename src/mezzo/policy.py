@@ -23,10 +23,16 @@ class Policy:
 
     name: str
     weights: torch.dtype = torch.float32
+    # Whether each trainable bf16 weight keeps the other 16 bits of its fp32 value.
+    remainder: bool = False
+    # uint8 stands for 8-bit codes with a scale for each block.
+    moments: torch.dtype = torch.float32
     compute: torch.dtype = torch.float32
     tf32: bool = False
+    fp8: bool = False
     reduce: torch.dtype = torch.float32
     scale_loss: bool = False
+    trains: bool = True
     # Presets to choose from once the device is known, fastest first.
     candidates: tuple[str, ...] = ()
     keep_fp32: tuple[str, ...] = ()
@@ -70,11 +76,13 @@ PRESETS = {
         Policy(name="tf32", tf32=True),
         Policy(name="bf16", compute=torch.bfloat16),
         Policy(name="fp16", compute=torch.float16, scale_loss=True),
+        Policy(name="bf16-split", weights=torch.bfloat16, remainder=True, compute=torch.bfloat16),
+        Policy(name="bf16-true", weights=torch.bfloat16, moments=torch.bfloat16, compute=torch.bfloat16),
+        Policy(name="bf16-compact", weights=torch.bfloat16, moments=torch.uint8, compute=torch.bfloat16),
+        Policy(name="fp16-true", weights=torch.float16, compute=torch.float16, trains=False),
+        Policy(name="fp8", compute=torch.bfloat16, fp8=True),
     )
 }
-
-# Reserved names, which are refused so that none is ever taken for a preset that is merely close.
-_UNAVAILABLE = ("bf16-split", "bf16-true", "bf16-compact", "fp16-true", "fp8")
 
 _OTHER_SPELLINGS = {
     "fp32": ("float32", "32", "32-true", "no"),
@@ -84,7 +92,7 @@ _OTHER_SPELLINGS = {
     "fp8": ("float8", "float8-e4m3fn"),
 }
 
-_NAMES = {spelling: name for name in (*PRESETS, *_UNAVAILABLE) for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))}
+_NAMES = {spelling: name for name in PRESETS for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))}
 
 
 def _spelling(text: str) -> str:
@@ -92,13 +100,9 @@ def _spelling(text: str) -> str:
 
 
 def _preset(text: str) -> Policy:
-    name = _NAMES.get(_spelling(text))
-    if name in PRESETS:
-        return PRESETS[name]
-    choices = ", ".join(PRESETS)
-    if name is not None:
-        raise UsageError(f"The precision {name!r} is not available in this release. Use one of {choices}.")
-    hint = suggest(_spelling(text), (spelling for spelling in _NAMES if _NAMES[spelling] in PRESETS))
+    if (spelling := _spelling(text)) in _NAMES:
+        return PRESETS[_NAMES[spelling]]
+    hint, choices = suggest(spelling, _NAMES), ", ".join(PRESETS)
     raise UsageError(f"Unknown precision {text[:80]!r}.{hint} Use one of {choices}, or a policy's JSON file.")
 
 

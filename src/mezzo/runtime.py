@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mezzo import checkpoint, plan
+from mezzo import checkpoint, hardware, plan
 from mezzo.casting.preparing import PreparedModels, prepare_model
 from mezzo.casting.region import Region
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import widen
-from mezzo.optim import fusing, storage
+from mezzo.optim import lean, storage
+from mezzo.optim.average import Average
 from mezzo.policy import Policy
 from mezzo.update import Updater
 from mezzo.update.arguments import as_list, checked_weight
@@ -64,15 +65,14 @@ class Runtime:
                 f"rt.prepare takes modules and optimisers, but got {', '.join(strangers) or 'nothing'}. Give "
                 "a scheduler to rt.updater, use a data loader as it is, and prepare a pipeline's models one by one."
             )
+        optimizers = [item for item in items if isinstance(item, Optimizer)]
+        for optimizer in optimizers:
+            lean.check(optimizer, self.policy)
         for model in (item for item in items if isinstance(item, nn.Module)):
             prepare_model(model, self.policy, self.device)
             self._models.add(model)
-        for optimizer in (item for item in items if isinstance(item, Optimizer)):
-            # An optimiser may hold tensors of no model, such as a learned temperature.
-            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-            storage.store(trained, self.policy, self.device)
-            storage.follow_parameters(optimizer)
-            fusing.fuse(optimizer)
+        for optimizer in optimizers:
+            storage.prepare_optimizer(optimizer, self.policy, self.device)
         return objects[0] if len(objects) == 1 else objects
 
     def autocast(self) -> Region:
@@ -87,23 +87,32 @@ class Runtime:
         clip_norm: float | None = None,
         scheduler: Any = None,
         before_step: Callable[[], object] | None = None,
+        ema: Average | Sequence[Average] | None = None,
+        release_gradients: bool = False,
     ) -> Updater:
         """Return `update`, which takes each micro-batch's loss and steps on every `accumulate`th call.
 
-        `scheduler`, or each of a list, moves once per optimiser step. `before_step()` is called once per group,
-        while `.grad` is unscaled and not yet clipped.
+        `scheduler` and `ema`, or each of a list, move once per optimiser step. `before_step()` is called once per
+        group, while `.grad` is unscaled and not yet clipped. `release_gradients` steps each parameter as its
+        gradient arrives and frees it; a non-finite gradient then skips only the parameters that it reaches.
         """
         return Updater(
             as_list(optimizer),
             as_list(scheduler),
+            as_list(ema),
             accumulate=accumulate,
             clip_norm=clip_norm,
             before_step=before_step,
+            release_gradients=release_gradients,
             policy=self.policy,
             device=self.device,
             models=self._models,
             statistics=self._statistics,
         )
+
+    def ema(self, model: nn.Module, decay: float, *, device: str | torch.device | None = None) -> Average:
+        """A moving average of the trainable weights, in fp32, beside them or on `device`. Give it to `updater`."""
+        return Average(model, decay, None if device is None else hardware.find_device(device))
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
         """The mean of `value` over all ranks, each counting for its `weight`, as a detached tensor."""

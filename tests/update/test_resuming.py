@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mezzo import MezzoError
-from tests.support import PRESETS, cpu_runtime, flat, relative_error
+from tests.support import TRAINING_PRESETS, cpu_runtime, flat, relative_error
 
 
 class Run:
@@ -25,10 +25,10 @@ class Run:
         for call in calls:
             x = torch.randn(random.randint(2, 9), 2, 4, 4) * (math.nan if call == 6 else np.random.rand())
             self.update(self.model(x).square().mean(), weight=torch.tensor(len(x)) if call % 2 else len(x))
-        return flat(self.model.state_dict().values())
+        return flat(self.rt.full_state_dict(self.model).values())
 
 
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
 @pytest.mark.parametrize("stop", [0, 3, 5, 7])
 def test_resuming_is_bit_exact_wherever_the_group_stood(tmp_path, precision, stop):
     first = Run(precision, seed=0)

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 from mezzo import MezzoError
 from mezzo.update import gradients
-from tests.support import PRESETS, cpu_runtime, flat, relative_error, small_network
+from tests.support import LEAN_PRESETS, TRAINING_PRESETS, cpu_runtime, flat, relative_error, small_network
 
 
 def setup(precision="fp32", model=None, **settings):
@@ -89,6 +89,20 @@ def test_before_step_sees_the_unscaled_gradient_and_clipping_follows(precision):
     assert all(p.grad is None for p in model.parameters())
 
 
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_600_micro_batches_add_up_in_fp32(precision):
+    seen, gradients = [], torch.randn(600, 256)
+    model, update = setup(
+        precision, nn.ParameterList([torch.zeros(256)]), accumulate=600, before_step=lambda: seen.append(model[0].grad)
+    )
+    in_bf16 = torch.zeros(256, dtype=torch.bfloat16)
+    for gradient in gradients:
+        update((model[0] * gradient).sum())
+        in_bf16 += gradient.bfloat16()
+    assert relative_error(seen[0], gradients.mean(0)) < 2**-8 < 0.02 < relative_error(in_bf16, gradients.sum(0))
+    assert model[0].grad_dtype is torch.bfloat16
+
+
 def test_fp32_takes_the_steps_of_a_bare_loop_bit_for_bit():
     rt, model, x = cpu_runtime("fp32"), small_network(), torch.randn(5, 8)
     twin = copy.deepcopy(model)
@@ -102,7 +116,7 @@ def test_fp32_takes_the_steps_of_a_bare_loop_bit_for_bit():
     assert torch.equal(flat(model.parameters()), flat(twin.parameters()))
 
 
-@pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_bad_batch_changes_nothing_and_leaves_finite_statistics(precision, poison):
     rt, x = cpu_runtime(precision), torch.randn(16, 8)

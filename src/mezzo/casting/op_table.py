@@ -24,6 +24,8 @@ class Rule(enum.Enum):
     """The result keeps the input's dtype as on CUDA, where CPU autocast would lift it to fp32."""
     STATISTICS = enum.auto()
     """Weights and running statistics meet in fp32, and the input keeps its dtype."""
+    EMBEDDING = enum.auto()
+    """The gradients of repeated rows add up in fp32, as they do on CUDA."""
     COMPOSITE = enum.auto()
     """A Python function whose inner ops each follow their own rule."""
     PYTHON_METHOD = enum.auto()
@@ -90,6 +92,7 @@ RULES: dict[object, Rule] = {
 del RULES[torch.cond]  # Control flow, which shares its name with linalg.cond.
 RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
 RULES[torch.sparse.mm] = RULES[torch.sparse.addmm] = Rule.FP32
+RULES[F.embedding] = Rule.EMBEDDING
 RULES[F.interpolate] = Rule.FP32_AS_ON_CUDA
 RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.UNCAST))
 RULES.update(dict.fromkeys((Tensor.data.__get__, Tensor.data.__set__), Rule.UNTRACKED_WRITE))  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from mezzo.casting import fp8
 from mezzo.casting.carry import carry, own_modules
 from mezzo.casting.keep import Kept, find_kept
 from mezzo.casting.rules import Rules
@@ -34,10 +35,14 @@ def prepare_model(model: nn.Module, policy: Policy, device: torch.device) -> Non
     model = dict(model.named_children()).get("_orig_mod", model)  # The module inside torch.compile's wrapper.
     _refuse_unusable(model)
     kept = find_kept(model, policy.keep_fp32)
-    if any(tensor.device != device for tensor in itertools.chain(model.parameters(), model.buffers())):
-        model.to(device)
-    for module in own_modules(model):
-        storage.store(module.parameters(recurse=False), policy, device, kept.parameters)
+    modules = list(own_modules(model))
+    _refuse_unstorable(model, modules, policy, kept)
+    elsewhere = any(tensor.device != device for tensor in itertools.chain(model.parameters(), model.buffers()))
+    for module in modules:
+        storage.store_module(module, policy, device, kept.parameters)
+    if elsewhere:
+        model.to(device)  # For the buffers, now that the weights have gone ahead in their smaller format.
+    fp8.apply(model, policy.fp8, kept, device)
     _warn_of_surprises(model, kept)
     carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept)
 
@@ -50,6 +55,15 @@ def _refuse_unusable(model: nn.Module) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_meta:
             raise UsageError(f"{name} is on the meta device and has no values. Load the weights before rt.prepare.")
+
+
+def _refuse_unstorable(model: nn.Module, modules: list[nn.Module], policy: Policy, kept: Kept) -> None:
+    own = {parameter for module in modules for parameter in module.parameters(recurse=False)}
+    for name, parameter in model.named_parameters():
+        if parameter in own and policy.weights in HALF:
+            if nn.parameter.is_lazy(parameter):
+                raise UsageError(f"{name} has no values for {policy.name} to store yet. Run the model once first.")
+            storage.check_range(name, parameter, policy, parameter in kept.parameters)
 
 
 def _warn_of_surprises(model: nn.Module, kept: Kept) -> None:

@@ -19,7 +19,7 @@ from mezzo.casting import weight_cache
 from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
 from mezzo.compiling import balanced, leave_uncompiled
-from mezzo.kernels import attention, tf32, widened
+from mezzo.kernels import attention, embedding, tf32, widened
 from mezzo.kernels.operands import HALF, map_arguments, map_tensors, tensors_in, widen
 
 Op = Callable[..., Any]
@@ -137,6 +137,9 @@ class Rules(TorchFunctionMode):
                 buffer.copy_(wide)
         return result
 
+    def _embedding(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return op(*args, **kwargs) if torch.compiler.is_compiling() else embedding.look_up(*args, **kwargs)
+
     def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         balanced(torch._C._push_on_torch_function_stack, self)
         try:
@@ -172,6 +175,7 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.INTO_FIRST: Rules._into_first,
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
+    Rule.EMBEDDING: Rules._embedding,
     Rule.COMPOSITE: Rules._composite,
     Rule.PYTHON_METHOD: Rules._python_method,
     Rule.UNCAST: Rules._uncast,

@@ -12,6 +12,7 @@ from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
 from mezzo.errors import UsageError
 from mezzo.names import plain_name
+from mezzo.optim import weights
 
 _DEFAULT_METADATA = {"version": 1}
 
@@ -54,6 +55,11 @@ def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
     left_out = _frozen(module, values) if trainable_only else []
     for key in left_out:
         del values[key]
+    parameters = parameters_by_key(module, values)
+    joined = {
+        param: weights.best(param) for param in set(parameters.values()) if weights.remainder_of(param) is not None
+    }
+    values.update({key: joined[param] for key, param in parameters.items() if param in joined})
     metadata = {key: value for key, value in metadata.items() if value != _DEFAULT_METADATA}
     return ModuleState(values=values, metadata=metadata, left_out=left_out)
 

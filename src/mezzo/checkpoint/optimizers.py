@@ -12,13 +12,13 @@ from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
 from mezzo.errors import UsageError
 from mezzo.names import unique_labels
+from mezzo.optim import lean, moments
+from mezzo.optim.borrowing import load_without_casting, parameters_of
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 # Scalars that PyTorch holds on the CPU, unless the step is fused or capturable.
 _HOST_SCALARS = ("step", "mu_product")
-# Scalars whose dtype does not depend on the parameter's.
-_SCALARS = (*_HOST_SCALARS, "eta", "mu")
 
 
 class Parameter(TypedDict):
@@ -41,7 +41,7 @@ class OptimizerState(TypedDict):
 
 def _labelled(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[dict[str, Tensor]]:
     """Each group's parameters by label."""
-    labels = unique_labels((param for group in optimizer.param_groups for param in group["params"]), names)
+    labels = unique_labels(parameters_of(optimizer), names)
     return [{labels[param]: param for param in group["params"]} for group in optimizer.param_groups]
 
 
@@ -50,12 +50,19 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
     states, groups = dict(extra.pop("state")), []
     for group, params in zip(extra.pop("param_groups"), _labelled(optimizer, names), strict=True):
         records = {
-            label: Parameter(dtype=param.dtype, shape=_shape(param), state=states.pop(index, None))
+            label: Parameter(dtype=param.dtype, shape=_shape(param), state=_without_remainder(states.pop(index, None)))
             for index, (label, param) in zip(group["params"], params.items(), strict=True)
         }
         settings = {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
         groups.append(Group(settings=settings, params=records))
     return OptimizerState(groups=groups, shared=states, extra=extra)
+
+
+def _without_remainder(state: dict[Any, Any] | None) -> dict[Any, Any] | None:
+    """A checkpoint holds whole fp32 weights, so their lower halves are not stored again here."""
+    if state is None or getattr(state.get(lean.REMAINDER_KEY), "dtype", None) is not torch.int16:
+        return state
+    return {key: value for key, value in state.items() if key != lean.REMAINDER_KEY}
 
 
 def _shape(param: Tensor) -> torch.Size | None:
@@ -75,7 +82,7 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
         records = _match(group["params"], params, number, ordered=isinstance(optimizer, torch.optim.LBFGS))
         groups.append(live | placed_like(group["settings"], live))
         for index, (label, param), record in zip(live["params"], params.items(), records, strict=True):
-            if (state := _converted(label, record, param)) is not None:
+            if (state := _converted(optimizer, label, record, param)) is not None:
                 states.append((index, param, state, live))
 
     def apply() -> None:
@@ -102,16 +109,19 @@ def _match(saved: dict[str, Parameter], live: dict[str, Tensor], number: int, or
     return [saved[label] for label in live]
 
 
-def _converted(label: str, record: Parameter, param: Tensor) -> dict[Any, Any] | None:
-    """Check a parameter's state. If the parameter's dtype has changed, state that shared it follows it."""
+def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tensor) -> dict[Any, Any] | None:
+    """Check a parameter's state, and convert it if it was saved under another precision."""
     there, here, state = record["shape"], _shape(param), record["state"]
     if there is not None and here is not None and there != here:
         raise UsageError(
             f"{label!r} is of shape {tuple(there)} in the checkpoint and {tuple(here)} in the optimiser. "
             "Build the model as it was when saved."
         )
-    if state is None or record["dtype"] == param.dtype:
+    if state is None or (lean.of(optimizer) is not None and param.dtype is torch.bfloat16):
+        return state  # A lean optimiser converts what it loads.
+    if record["dtype"] == param.dtype:
         return state
+    lean.conform(optimizer, param, state)
 
     def follow(tensor: Tensor) -> Tensor:
         if tensor.dtype != record["dtype"] or not (tensor.is_floating_point() or tensor.is_complex()):
@@ -120,7 +130,7 @@ def _converted(label: str, record: Parameter, param: Tensor) -> dict[Any, Any] |
         return tensor.to(param.dtype)
 
     for key in state:
-        if key not in _SCALARS:
+        if key not in moments.SCALARS:
             state[key] = map_tensors(state[key], follow)
     return state
 
@@ -143,21 +153,6 @@ def _placed(state: dict[Any, Any], param: Tensor, group: Mapping[str, Any]) -> d
 
 
 def _load_uncast(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Call `load_state_dict`, but carry the state past the part that casts it to each parameter's dtype.
-
-    Hooks do that, so that a subclass's loading code and the user's own hooks still see the real state.
-    """
-    held: dict[Any, Any] = {}
-
-    def take_out(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        indices = (index for group in state_dict["param_groups"] for index in group["params"])
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        owners = dict(zip(indices, params, strict=True))
-        held.update({owners.get(key, key): state for key, state in state_dict["state"].items()})
-        return state_dict | {"state": {}}
-
-    with (
-        optimizer.register_load_state_dict_pre_hook(take_out),
-        optimizer.register_load_state_dict_post_hook(lambda loaded: loaded.state.update(held), prepend=True),
-    ):
+    before, after = load_without_casting(optimizer)
+    with before, after:
         optimizer.load_state_dict(state_dict)

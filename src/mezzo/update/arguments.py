@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from mezzo.errors import UsageError
+from mezzo.optim.average import Average
+from mezzo.optim.borrowing import steps_each_parameter_alone
 
 
 def as_list(value: Any) -> list[Any]:
@@ -52,6 +54,27 @@ def check_settings(accumulate: Any, clip_norm: Any, before_step: Any) -> None:
         raise UsageError(f"clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
     if before_step is not None and not callable(before_step):
         raise UsageError(f"before_step takes a function of no arguments, not {before_step!r}.")
+
+
+def check_averages(averages: Sequence[Any]) -> None:
+    for average in averages:
+        if not isinstance(average, Average):
+            raise UsageError(f"ema= takes what rt.ema(model, decay) returns, not a {type(average).__name__}.")
+
+
+def check_release(optimizers: Sequence[Optimizer], accumulate: int, clip_norm: Any, before_step: Any) -> None:
+    given = {"accumulate": accumulate > 1, "clip_norm": clip_norm is not None, "before_step": before_step is not None}
+    for setting in (setting for setting in given if given[setting]):
+        raise UsageError(
+            f"release_gradients=True frees each gradient as it arrives, but {setting} needs them all at once. "
+            "Drop one of the two."
+        )
+    for optimizer in optimizers:
+        if not steps_each_parameter_alone(optimizer):
+            raise UsageError(
+                f"release_gradients=True steps one parameter at a time, which {type(optimizer).__name__} may not "
+                "allow. Use an optimiser from torch.optim, or drop release_gradients."
+            )
 
 
 def checked_loss(loss: Any) -> Tensor:

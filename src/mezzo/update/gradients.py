@@ -1,9 +1,12 @@
 """Norms and scaling over lists of gradients, dense or sparse, without waiting for the device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from mezzo.kernels.operands import HALF, widen
 
 # The CPU's fp32 norm is one running sum, which ends 0.3% short over 40M elements.
 _NORM_CHUNK = 2**20
@@ -21,7 +24,13 @@ def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         pieces.extend(values.reshape(-1).split(_NORM_CHUNK) if large else (values,))
     if not pieces:
         return torch.zeros((), device=device)
-    norms = [norm.to(device) for norm in torch._foreach_norm(pieces)]
+    # The norm of a 16-bit tensor would itself be rounded to 16 bits.
+    narrow, wide = [p for p in pieces if p.dtype in HALF], [p for p in pieces if p.dtype not in HALF]
+    norms = [
+        *(torch._foreach_norm(narrow, dtype=torch.float32) if narrow else ()),
+        *(torch._foreach_norm(wide) if wide else ()),
+    ]
+    norms = [norm.to(device) for norm in norms]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
     return norm
 
@@ -43,11 +52,31 @@ def zero_unless(condition: Tensor, gradient: Tensor | None) -> Tensor | None:
     return gradient
 
 
-def take(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """Move the gradients out of `.grad`, each into memory of its own."""
+def clear(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+@contextmanager
+def in_any_dtype(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Let 16-bit parameters hold fp32 gradients. They are left with none."""
+    narrow = [parameter for parameter in parameters if parameter.dtype in HALF and parameter.requires_grad]
+    for parameter in narrow:
+        parameter.grad_dtype = None
+    try:
+        yield
+    finally:
+        for parameter in narrow:
+            parameter.grad = None
+            parameter.grad_dtype = parameter.dtype
+
+
+def take(parameters: Iterable[Tensor], as_sums: bool) -> dict[Tensor, Tensor]:
+    """Move the gradients out of `.grad`, each into memory of its own, and in fp32 if more will be added."""
     taken, addresses = {}, set()
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
+            gradient = widen(gradient) if as_sums else gradient
             # Autograd gives `a[None] + b[None]` one gradient twice, which would then be scaled twice.
             address = _values(gradient).data_ptr()
             taken[parameter], parameter.grad = gradient.clone() if address in addresses else gradient, None

@@ -60,7 +60,7 @@ class Group:
             # No `inputs=` here: reentrant checkpointing would leave their gradients at None.
             (loss * (share * scale)).backward(retain_graph=retain_graph)
         finally:
-            self.sums = gradients.take(parameters)
+            self.sums = gradients.take(parameters, as_sums=not alone)
             for hook in hooks:
                 hook.remove()
         self.total = self.total + weight
@@ -108,8 +108,10 @@ class Group:
                     f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
                     "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
                 )
-            # In the parameter's own layout, as autograd would have made it.
-            held = saved.to(parameter, copy=True) if saved.is_sparse else torch.empty_like(parameter).copy_(saved)
-            group.sums[parameter] = held
+            dtype = torch.promote_types(parameter.dtype, torch.float32)
+            if saved.is_sparse:
+                group.sums[parameter] = saved.to(parameter.device, dtype, copy=True)
+            else:  # In the parameter's own layout, as autograd would have made it.
+                group.sums[parameter] = torch.empty_like(parameter, dtype=dtype).copy_(saved)
         gradients.multiply(group.sums.values(), scale / state["scale"])
         return group

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from mezzo.casting.region import updating
 from mezzo.casting.rules import Rules
 from mezzo.compiling import never_traced
 from mezzo.errors import MezzoError, UsageError
-from mezzo.kernels.operands import widen
+from mezzo.kernels.operands import HALF, widen
 from mezzo.names import parameter_names, unique_labels
-from mezzo.optim.storage import stored_dtype
+from mezzo.optim import lean
+from mezzo.optim.average import Average
+from mezzo.optim.borrowing import parameters_of
+from mezzo.optim.storage import loses_updates
 from mezzo.policy import Policy
-from mezzo.update import arguments, gradients, random_state
+from mezzo.update import arguments, gradients, random_state, releasing
 from mezzo.update.group import Group
 from mezzo.update.loss_scale import LossScale
 from mezzo.update.statistics import RunningStatistics
@@ -34,7 +38,7 @@ class Step:
     stepped: bool = False
     """The optimiser moved."""
     skipped: bool = False
-    """A group ended, and was dropped because its gradient was not finite."""
+    """A group was dropped because its gradient was not finite. With released gradients, some of it was."""
     grad_norm: float | None = None
     """The norm of the group's gradient before clipping, or None if no group with any weight ended."""
 
@@ -46,10 +50,12 @@ class Updater:
         self,
         optimizers: Sequence[Optimizer],
         schedulers: Sequence[Any],
+        averages: Sequence[Average],
         *,
         accumulate: int,
         clip_norm: float | None,
         before_step: Callable[[], object] | None,
+        release_gradients: bool,
         policy: Policy,
         device: torch.device,
         models: Iterable[nn.Module],
@@ -58,7 +64,15 @@ class Updater:
         arguments.check_optimizers(optimizers)
         arguments.check_schedulers(schedulers, optimizers)
         arguments.check_settings(accumulate, clip_norm, before_step)
-        self._optimizers, self._schedulers = optimizers, schedulers
+        arguments.check_averages(averages)
+        if release_gradients:
+            arguments.check_release(optimizers, accumulate, clip_norm, before_step)
+        for optimizer in optimizers:
+            lean.check(optimizer, policy)
+            if policy.weights in HALF and lean.of(optimizer) is None:
+                lean.adopt(optimizer, policy)  # Its own step would round most updates away.
+        self._optimizers, self._schedulers, self._averages = optimizers, schedulers, averages
+        self._release_gradients = release_gradients
         self._accumulate, self._clip_norm, self._before_step = accumulate, clip_norm, before_step
         self._policy, self._device, self._models = policy, device, models
         self._rules = Rules(device, policy.compute, policy.tf32)
@@ -72,10 +86,11 @@ class Updater:
     @never_traced
     def __call__(self, loss: Tensor, weight: float | Tensor = 1, retain_graph: bool = False) -> Step:
         """Add the gradient of `loss`, a mean over `weight` items, and step if that completes a group."""
-        with updating(self._rules):
-            parameters = self._parameters()
+        with self._updating() as parameters:
             self._check_parameters(parameters)
             weight = arguments.checked_weight(weight, self._device)
+            if self._release_gradients:
+                return self._release(loss, arguments.checked_weight(float(weight), self._device), retain_graph)
             if isinstance(weight, Tensor) or weight > 0:
                 self._backward(loss, weight, parameters, retain_graph)
             self._group.calls += 1
@@ -84,8 +99,8 @@ class Updater:
     @never_traced
     def flush(self) -> Step:
         """Step on a group that is still short of `accumulate` calls. Without one, do nothing."""
-        with updating(self._rules):
-            return self._finish(self._parameters()) if self._group.calls else Step()
+        with self._updating() as parameters:
+            return self._finish(parameters) if self._group.calls else Step()
 
     @never_traced
     def grad(
@@ -110,12 +125,19 @@ class Updater:
         return 1.0 if self._loss_scale is None else self._loss_scale.value
 
     def _parameters(self) -> list[Tensor]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+        return list(dict.fromkeys(p for optimizer in self._optimizers for p in parameters_of(optimizer)))
+
+    @contextmanager
+    def _updating(self) -> Iterator[list[Tensor]]:
+        for average in self._averages:
+            average.check_not_applied()
+        parameters = self._parameters()
+        with updating(self._rules), gradients.in_any_dtype(parameters if self._accumulate > 1 else ()):
+            yield parameters
 
     def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
-            if parameter.requires_grad and stored_dtype(parameter, self._policy) is not parameter.dtype:
+            if loses_updates(parameter, self._policy):
                 raise UsageError(
                     f"The parameter {self._labels()[parameter]} is trainable but stored in {parameter.dtype}, "
                     "which would round its updates away. Call rt.prepare(model, optimizer) after unfreezing or "
@@ -140,8 +162,7 @@ class Updater:
             group.attach(parameters)
             return self._apply(group, parameters)
         finally:
-            for parameter in parameters:
-                parameter.grad = None
+            gradients.clear(parameters)
 
     def _apply(self, group: Group, parameters: Sequence[Tensor]) -> Step:
         for parameter in parameters:
@@ -159,7 +180,7 @@ class Updater:
         norm, statistics_norm, loss_sum, total = _read(
             self._device,
             gradients.total_norm(grads, self._device),
-            gradients.total_norm((widen(buffer.live) for buffer in buffers), self._device),
+            gradients.total_norm((buffer.live for buffer in buffers), self._device),
             group.loss_sum,
             group.total,
         )
@@ -170,7 +191,8 @@ class Updater:
         if total == 0:
             return Step()
         if not math.isfinite(norm):
-            self._skip(parameters, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
+            faulty = (p for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
+            self._count_skip(faulty, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
             return Step(skipped=True, grad_norm=norm)
 
         if not grads:
@@ -181,22 +203,53 @@ class Updater:
             )
         if self._clip_norm is not None:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
-        gradients.multiply(grads, factor)
-        for stepper in (*self._optimizers, *self._schedulers):
-            stepper.step()
+        self._step_optimizers(grads, factor)
+        self._follow_step()
+        self._count_success()
+        return Step(stepped=True, grad_norm=norm)
+
+    def _step_optimizers(self, grads: Sequence[Tensor], factor: float) -> None:
+        if self._policy.weights not in HALF:
+            gradients.multiply(grads, factor)
+        for optimizer in self._optimizers:
+            with lean.scaling_gradients(optimizer, factor):
+                optimizer.step()
+
+    def _release(self, loss: Tensor, weight: float | Tensor, retain_graph: bool) -> Step:
+        group, self._group, released = self._group, Group(), releasing.Released()
+        if weight > 0:
+            with torch.enable_grad():
+                released = releasing.backward(arguments.checked_loss(loss), self._scale, self._optimizers, retain_graph)
+        skipped, buffers = not math.isfinite(released.norm), self._statistics.buffers()
+        statistics_norm = gradients.total_norm((buffer.live for buffer in buffers), self._device).item()
+        self._statistics.settle(buffers, statistics_norm, dropped=skipped or not released.stepped)
+        if released.stepped:
+            self._follow_step()
+        if skipped:
+            faulty = filter(released.is_faulty, self._parameters())
+            self._count_skip(faulty, scale_to_blame=bool(loss.isfinite()) or group.scaled_in_forward)
+        elif released.stepped:
+            self._count_success()
+        return Step(released.stepped, skipped, released.norm if weight > 0 else None)
+
+    def _follow_step(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.step()
+        for average in self._averages:
+            average.update()
+
+    def _count_success(self) -> None:
         self._skips_in_a_row = 0
         if self._loss_scale is not None:
             self._loss_scale.succeeded()
-        return Step(stepped=True, grad_norm=norm)
 
-    def _skip(self, parameters: Sequence[Tensor], scale_to_blame: bool) -> None:
+    def _count_skip(self, faulty: Iterator[Tensor], scale_to_blame: bool) -> None:
         if self._loss_scale is not None and scale_to_blame:
             self._loss_scale.overflowed()
         self._skips_in_a_row += 1
         if self._skips_in_a_row < SKIP_LIMIT:
             return
         self._skips_in_a_row = 0
-        faulty = (p for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
         first = next(faulty, None)
         culprit = (
             "Their norm overflows fp32" if first is None else f"The first parameter with one is {self._labels()[first]}"
@@ -204,14 +257,15 @@ class Updater:
         stage = "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
         advice = "use bf16, or keep the layer that overflows in fp32" if self._loss_scale else "lower the learning rate"
         raise MezzoError(
-            f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients, and none was applied. {culprit}. "
+            f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients. {culprit}. "
             f"{stage}: check the data for NaN, or {advice}."
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The schedulers, the loss scale, a half-finished group and the random state."""
+        """The schedulers, the averages, the loss scale, a half-finished group and the random state."""
         return {
             "schedulers": [{"kind": type(s).__name__, "state": s.state_dict()} for s in self._schedulers],
+            "averages": [average.state_dict() for average in self._averages],
             "loss_scale": None if self._loss_scale is None else dataclasses.asdict(self._loss_scale),
             "skips_in_a_row": self._skips_in_a_row,
             "per_rank": {
@@ -229,6 +283,12 @@ class Updater:
                 f"The saved updater has the schedulers {saved}, but this one has {live}. "
                 "Give rt.updater the same ones, or leave the updater out of rt.load."
             )
+        averages = state.get("averages", [])
+        if self._averages and len(averages) != len(self._averages):
+            raise UsageError(
+                f"The saved updater has {len(averages)} moving averages, but this one has {len(self._averages)}. "
+                "Load into an updater without ema=, or leave the updater out of rt.load."
+            )
         loss_scale = self._loss_scale and LossScale(**(state["loss_scale"] or {}))
         own = state["per_rank"]
         scale = 1.0 if loss_scale is None else loss_scale.value
@@ -238,6 +298,8 @@ class Updater:
                 f"The saved updater is {group.calls} calls into a group, but this one has accumulate="
                 f"{self._accumulate}. Use more than {group.calls}, or leave the updater out of rt.load."
             )
+        for average, saved_average in zip(self._averages, averages, strict=False):
+            average.load_state_dict(saved_average)
         for scheduler, saved_scheduler in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved_scheduler["state"])
         self._loss_scale, self._group, self._skips_in_a_row = loss_scale, group, int(state["skips_in_a_row"])

@@ -1,0 +1,78 @@
+"""An exponential moving average of a model's weights."""
+
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.errors import UsageError
+from mezzo.names import parameter_names
+from mezzo.optim import weights
+
+
+class Average:
+    """Held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move."""
+
+    def __init__(self, model: nn.Module, decay: float, device: torch.device | None) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"rt.ema takes a torch.nn.Module, not a {type(model).__name__}.")
+        if not (isinstance(decay, numbers.Real) and 0 <= float(decay) <= 1):
+            raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
+        self._model, self._decay, self._device = model, float(decay), device
+        self._averages: dict[Tensor, Tensor] = {}
+        self._applied = False
+        self._include_trainable()
+
+    def _include_trainable(self) -> None:
+        for parameter in self._model.parameters():
+            if parameter.requires_grad and parameter not in self._averages and not nn.parameter.is_lazy(parameter):
+                self._averages[parameter] = weights.read(parameter).to(self._device or parameter.device, copy=True)
+
+    def update(self) -> None:
+        """Move towards the present weights. An updater that was given this average calls it after each step."""
+        self.check_not_applied()
+        self._include_trainable()
+        for parameter, average in self._averages.items():
+            # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result by 1e-4.
+            average.lerp_(weights.best(parameter).to(average.device).to(average.dtype), 1 - self._decay)
+
+    def check_not_applied(self) -> None:
+        if self._applied:
+            raise UsageError("The model holds its averaged weights. Leave `with ema.applied():` first.")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in the model for this block, then restore the weights exactly."""
+        self.check_not_applied()
+        originals: dict[Tensor, Tensor] = {}
+        self._applied = True
+        try:
+            for parameter, average in self._averages.items():
+                originals[parameter] = weights.best(parameter).to(average.device, copy=True)
+                weights.write(parameter, average)
+            yield
+        finally:
+            self._applied = False
+            for parameter, original in originals.items():
+                weights.write(parameter, original)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = parameter_names([self._model])
+        return {"weights": {names[p]: average for p, average in self._averages.items() if p in names}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = {name: parameter for parameter, name in parameter_names([self._model]).items()}
+        for name, saved in state["weights"].items():
+            if name not in parameters or parameters[name].shape != saved.shape:
+                raise UsageError(
+                    f"The saved average has {name!r} of shape {list(saved.shape)}, which this model lacks. "
+                    "Build the model as it was when saved."
+                )
+        self._averages = {
+            parameters[name]: saved.to(self._device or parameters[name].device, copy=True)
+            for name, saved in state["weights"].items()
+        }
+        self._include_trainable()

@@ -1,0 +1,66 @@
+"""Using an optimiser's own code on other terms: on some of its parameters, or without casting its state."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def steps_each_parameter_alone(optimizer: Optimizer) -> bool:
+    """Known only of PyTorch's own. Others may share a count or a statistic among their parameters."""
+    owner = next(kind for kind in type(optimizer).__mro__ if _defines_step(kind))
+    return owner.__module__.startswith("torch.optim.") and owner is not torch.optim.LBFGS
+
+
+def _defines_step(kind: type) -> bool:
+    # Making an optimiser copies the inherited step into its class, wrapped to run the hooks.
+    return "step" in vars(kind) and vars(kind)["step"].__module__ == kind.__module__
+
+
+@contextmanager
+def only(optimizer: Optimizer, parameters: Collection[Tensor]) -> Iterator[None]:
+    """Hide all but `parameters` from the optimiser."""
+    chosen, groups = set(parameters), [(group, group["params"]) for group in optimizer.param_groups]
+    try:
+        for group, members in groups:
+            group["params"] = [parameter for parameter in members if parameter in chosen]
+        yield
+    finally:
+        for group, members in groups:
+            group["params"] = members
+
+
+class _Uncast:
+    """Carries the state past the part of `load_state_dict` that casts it to each parameter's dtype."""
+
+    def __init__(self) -> None:
+        self._held: dict[Any, Any] = {}
+
+    def take_out(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        owners = dict(zip(indices, parameters_of(optimizer), strict=False))  # PyTorch reports a mismatch.
+        self._held = {
+            owners.get(key, key): dict(state) if key in owners else state for key, state in state_dict["state"].items()
+        }
+        return state_dict | {"state": {}}
+
+    def put_back(self, optimizer: Optimizer) -> None:
+        optimizer.state.update(self._held)
+        self._held = {}
+
+
+def load_without_casting(optimizer: Optimizer) -> tuple[RemovableHandle, RemovableHandle]:
+    """Hooks do it, so that a subclass's loading code and the user's own hooks still see the real state."""
+    uncast = _Uncast()
+    return (
+        optimizer.register_load_state_dict_pre_hook(uncast.take_out),
+        optimizer.register_load_state_dict_post_hook(uncast.put_back, prepend=True),
+    )

@@ -1,0 +1,90 @@
+"""A weight's full value, which under `bf16-split` is a bf16 parameter plus a 16-bit remainder.
+
+The remainder rides on the parameter, so that no bit is lost before an optimiser exists or when only the model is saved.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.kernels import steps
+from mezzo.kernels.operands import widen
+
+_REMAINDER = "_mezzo_remainder"
+_SAMPLES = 16
+
+
+@dataclasses.dataclass
+class _Remainder:
+    bits: Tensor
+    # The weight as it was when these bits were written, to tell whether it has been overwritten since.
+    version: int
+    sample: Tensor
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLES)]
+
+
+def set_remainder(weight: Tensor, bits: Tensor | None) -> None:
+    """Record that `bits` complete the weight as it now stands."""
+    if bits is None:
+        vars(weight).pop(_REMAINDER, None)
+    else:
+        vars(weight)[_REMAINDER] = _Remainder(bits, weight._version, _sample(weight).clone())
+
+
+def remainder_of(weight: Tensor, distrust: bool = False) -> Tensor | None:
+    """The weight's other 16 bits, if it has any. `distrust` also looks for writes through `.data`."""
+    remainder: _Remainder | None = vars(weight).get(_REMAINDER)
+    if remainder is None or weight.dtype is not torch.bfloat16 or remainder.bits.shape != weight.shape:
+        return None
+    if remainder.bits.device != weight.device:
+        remainder.bits, remainder.sample = remainder.bits.to(weight.device), remainder.sample.to(weight.device)
+    if (distrust or remainder.version != weight._version) and type(remainder.sample) is Tensor:
+        # New values have no remainder. A clamp or a mask leaves most as they were, and those must keep theirs.
+        if 2 * (_sample(weight) != remainder.sample).sum() > len(remainder.sample):
+            remainder.bits.zero_()
+        set_remainder(weight, remainder.bits)
+    return remainder.bits
+
+
+def best(weight: Tensor) -> Tensor:
+    """The weight in the best precision held. Without a remainder that is the weight's own memory."""
+    remainder = remainder_of(weight, distrust=weight.is_cpu)
+    return weight.detach() if remainder is None else steps.join(weight.detach(), remainder)
+
+
+def read(weight: Tensor) -> Tensor:
+    """The weight in fp32 or wider."""
+    return widen(best(weight))
+
+
+@torch.no_grad()
+def write(weight: Tensor, value: Tensor) -> None:
+    """Set the weight in place, to the nearest value that its format holds."""
+    if (remainder := remainder_of(weight)) is None:
+        weight.copy_(value)
+    else:
+        rounded, bits = steps.split(value.to(weight.device, torch.float32))
+        weight.copy_(rounded)
+        set_remainder(weight, remainder.copy_(bits))
+
+
+def load_remainders_with(module: nn.Module) -> None:
+    """Make `module.load_state_dict` keep all 32 bits of the values that it is given."""
+    if not any(getattr(hook, "hook", None) is _load for hook in module._load_state_dict_pre_hooks.values()):
+        module.register_load_state_dict_pre_hook(_load)
+
+
+def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    if metadata.get("assign_to_params_buffers"):
+        return
+    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if remainder_of(weight) is not None and isinstance(value, Tensor) and value.shape == weight.shape:
+            if value.device != weight.device or not value.is_set_to(weight):
+                write(weight, value)
+            state[prefix + name] = weight.detach()  # PyTorch would break ties the other way.
