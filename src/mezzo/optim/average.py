@@ -19,7 +19,7 @@ class Average:
     def __init__(self, model: nn.Module, decay: float, device: torch.device | None) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"rt.ema takes a torch.nn.Module, not a {type(model).__name__}.")
-        if not (isinstance(decay, numbers.Real) and 0 <= float(decay) <= 1):
+        if not (isinstance(decay, (float, numbers.Real)) and 0 <= decay <= 1):
             raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
         self._model, self._decay, self._device = model, float(decay), device
         self._averages: dict[Tensor, Tensor] = {}
