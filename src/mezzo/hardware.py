@@ -17,6 +17,7 @@ class Format(enum.StrEnum):
     TF32 = "tf32"
     BF16 = "bf16"
     FP16 = "fp16"
+    FP8 = "fp8"
 
     @classmethod
     def of(cls, dtype: torch.dtype, tf32: bool = False) -> "Format":
@@ -64,9 +65,10 @@ def device_name(device: torch.device) -> str:
 def native_formats(device: torch.device) -> frozenset[Format]:
     """The formats that `device` has a multiplying unit for."""
     if device.type == "cuda":
-        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+        capability = torch.cuda.get_device_capability(device)
+        ampere, ada = capability >= (8, 0), capability >= (8, 9)
         amd = torch.version.hip is not None
-        units = {Format.FP16: True, Format.BF16: ampere, Format.TF32: ampere and not amd}
+        units = {Format.FP16: True, Format.BF16: ampere, Format.TF32: ampere and not amd, Format.FP8: ada and not amd}
     elif device.type == "mps":
         units = {Format.FP16: True, Format.BF16: torch.backends.mps.is_macos_or_newer(14, 0)}
     else:
