@@ -86,9 +86,9 @@ def contenders(setups, compiled):
     return steps
 
 
-def measure(steps, rounds, warm_up):
+def measure(steps, rounds, warm_up, shape=(BATCH, CONTEXT)):
     """Seconds per round for each step. The order is shuffled, so that none always follows the same other."""
-    tokens = torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(VOCABULARY, (shape[0], shape[1] + 1), generator=torch.Generator().manual_seed(0))
     batch = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
     seconds, losses, order = {name: [] for name in steps}, {}, random.Random(0)
     for index in range(warm_up + rounds):
@@ -108,6 +108,13 @@ def report(seconds, losses, baselines):
     for name, times in seconds.items():
         low, middle, high = statistics.quantiles([b / t for b, t in zip(seconds[baseline], times, strict=True)])
         print(f"{name:26}{1e3 * medians[name]:7.0f}{losses[name]:8.3f}   {middle:.3f}x ({low:.3f} to {high:.3f})")
+
+
+def report_overhead(bare, ours, whole_step):
+    """The rules and the updater cost the same at any batch size, and on one token the noise is small beside that."""
+    seconds, _ = measure({"bare": bare, "ours": ours}, rounds=100, warm_up=3, shape=(1, 1))
+    extra = statistics.median(o - b for b, o in zip(seconds["bare"], seconds["ours"], strict=True))
+    print(f"\nIn fp32 mezzo adds {1e3 * extra:.1f} ms to a step, which is {extra / whole_step:.1%} of the bare loop's.")
 
 
 def main():
@@ -133,10 +140,10 @@ def main():
     else:
         # The peers take most of a minute for each step here, so they get few rounds.
         report(*measure(contenders(peers | bf16, compiled=["autocast bf16"]), rounds=2, warm_up=1), peers)
-    report(
-        *measure(contenders({"bare fp32": bare_fp32} | ours, compiled=()), options.rounds, warm_up=3),
-        ["bare fp32"],
-    )
+    steps = contenders({"bare fp32": bare_fp32} | ours, compiled=())
+    seconds, losses = measure(steps, options.rounds, warm_up=2)
+    report(seconds, losses, ["bare fp32"])
+    report_overhead(steps["bare fp32"], steps["mezzo fp32"], statistics.median(seconds["bare fp32"]))
 
 
 if __name__ == "__main__":

@@ -36,5 +36,6 @@ class PlainGPT(nn.Module):
         nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, tokens_BT, targets_BT):
-        logits_BTV = F.linear(self.blocks(self.tokens(tokens_BT) + self.positions), self.tokens.weight)
+        x_BTD = self.tokens(tokens_BT) + self.positions[: tokens_BT.size(1)]
+        logits_BTV = F.linear(self.blocks(x_BTD), self.tokens.weight)
         return F.cross_entropy(logits_BTV.flatten(0, 1), targets_BT.flatten())

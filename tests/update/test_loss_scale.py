@@ -6,7 +6,7 @@ from torch import nn
 
 from mezzo import MezzoError
 from mezzo.update import loss_scale
-from mezzo.update.updater import SKIP_LIMIT
+from mezzo.update.skips import SKIP_LIMIT
 from tests.support import cpu_runtime, small_network
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from mezzo.casting.region import updating
 from mezzo.casting.rules import Rules
 from mezzo.compiling import never_traced
-from mezzo.errors import MezzoError, UsageError
+from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF, widen
 from mezzo.names import parameter_names, unique_labels
 from mezzo.optim import lean
@@ -25,10 +25,8 @@ from mezzo.policy import Policy
 from mezzo.update import arguments, gradients, random_state, releasing
 from mezzo.update.group import Group
 from mezzo.update.loss_scale import LossScale
+from mezzo.update.skips import Skips
 from mezzo.update.statistics import RunningStatistics
-
-# Long enough for the loss scale to fall from its ceiling to its floor, and for a burst of bad data to pass.
-SKIP_LIMIT = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +74,8 @@ class Updater:
         self._accumulate, self._clip_norm, self._before_step = accumulate, clip_norm, before_step
         self._policy, self._device, self._models = policy, device, models
         self._rules = Rules(device, policy.compute, policy.tf32)
-        self._loss_scale = LossScale() if policy.scale_loss else None
+        self._skips = Skips(LossScale() if policy.scale_loss else None)
         self._group = Group()
-        self._skips_in_a_row = 0
         self._statistics = statistics
         statistics.remember()
         self._check_parameters(self._parameters())
@@ -113,16 +110,12 @@ class Updater:
         **options: Any,
     ) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under the loss scale. It builds a graph by default, as a penalty needs."""
-        scale = self._scale
+        scale = self._skips.scale
         self._group.scaled_in_forward = True
         with updating(self._rules):
             scaled = [widen(output) * scale for output in arguments.as_list(outputs)]
             found = torch.autograd.grad(scaled, inputs, grad_outputs, create_graph=create_graph, **options)
             return tuple(grad if grad is None else widen(grad) / scale for grad in found)
-
-    @property
-    def _scale(self) -> float:
-        return 1.0 if self._loss_scale is None else self._loss_scale.value
 
     def _parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(p for optimizer in self._optimizers for p in parameters_of(optimizer)))
@@ -151,7 +144,7 @@ class Updater:
     def _backward(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain: bool) -> None:
         loss = arguments.checked_loss(loss)
         try:
-            self._group.add(loss, weight, self._scale, parameters, retain, alone=self._accumulate == 1)
+            self._group.add(loss, weight, self._skips.scale, parameters, retain, alone=self._accumulate == 1)
         except BaseException:
             self._group = Group()  # Part of this gradient is in the sums, and cannot be taken out again.
             raise
@@ -169,7 +162,7 @@ class Updater:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()  # Repeated rows must add up before they are squared.
         # Where it can, unscaling waits for the clipping factor, so that one pass over the gradients does both.
-        factor = group.unit() / self._scale
+        factor = group.unit() / self._skips.scale
         if self._before_step is not None or isinstance(factor, Tensor):
             gradients.multiply(_gradients(parameters), factor)
             factor = 1.0
@@ -191,8 +184,8 @@ class Updater:
         if total == 0:
             return Step()
         if not math.isfinite(norm):
-            faulty = (p for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
-            self._count_skip(faulty, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
+            faulty = (self._labels()[p] for p in parameters if p.grad is not None and not gradients.is_finite(p.grad))
+            self._skips.count_skip(faulty, scale_to_blame=math.isfinite(loss_sum) or group.scaled_in_forward)
             return Step(skipped=True, grad_norm=norm)
 
         if not grads:
@@ -205,7 +198,7 @@ class Updater:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
         self._step_optimizers(grads, factor)
         self._follow_step()
-        self._count_success()
+        self._skips.count_success()
         return Step(stepped=True, grad_norm=norm)
 
     def _step_optimizers(self, grads: Sequence[Tensor], factor: float) -> None:
@@ -219,17 +212,19 @@ class Updater:
         group, self._group, released = self._group, Group(), releasing.Released()
         if weight > 0:
             with torch.enable_grad():
-                released = releasing.backward(arguments.checked_loss(loss), self._scale, self._optimizers, retain_graph)
+                released = releasing.backward(
+                    arguments.checked_loss(loss), self._skips.scale, self._optimizers, retain_graph
+                )
         skipped, buffers = not math.isfinite(released.norm), self._statistics.buffers()
         statistics_norm = gradients.total_norm((buffer.live for buffer in buffers), self._device).item()
         self._statistics.settle(buffers, statistics_norm, dropped=skipped or not released.stepped)
         if released.stepped:
             self._follow_step()
         if skipped:
-            faulty = filter(released.is_faulty, self._parameters())
-            self._count_skip(faulty, scale_to_blame=bool(loss.isfinite()) or group.scaled_in_forward)
+            faulty = (self._labels()[p] for p in self._parameters() if released.is_faulty(p))
+            self._skips.count_skip(faulty, scale_to_blame=bool(loss.isfinite()) or group.scaled_in_forward)
         elif released.stepped:
-            self._count_success()
+            self._skips.count_success()
         return Step(released.stepped, skipped, released.norm if weight > 0 else None)
 
     def _follow_step(self) -> None:
@@ -238,38 +233,14 @@ class Updater:
         for average in self._averages:
             average.update()
 
-    def _count_success(self) -> None:
-        self._skips_in_a_row = 0
-        if self._loss_scale is not None:
-            self._loss_scale.succeeded()
-
-    def _count_skip(self, faulty: Iterator[Tensor], scale_to_blame: bool) -> None:
-        if self._loss_scale is not None and scale_to_blame:
-            self._loss_scale.overflowed()
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row < SKIP_LIMIT:
-            return
-        self._skips_in_a_row = 0
-        first = next(faulty, None)
-        culprit = (
-            "Their norm overflows fp32" if first is None else f"The first parameter with one is {self._labels()[first]}"
-        )
-        stage = "The loss is finite, so look at backward" if scale_to_blame else "The loss is not finite either"
-        advice = "use bf16, or keep the layer that overflows in fp32" if self._loss_scale else "lower the learning rate"
-        raise MezzoError(
-            f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients. {culprit}. "
-            f"{stage}: check the data for NaN, or {advice}."
-        )
-
     def state_dict(self) -> dict[str, Any]:
         """The schedulers, the averages, the loss scale, a half-finished group and the random state."""
         return {
             "schedulers": [{"kind": type(s).__name__, "state": s.state_dict()} for s in self._schedulers],
             "averages": [average.state_dict() for average in self._averages],
-            "loss_scale": None if self._loss_scale is None else dataclasses.asdict(self._loss_scale),
-            "skips_in_a_row": self._skips_in_a_row,
+            **self._skips.state_dict(),
             "per_rank": {
-                "group": self._group.state_dict(self._labels(), self._scale),
+                "group": self._group.state_dict(self._labels(), self._skips.scale),
                 "statistics": self._statistics.state_dict(),
                 "random": random_state.capture(self._device),
             },
@@ -289,10 +260,8 @@ class Updater:
                 f"The saved updater has {len(averages)} moving averages, but this one has {len(self._averages)}. "
                 "Load into an updater without ema=, or leave the updater out of rt.load."
             )
-        loss_scale = self._loss_scale and LossScale(**(state["loss_scale"] or {}))
-        own = state["per_rank"]
-        scale = 1.0 if loss_scale is None else loss_scale.value
-        group = Group.from_state_dict(own["group"], self._labels(), scale, self._device)
+        skips, own = self._skips.restored(state), state["per_rank"]
+        group = Group.from_state_dict(own["group"], self._labels(), skips.scale, self._device)
         if group.calls >= self._accumulate:
             raise UsageError(
                 f"The saved updater is {group.calls} calls into a group, but this one has accumulate="
@@ -302,7 +271,7 @@ class Updater:
             average.load_state_dict(saved_average)
         for scheduler, saved_scheduler in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved_scheduler["state"])
-        self._loss_scale, self._group, self._skips_in_a_row = loss_scale, group, int(state["skips_in_a_row"])
+        self._skips, self._group = skips, group
         self._statistics.load_state_dict(own["statistics"])
         random_state.restore(own["random"], self._device)
 
