@@ -137,6 +137,23 @@ def is_prepared(module: nn.Module) -> bool:
     return _CARRIER in vars(module) and vars(module)[_CARRIER]._is_model
 
 
+def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The function that runs in place of the class's `forward`, beneath any rules that the module carries."""
+    return _instance_methods(module).get("forward")
+
+
+def set_instance_forward(module: nn.Module, function: Callable[..., Any] | None) -> None:
+    """Replace that function. None restores the class's."""
+    if function is None and _CARRIER not in vars(module):
+        del vars(module)["forward"]
+    else:
+        _instance_methods(module)["forward"] = function
+
+
+def _instance_methods(module: nn.Module) -> dict[str, Callable[..., Any] | None]:
+    return vars(module)[_CARRIER]._overrides if _CARRIER in vars(module) else vars(module)
+
+
 def carry(model: nn.Module, rules: Rules, kept_rules: Rules, kept: Kept) -> None:
     """Make `model` run under `rules`, and its kept modules under `kept_rules`."""
     for module in list(own_modules(model)):
