@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from mezzo import MezzoError, Runtime, hardware
 from mezzo.casting import fp8
-from tests.support import Call, OpLog, cpu_runtime, flat, pretend_units, relative_error
+from tests.support import Call, cpu_runtime, flat, pretend_units, relative_error
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-# Each result is rounded to bf16 once, or twice with a bias.
-BF16_ROUNDING = 2**-8
+BF16_ROUNDING = 2**-8  # Each product's result is rounded to bf16.
 
 
 @pytest.fixture(params=["emulated", "scaled_mm", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -45,11 +45,19 @@ def rounded(tensor, dtype):
     return (tensor.detach().float() * scale).to(dtype).double() / scale.double()
 
 
+class Fp8Casts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += any(arg is E4M3 for arg in (*args, *(kwargs or {}).values()))
+        return func(*args, **(kwargs or {}))
+
+
 def fp8_products(function, *args):
-    """How many products in fp8 a call makes."""
-    with OpLog() as log:
+    """How many products in fp8 a forward pass makes, each with two operands to cast."""
+    with Fp8Casts() as casts:
         function(*args)
-    return len([dtype for dtype in log.dtypes("clamp") if dtype is torch.float32]) // 2
+    return casts.count / 2
 
 
 def output_and_gradients(model, x):
@@ -109,8 +117,8 @@ def test_empty_and_all_zero_batches_give_finite_gradients(rt):
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("where", ["input", "weight", "gradient"])
 def test_saturation_hides_no_overflow(rt, where, value):
-    # What a cast under a fixed scale would do. PyTorch clamps by itself from 2.12.
-    assert torch.tensor(math.inf).clamp(max=448).to(E4M3).item() == 448
+    if math.isinf(value) and torch.__version__ >= "2.12":  # Older versions give NaN, and torchao clamps first.
+        assert torch.tensor(value).to(E4M3).float().abs() == 448
     layer = nn.Linear(16, 16, bias=False)
     layer, optimizer = rt.prepare(layer, torch.optim.SGD(layer.parameters(), lr=1))
     x, grad = torch.randn(2, 5, 16, device=rt.device)
@@ -257,10 +265,12 @@ def test_compiled_gpu_kernels_round_alike_and_hide_no_overflow():
     assert not compiled(x)[0].isfinite().any()
 
 
-def test_a_second_derivative_is_refused_by_name():
+def test_second_derivatives_and_function_transforms_are_refused_by_name():
     layer, x = cpu_runtime("fp8").prepare(nn.Linear(16, 16)), torch.randn(4, 16, requires_grad=True)
     with pytest.raises(MezzoError, match=r"second derivative.*keep_fp32"):
         torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    with pytest.raises(MezzoError, match=r"torch\.func.*bf16"):
+        torch.func.vmap(layer)(x)
 
 
 def test_what_cannot_run_names_what_would(monkeypatch):

@@ -1,15 +1,14 @@
 """Which linear layers run in fp8. Their arithmetic is in `fp8_linear`, which alone imports torchao."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import nn
 
 from mezzo import hardware
-from mezzo.casting.carry import _CARRIER, own_modules
+from mezzo.casting.carry import instance_forward, own_modules, set_instance_forward
 from mezzo.casting.keep import Kept
 from mezzo.errors import UsageError, log
 from mezzo.kernels.operands import HALF
@@ -95,20 +94,3 @@ def _summary(layers: int, left_out: dict[str, list[str]]) -> str:
         for obstacle, names in left_out.items()
     )
     return f"{count}{''.join(reasons)}."
-
-
-def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """The function that runs in place of the class's `forward`, beneath any rules that the module carries."""
-    return _instance_methods(module).get("forward")
-
-
-def set_instance_forward(module: nn.Module, function: Callable[..., Any] | None) -> None:
-    """Replace that function. None restores the class's."""
-    if function is None and _CARRIER not in vars(module):
-        del vars(module)["forward"]
-    else:
-        _instance_methods(module)["forward"] = function
-
-
-def _instance_methods(module: nn.Module) -> dict[str, Callable[..., Any] | None]:
-    return vars(module)[_CARRIER]._overrides if _CARRIER in vars(module) else vars(module)

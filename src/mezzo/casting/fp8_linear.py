@@ -14,6 +14,7 @@ from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
 from mezzo.casting.region import active_rules
+from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
 
@@ -41,10 +42,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_NO: Tensor) -> tuple[Tensor, Tensor, None]:
         if torch.is_grad_enabled():
-            raise UsageError(
-                "fp8 layers have no second derivative, which create_graph=True and gradient penalties need. "
-                "Prepare this model with bf16, or name these layers in keep_fp32."
-            )
+            raise _refusal("have no second derivative, which create_graph=True and gradient penalties need")
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             grad_NI, grad_IO, *_ = matmul_with_hp_or_float8_args.backward(ctx, grad_NO)
         return grad_NI, grad_IO, None
@@ -59,8 +57,10 @@ class Fp8Linear:
     def forward(self, input: Tensor) -> Tensor:
         weight_OI, bias_O = self._layer.weight, self._layer.bias
         rules = active_rules()
-        if rules is None or not rules.lowering() or not _is_scalable(input):
+        if rules is None or not rules.lowering() or not _is_scalable(input, rules):
             return F.linear(input, weight_OI, bias_O)
+        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+            raise _refusal("do not work under torch.func's transforms")
         x_NI = input.reshape(-1, input.shape[-1]).to(rules.compute)
         tokens = x_NI.shape[0]
         # The weight's gradient sums over tokens, so the unit needs whole tiles of them. Zeros change no scale or sum.
@@ -74,7 +74,12 @@ class Fp8Linear:
         return output
 
 
-def _is_scalable(input: Tensor) -> bool:
+def _is_scalable(input: Tensor, rules: Rules) -> bool:
     """Whether this is a dense tensor that the rules would lower, and has a largest magnitude."""
     dense = input.layout is torch.strided and not input.is_nested
-    return dense and input.dtype in (torch.float32, *HALF) and input.numel() > 0
+    lowered = input.dtype in (torch.float32, *HALF) and input.device.type == rules.device_type
+    return dense and lowered and input.numel() > 0
+
+
+def _refusal(limit: str) -> UsageError:
+    return UsageError(f"fp8 layers {limit}. Prepare this model with bf16, or name these layers in keep_fp32.")
