@@ -65,6 +65,7 @@ def loss_and_gradients(model, loss):
         ("fp16", "step"),
         ("tf32", "after"),
         ("fp32", "step"),
+        ("bf16-split", "after"),
     ],
 )
 def test_one_graph_gives_the_eager_result(precision, compiled):

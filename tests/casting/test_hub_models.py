@@ -24,7 +24,7 @@ def test_a_transformers_model_generates_and_saves(tmp_path, precision, dtype):
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, exact)
 
 
-@pytest.mark.parametrize("precision", HALF_DTYPES)
+@pytest.mark.parametrize("precision", [*HALF_DTYPES, "bf16-true"])
 def test_a_checkpointed_diffusers_unet_has_the_gradients_of_a_plain_one(precision):
     plain = UNet2DConditionModel(
         block_out_channels=(8, 8),
