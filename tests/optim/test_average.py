@@ -62,6 +62,18 @@ def test_the_average_is_saved_with_the_rest(tmp_path, through):
     assert torch.equal(held(loaded), held(ema))
 
 
+def test_a_difference_that_plain_fp32_would_round_away_is_followed():
+    start = 0.5 + torch.rand(256) / 2
+    model = nn.ParameterList([start.clone()])
+    ema, plain = cpu_runtime("fp32").ema(model, 0.9999), start.clone()
+    model[0].data += 2e-4
+    for _ in range(2000):
+        ema.update()
+        plain.lerp_(model[0].data, 1e-4)
+    assert torch.equal(plain, start)
+    assert relative_error(held(ema) - start, (model[0] - start) * (1 - 0.9999**2000)) < 0.01
+
+
 def test_frozen_weights_are_averaged_only_once_they_train():
     model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
     model[1].requires_grad_(False)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -134,6 +135,38 @@ def test_a_hand_made_checkpoint_resumes_bit_for_bit(precision, name):
     for run in (first, second):
         feed(*run, range(3, 6))
     assert torch.equal(*(flat(cpu_runtime(precision).full_state_dict(run[0]).values()) for run in (first, second)))
+
+
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_a_hand_made_checkpoint_loads_under_fp32_weights(precision):
+    model, twin = matrices(), matrices()
+    model, optimizer = cpu_runtime(precision).prepare(model, optim.AdamW(model.parameters()))
+    twin, wide = cpu_runtime("bf16").prepare(twin, optim.AdamW(twin.parameters()))
+    feed(model, optimizer, [0])
+    wide.load_state_dict(optimizer.state_dict())
+    assert set(wide.state[twin[0]]) == {"step", "exp_avg", "exp_avg_sq"}
+    assert relative_error(wide.state[twin[0]]["exp_avg"], 0.1 * model[0].grad.float()) < 2**-4
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
+def test_a_copy_of_the_optimiser_takes_the_same_steps(duplicate):
+    model = matrices()
+    first = cpu_runtime("bf16-compact").prepare(model, optim.AdamW(model.parameters(), 1e-4))
+    feed(*first, [0])
+    second = duplicate(first)
+    for run in (first, second):
+        feed(*run, [1, 2])
+    assert torch.equal(*(flat(run[0].parameters()) for run in (first, second)))
+
+
+def test_a_step_of_its_own_gets_its_arguments():
+    class Shift(optim.Optimizer):
+        def step(self, closure=None, *, by):
+            self.param_groups[0]["params"][0].data += by
+
+    model = nn.ParameterList([torch.zeros(1)])
+    cpu_runtime("bf16-split").prepare(model, Shift(model.parameters(), {}))[1].step(by=2)
+    assert model[0].item() == 2
 
 
 @pytest.mark.parametrize("made", ["before", "after"])

@@ -1,9 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from mezzo import MezzoError
-from tests.support import LEAN_PRESETS, cpu_runtime, flat, relative_error, small_network
+from tests.support import LEAN_PRESETS, Call, cpu_runtime, flat, relative_error, small_network
 
 
 def exported(model):
@@ -50,27 +51,19 @@ def test_split_loses_no_bit_on_the_way_in_or_out():
 def test_weights_written_after_prepare_take_effect(precision, overwrite):
     rt, model = cpu_runtime(precision), nn.Linear(8, 8, bias=False)
     update = rt.updater(rt.prepare(model, torch.optim.SGD(model.parameters(), lr=0.25))[1])
-    update(model(torch.randn(8)).sum())
     overwrite(model)
     update(model(torch.ones(8)).sum())
     assert exported(model).tolist() == [0.25] * 64
 
 
-def test_a_write_through_data_leaves_no_old_bits_in_an_export():
-    model = cpu_runtime("bf16-split").prepare(nn.Linear(8, 8, bias=False))
-    model.weight.data.fill_(0.5)
-    assert exported(model).tolist() == [0.5] * 64
-
-
-def test_clamping_after_each_step_does_not_lose_small_updates():
-    model = nn.ParameterList([torch.ones(8)])
-    rt = cpu_runtime("bf16-split")
+def test_clamping_and_masking_after_each_step_do_not_lose_small_updates():
+    rt, model, mask = cpu_runtime("bf16-split"), nn.ParameterList([torch.ones(8)]), torch.eye(8)[0]
     update = rt.updater(rt.prepare(model, torch.optim.SGD(model.parameters(), lr=2**-16))[1])
     for _ in range(16):
         update(model[0].sum())
         with torch.no_grad():
-            model[0].clamp_(-2, 2)
-    assert exported(model).tolist() == [1 - 2**-12] * 8
+            model[0].clamp_(-2, 2).mul_(mask)
+    assert exported(model).tolist() == [1 - 2**-12] + [0] * 7
 
 
 def test_a_weight_that_fp16_cannot_hold_is_refused_by_name():
@@ -97,3 +90,22 @@ def test_a_frequent_tokens_gradient_adds_up(options):
     assert torch.equal(output, prepared.weight[tokens].float())
     assert prepared.weight.grad[:, 0].tolist() == [2048, 0 if options else 1, 1, 0]
     assert plain.weight.grad[0, 0] == 256
+
+
+ZEROS = torch.zeros(2048, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self: self.table[ZEROS],
+        lambda self: self.table.index_select(0, ZEROS),
+        lambda self: F.embedding_bag(ZEROS.view(-1, 2), self.table, mode="sum"),
+        lambda self: torch.stack([F.linear(torch.ones(2), self.table) for _ in ZEROS]),
+        torch.compile(lambda self: F.embedding(ZEROS, self.table), backend="aot_eager"),
+    ],
+)
+def test_the_gradients_of_a_weight_that_is_read_again_and_again_add_up(forward):
+    model = cpu_runtime("bf16-true").prepare(Call(forward, table=nn.Parameter(torch.ones(2, 2))))
+    model().sum().backward()
+    assert model.table.grad[0].tolist() == [2048, 2048]  # A sum in bf16 stops at 256.

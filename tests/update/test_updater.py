@@ -100,7 +100,7 @@ def test_600_micro_batches_add_up_in_fp32(precision):
         update((model[0] * gradient).sum())
         in_bf16 += gradient.bfloat16()
     assert relative_error(seen[0], gradients.mean(0)) < 2**-8 < 0.02 < relative_error(in_bf16, gradients.sum(0))
-    assert model[0].grad_dtype is torch.bfloat16
+    assert model.float()[0].grad_dtype is torch.float32
 
 
 def test_fp32_takes_the_steps_of_a_bare_loop_bit_for_bit():

@@ -24,7 +24,7 @@ class Rule(enum.Enum):
     """The result keeps the input's dtype as on CUDA, where CPU autocast would lift it to fp32."""
     STATISTICS = enum.auto()
     """Weights and running statistics meet in fp32, and the input keeps its dtype."""
-    EMBEDDING = enum.auto()
+    LOOKUP = enum.auto()
     """The gradients of repeated rows add up in fp32, as they do on CUDA."""
     COMPOSITE = enum.auto()
     """A Python function whose inner ops each follow their own rule."""
@@ -58,7 +58,8 @@ _NAMES = {
     """,
     Rule.FP32: """
         cross_entropy binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile
-        affine_grid matrix_exp complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
+        affine_grid matrix_exp
+        complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
         fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft stft
         cholesky cholesky_ex cholesky_inverse cholesky_solve cond eig eigh eigvals eigvalsh geqrf
         householder_product inv inv_ex inverse lstsq lu_solve matrix_rank orgqr ormqr pinverse qr solve svd
@@ -66,7 +67,7 @@ _NAMES = {
     """,
     Rule.WIDEST: """
         addcdiv addcmul atan2 arctan2 bilinear cross dot vdot tensordot grid_sample grid_sampler
-        lerp embedding_bag index_add index_copy index_put masked_scatter scatter scatter_add
+        lerp index_add index_copy index_put masked_scatter scatter scatter_add
     """,
     Rule.SAME_DTYPE: """
         trace avg_pool3d adaptive_avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d
@@ -74,6 +75,7 @@ _NAMES = {
         fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
     """,
     Rule.INTO_FIRST: "__setitem__ lerp_ index_add_ index_copy_ index_put_ masked_scatter_ scatter_ scatter_add_",
+    Rule.LOOKUP: "__getitem__ index_select gather",
     Rule.STATISTICS: "batch_norm instance_norm",
     Rule.UNCAST: "pad",
     Rule.COMPOSITE: "multi_head_attention_forward",
@@ -92,7 +94,7 @@ RULES: dict[object, Rule] = {
 del RULES[torch.cond]  # Control flow, which shares its name with linalg.cond.
 RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
 RULES[torch.sparse.mm] = RULES[torch.sparse.addmm] = Rule.FP32
-RULES[F.embedding] = Rule.EMBEDDING
+RULES[F.embedding] = RULES[F.embedding_bag] = Rule.LOOKUP
 RULES[F.interpolate] = Rule.FP32_AS_ON_CUDA
 RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.UNCAST))
 RULES.update(dict.fromkeys((Tensor.data.__get__, Tensor.data.__set__), Rule.UNTRACKED_WRITE))  # type: ignore[attr-defined]

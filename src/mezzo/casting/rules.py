@@ -19,7 +19,7 @@ from mezzo.casting import weight_cache
 from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
 from mezzo.compiling import balanced, leave_uncompiled
-from mezzo.kernels import attention, embedding, tf32, widened
+from mezzo.kernels import attention, lookups, tf32, widened
 from mezzo.kernels.operands import HALF, map_arguments, map_tensors, tensors_in, widen
 
 Op = Callable[..., Any]
@@ -64,6 +64,8 @@ class Rules(TorchFunctionMode):
 
     def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         def cast(tensor: Tensor) -> Tensor:
+            if tensor.dtype in HALF:
+                tensor = weight_cache.use(tensor)
             if tensor.dtype is dtype or tensor.dtype not in _CASTABLE or tensor.device.type != self.device_type:
                 return tensor
             return tensor.float() if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
@@ -137,8 +139,10 @@ class Rules(TorchFunctionMode):
                 buffer.copy_(wide)
         return result
 
-    def _embedding(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        return op(*args, **kwargs) if torch.compiler.is_compiling() else embedding.look_up(*args, **kwargs)
+    def _look_up(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op is F.embedding_bag:  # Its per-sample weights must match the table.
+            return (self._fp32 if lookups.sums_in_16_bits(args[1]) else self._widest)(op, args, kwargs)
+        return lookups.look_up(op, args, kwargs)
 
     def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         balanced(torch._C._push_on_torch_function_stack, self)
@@ -175,7 +179,7 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.INTO_FIRST: Rules._into_first,
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
-    Rule.EMBEDDING: Rules._embedding,
+    Rule.LOOKUP: Rules._look_up,
     Rule.COMPOSITE: Rules._composite,
     Rule.PYTHON_METHOD: Rules._python_method,
     Rule.UNCAST: Rules._uncast,

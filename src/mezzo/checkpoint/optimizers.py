@@ -60,9 +60,7 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
 
 def _without_remainder(state: dict[Any, Any] | None) -> dict[Any, Any] | None:
     """A checkpoint holds whole fp32 weights, so their lower halves are not stored again here."""
-    if state is None or getattr(state.get(lean.REMAINDER_KEY), "dtype", None) is not torch.int16:
-        return state
-    return {key: value for key, value in state.items() if key != lean.REMAINDER_KEY}
+    return state and lean.without_remainder(state)
 
 
 def _shape(param: Tensor) -> torch.Size | None:

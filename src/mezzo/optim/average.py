@@ -12,6 +12,9 @@ from mezzo.errors import UsageError
 from mezzo.names import parameter_names
 from mezzo.optim import weights
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_EXPONENT = 0x7F800000
+
 
 class Average:
     """Held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move."""
@@ -23,7 +26,7 @@ class Average:
             raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
         self._model, self._decay, self._device = model, float(decay), device
         self._averages: dict[Tensor, Tensor] = {}
-        self._applied = False
+        self._applied, self._updates = False, 0
         self._include_trainable()
 
     def _include_trainable(self) -> None:
@@ -35,9 +38,17 @@ class Average:
         """Move towards the present weights. An updater that was given this average calls it after each step."""
         self.check_not_applied()
         self._include_trainable()
+        self._updates += 1
+        dither = self._updates * _GOLDEN_RATIO % 1 - 0.5
         for parameter, average in self._averages.items():
-            # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result by 1e-4.
-            average.lerp_(weights.best(parameter).to(average.device).to(average.dtype), 1 - self._decay)
+            # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result.
+            move = (weights.best(parameter).to(average.device) - average).mul_(1 - self._decay)
+            if average.dtype is torch.float32:
+                # At 0.9999, a weight within 0.06% of its average would move it by less than half a gap, and so never.
+                # An offset that sweeps evenly over one gap makes the rounding right on average.
+                power_of_two = (average.view(torch.int32) & _EXPONENT).view(torch.float32)
+                move.add_(power_of_two.nan_to_num_(posinf=0), alpha=dither * torch.finfo(torch.float32).eps)
+            average.add_(move)
 
     def check_not_applied(self) -> None:
         if self._applied:
@@ -61,7 +72,8 @@ class Average:
 
     def state_dict(self) -> dict[str, Any]:
         names = parameter_names([self._model])
-        return {"weights": {names[p]: average for p, average in self._averages.items() if p in names}}
+        averages = {names[p]: average for p, average in self._averages.items() if p in names}
+        return {"weights": averages, "updates": self._updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parameters = {name: parameter for parameter, name in parameter_names([self._model]).items()}
@@ -71,6 +83,7 @@ class Average:
                     f"The saved average has {name!r} of shape {list(saved.shape)}, which this model lacks. "
                     "Build the model as it was when saved."
                 )
+        self._updates = int(state["updates"])
         self._averages = {
             parameters[name]: saved.to(self._device or parameters[name].device, copy=True)
             for name, saved in state["weights"].items()

@@ -1,6 +1,6 @@
 """Using an optimiser's own code on other terms: on some of its parameters, or without casting its state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,12 @@ from torch.utils.hooks import RemovableHandle
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def by_index(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[int, Tensor]:
+    """The parameter behind each index of a state dict. If the groups differ, PyTorch will say so."""
+    indices = (index for group in state_dict["param_groups"] for index in group["params"])
+    return dict(zip(indices, parameters_of(optimizer), strict=False))
 
 
 def steps_each_parameter_alone(optimizer: Optimizer) -> bool:
@@ -26,12 +32,12 @@ def _defines_step(kind: type) -> bool:
 
 
 @contextmanager
-def only(optimizer: Optimizer, parameters: Collection[Tensor]) -> Iterator[None]:
-    """Hide all but `parameters` from the optimiser."""
-    chosen, groups = set(parameters), [(group, group["params"]) for group in optimizer.param_groups]
+def only(optimizer: Optimizer, chosen: dict[str, Any], parameters: list[Tensor]) -> Iterator[None]:
+    """Hide from the optimiser all but `parameters`, which are of the group `chosen`."""
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
     try:
-        for group, members in groups:
-            group["params"] = [parameter for parameter in members if parameter in chosen]
+        for group, _ in groups:
+            group["params"] = parameters if group is chosen else []
         yield
     finally:
         for group, members in groups:
@@ -45,8 +51,7 @@ class _Uncast:
         self._held: dict[Any, Any] = {}
 
     def take_out(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        indices = (index for group in state_dict["param_groups"] for index in group["params"])
-        owners = dict(zip(indices, parameters_of(optimizer), strict=False))  # PyTorch reports a mismatch.
+        owners = by_index(optimizer, state_dict)
         self._held = {
             owners.get(key, key): dict(state) if key in owners else state for key, state in state_dict["state"].items()
         }

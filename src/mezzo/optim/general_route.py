@@ -63,7 +63,7 @@ def _widened(
     finally:
         wide, parameter.grad = parameter.data, None
         parameter.data = narrow
-        parameter.grad = grad
+        weights.set_grad(parameter, grad)
         key = key_of(parameter, count)
         weights.write(parameter, wide if policy.remainder else steps.round_stochastically(wide, key, 0))
         state = optimizer.state[parameter]

@@ -20,7 +20,7 @@ from mezzo.optim import borrowing, fused_route, general_route, moments, weights
 from mezzo.policy import Policy
 
 _LEAN = "_mezzo_lean"
-REMAINDER_KEY = "remainder"
+_REMAINDER_KEY = "remainder"
 # Fixed, so that replicas round alike however each of them seeded PyTorch.
 _SEED = 0x6D657A7A
 
@@ -63,20 +63,28 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
         raise UsageError(
             f"{policy.name} has 8-bit moments for Adam, AdamW and SGD only, not {kind}. Use bf16-true or bf16-split."
         )
-    if "_optimizer_step_pre_hooks" not in vars(optimizer):
+    if not _takes_hooks(optimizer):
         raise UsageError(f"{kind} wraps another optimiser, which {policy.name} cannot reach. Prepare that one instead.")
     for setting in ("differentiable", "capturable"):
         if any(group.get(setting) for group in optimizer.param_groups):
             raise UsageError(f"{policy.name} cannot step {kind} with {setting}=True. Drop that setting, or use bf16.")
 
 
+def _takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips `Optimizer.__init__` does not."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def adopt(optimizer: Optimizer, policy: Policy) -> None:
     """Make the optimiser step as `policy` says, and convert the state that it already holds."""
     if (previous := of(optimizer)) is not None:
         previous.remove_hooks()
-        del vars(optimizer)[_LEAN], vars(optimizer)["step"]
+        del vars(optimizer)[_LEAN], vars(optimizer)["step"], vars(optimizer)["__reduce_ex__"]
     if policy.weights is not torch.float32:
         vars(optimizer).update({_LEAN: Lean(optimizer, policy), "step": MethodType(_step, optimizer)})
+        vars(optimizer)["__reduce_ex__"] = MethodType(_reduce, optimizer)
+    elif _takes_hooks(optimizer) and _from_lean not in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        optimizer.register_load_state_dict_pre_hook(_from_lean)
     for parameter in borrowing.parameters_of(optimizer):
         conform(optimizer, parameter, optimizer.state.get(parameter, {}))
 
@@ -118,7 +126,7 @@ def _narrow(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 @never_traced
 @Optimizer.profile_hook_step
-def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+def _step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     lean: Lean = vars(optimizer)[_LEAN]
     vars(optimizer)["_opt_called"] = True  # Schedulers look for this.
     own_step: Any = type(optimizer).step
@@ -129,40 +137,46 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
             weights.set_remainder(parameter, torch.zeros(parameter.shape, dtype=torch.int16, device=parameter.device))
 
     if not borrowing.steps_each_parameter_alone(optimizer):
-        _scale_wide_gradients(parameters, lean.grad_factor)
+        _ready_wide(optimizer, parameters, lean.grad_factor)
         with general_route.widened(optimizer, _narrow(parameters), lean.policy, lean.key_of, lean.grad_factor):
-            return own_step(optimizer) if closure is None else own_step(optimizer, closure)
+            return own_step(optimizer, *args, **kwargs)
 
-    with torch.enable_grad():
-        loss = None if closure is None else closure()
-    if wide := _scale_wide_gradients(parameters, lean.grad_factor):
-        with borrowing.only(optimizer, wide):
-            own_step(optimizer)
+    loss = _evaluate(*args, **kwargs)
     with torch.no_grad():
-        _step_narrow(optimizer, lean, own_step)
+        for group in optimizer.param_groups:
+            _step_group(optimizer, group, lean, own_step)
     return loss
 
 
 vars(_step)["_wrapped_by_lr_sched"] = True  # Or a scheduler would warn that `step` was replaced.
 
 
-def _step_narrow(optimizer: Optimizer, lean: Lean, own_step: Callable[[Optimizer], Any]) -> None:
-    for group in optimizer.param_groups:
-        parameters = [parameter for parameter in _narrow(group["params"]) if parameter.grad is not None]
-        if parameters and fused_route.covers(optimizer):
-            fused_route.step(optimizer, group, parameters, lean.policy, lean.key_of, lean.grad_factor)
-            continue
-        for batch in general_route.batches(parameters):
-            with (
-                general_route.widened(optimizer, batch, lean.policy, lean.key_of, lean.grad_factor),
-                borrowing.only(optimizer, batch),
-            ):
-                own_step(optimizer)
+@torch.enable_grad()
+def _evaluate(closure: Callable[[], Any] | None = None) -> Any:
+    return None if closure is None else closure()
 
 
-def _scale_wide_gradients(parameters: Sequence[Tensor], factor: float) -> list[Tensor]:
-    """Scale the gradients of the parameters that are not bf16, such as those kept in fp32, and return those."""
+def _step_group(optimizer: Optimizer, group: dict[str, Any], lean: Lean, own_step: Callable[[Optimizer], Any]) -> None:
+    if wide := _ready_wide(optimizer, group["params"], lean.grad_factor):
+        with borrowing.only(optimizer, group, wide):
+            own_step(optimizer)
+    parameters = [parameter for parameter in _narrow(group["params"]) if parameter.grad is not None]
+    if parameters and fused_route.covers(optimizer):
+        fused_route.step(optimizer, group, parameters, lean.policy, lean.key_of, lean.grad_factor)
+        return
+    for batch in general_route.batches(parameters):
+        with (
+            general_route.widened(optimizer, batch, lean.policy, lean.key_of, lean.grad_factor),
+            borrowing.only(optimizer, group, batch),
+        ):
+            own_step(optimizer)
+
+
+def _ready_wide(optimizer: Optimizer, parameters: Sequence[Tensor], factor: float) -> list[Tensor]:
+    """Return the parameters that are not bf16, such as those kept in fp32, ready for the optimiser's own step."""
     wide = [p for p in parameters if p.dtype is not torch.bfloat16 and p.grad is not None]
+    for parameter in wide:
+        conform(optimizer, parameter, optimizer.state.get(parameter, {}))  # It may have been bf16 until now.
     for parameter in wide if factor != 1 else ():
         parameter.grad.mul_(factor)  # type: ignore[union-attr]
     return wide
@@ -170,16 +184,48 @@ def _scale_wide_gradients(parameters: Sequence[Tensor], factor: float) -> list[T
 
 def _add_remainders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """`model.state_dict()` has only the bf16 halves, so a hand-made checkpoint needs the others from here."""
-    indices = (index for group in state_dict["param_groups"] for index in group["params"])
-    for index, parameter in zip(indices, borrowing.parameters_of(optimizer), strict=True):
+    for index, parameter in borrowing.by_index(optimizer, state_dict).items():
         if state_dict["state"].get(index) and (remainder := weights.remainder_of(parameter)) is not None:
-            state_dict["state"][index] = {**state_dict["state"][index], REMAINDER_KEY: remainder}
+            state_dict["state"][index] = {**state_dict["state"][index], _REMAINDER_KEY: remainder}
 
 
 def _after_load(optimizer: Optimizer) -> None:
     for parameter in borrowing.parameters_of(optimizer):
         state = optimizer.state.get(parameter, {})
-        saved, live = state.pop(REMAINDER_KEY, None), weights.remainder_of(parameter)
+        saved, live = state.pop(_REMAINDER_KEY, None), weights.remainder_of(parameter)
         if saved is not None and live is not None:
             live.copy_(saved)
         conform(optimizer, parameter, state)
+
+
+def _from_lean(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Let an optimiser of fp32 weights load a lean one's state. PyTorch would take 8-bit codes for values."""
+    if of(optimizer) is not None:
+        return state_dict
+    states = dict(state_dict["state"])
+    for index, parameter in borrowing.by_index(optimizer, state_dict).items():
+        if index in states:
+            states[index] = without_remainder(states[index])
+            if any(f"{name}_scales" in states[index] for name in states[index]):
+                conform(optimizer, parameter, states[index])
+    return state_dict | {"state": states}
+
+
+def without_remainder(state: moments.State) -> moments.State:
+    return {
+        name: value
+        for name, value in state.items()
+        if name != _REMAINDER_KEY or getattr(value, "dtype", None) is not torch.int16
+    }
+
+
+def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
+    """PyTorch copies only an optimiser's groups and state, and the copy would take plain bf16 steps."""
+    return _rebuild, (type(optimizer), optimizer.__getstate__(), vars(optimizer)[_LEAN].policy)
+
+
+def _rebuild(kind: type[Optimizer], state: dict[str, Any], policy: Policy) -> Optimizer:
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(state)
+    adopt(optimizer, policy)
+    return optimizer

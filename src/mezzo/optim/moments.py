@@ -58,6 +58,8 @@ def _is_moment(state: State, name: Any, parameter: Tensor) -> bool:
     value = state[name]
     if name in SCALARS or not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
+    if hasattr(value, "__tensor_flatten__"):
+        return False  # A subclass with a format of its own, such as torchao's 8-bit state.
     if str(name).removesuffix("_scales") in _SIGNED and name not in _SIGNED:
         return False
     packed = isinstance(get(state, name), steps.Packed)

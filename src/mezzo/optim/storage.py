@@ -68,7 +68,7 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
         value = rounded if value.is_contiguous() else torch.empty_like(value, dtype=dtype).copy_(rounded)
     parameter.data = value.to(device, dtype)
     parameter.grad = None if grad is None else grad.to(device, dtype)
-    weights.set_remainder(parameter, remainder)
+    weights.set_remainder(parameter, remainder, initial=not has_remainder)
 
 
 def prepare_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:

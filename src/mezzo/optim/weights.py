@@ -13,48 +13,54 @@ from mezzo.kernels import steps
 from mezzo.kernels.operands import widen
 
 _REMAINDER = "_mezzo_remainder"
-_SAMPLES = 16
 
 
 @dataclasses.dataclass
 class _Remainder:
     bits: Tensor
-    # The weight as it was when these bits were written, to tell whether it has been overwritten since.
+    # The weight's version when the bits were written, to tell whether the user has written to it since.
     version: int
-    sample: Tensor
+    # Whether they hold nothing but the low bits of an initial value.
+    initial: bool
 
 
-def _sample(weight: Tensor) -> Tensor:
-    return weight.detach().reshape(-1)[:: max(1, weight.numel() // _SAMPLES)]
-
-
-def set_remainder(weight: Tensor, bits: Tensor | None) -> None:
+def set_remainder(weight: Tensor, bits: Tensor | None, initial: bool = False) -> None:
     """Record that `bits` complete the weight as it now stands."""
     if bits is None:
         vars(weight).pop(_REMAINDER, None)
     else:
-        vars(weight)[_REMAINDER] = _Remainder(bits, weight._version, _sample(weight).clone())
+        vars(weight)[_REMAINDER] = _Remainder(bits, weight._version, initial)
 
 
-def remainder_of(weight: Tensor, distrust: bool = False) -> Tensor | None:
-    """The weight's other 16 bits, if it has any. `distrust` also looks for writes through `.data`."""
+def remainder_of(weight: Tensor) -> Tensor | None:
+    """The weight's other 16 bits, if it has any."""
     remainder: _Remainder | None = vars(weight).get(_REMAINDER)
     if remainder is None or weight.dtype is not torch.bfloat16 or remainder.bits.shape != weight.shape:
         return None
     if remainder.bits.device != weight.device:
-        remainder.bits, remainder.sample = remainder.bits.to(weight.device), remainder.sample.to(weight.device)
-    if (distrust or remainder.version != weight._version) and type(remainder.sample) is Tensor:
-        # New values have no remainder. A clamp or a mask leaves most as they were, and those must keep theirs.
-        if 2 * (_sample(weight) != remainder.sample).sum() > len(remainder.sample):
-            remainder.bits.zero_()
-        set_remainder(weight, remainder.bits)
+        remainder.bits = remainder.bits.to(weight.device)
+    if remainder.version != weight._version:
+        # Before training, a write is a new initial value. Later it is a clamp or a mask, which may come after every
+        # step, so dropping the bits would lose every small update.
+        remainder.bits.masked_fill_((weight == 0) | remainder.initial, 0)
+        remainder.version = weight._version
     return remainder.bits
 
 
 def best(weight: Tensor) -> Tensor:
     """The weight in the best precision held. Without a remainder that is the weight's own memory."""
-    remainder = remainder_of(weight, distrust=weight.is_cpu)
+    remainder = remainder_of(weight)
     return weight.detach() if remainder is None else steps.join(weight.detach(), remainder)
+
+
+def set_grad(weight: Tensor, grad: Tensor | None) -> None:
+    """Set `.grad` to a tensor of any dtype. PyTorch's own switch for that, `grad_dtype`, cannot be turned off again."""
+    if grad is None or grad.dtype is weight.dtype:
+        weight.grad = grad
+    else:
+        holder = grad.to(weight.dtype) if grad.is_sparse else weight.new_empty(()).expand(weight.shape)
+        weight.grad = holder
+        holder.data = grad
 
 
 def read(weight: Tensor) -> Tensor:
@@ -77,6 +83,7 @@ def load_remainders_with(module: nn.Module) -> None:
     """Make `module.load_state_dict` keep all 32 bits of the values that it is given."""
     if not any(getattr(hook, "hook", None) is _load for hook in module._load_state_dict_pre_hooks.values()):
         module.register_load_state_dict_pre_hook(_load)
+        module.register_load_state_dict_post_hook(_after_load)
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
@@ -88,3 +95,10 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[
             if value.device != weight.device or not value.is_set_to(weight):
                 write(weight, value)
             state[prefix + name] = weight.detach()  # PyTorch would break ties the other way.
+
+
+def _after_load(module: nn.Module, mismatches: Any) -> None:
+    """PyTorch has copied each weight onto itself, which is no write of the user's."""
+    for weight in module.parameters(recurse=False):
+        if (remainder := vars(weight).get(_REMAINDER)) is not None:
+            set_remainder(weight, remainder.bits)

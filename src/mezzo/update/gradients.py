@@ -1,7 +1,6 @@
 """Norms and scaling over lists of gradients, dense or sparse, without waiting for the device."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -55,20 +54,6 @@ def zero_unless(condition: Tensor, gradient: Tensor | None) -> Tensor | None:
 def clear(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
-
-
-@contextmanager
-def in_any_dtype(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Let 16-bit parameters hold fp32 gradients. They are left with none."""
-    narrow = [parameter for parameter in parameters if parameter.dtype in HALF and parameter.requires_grad]
-    for parameter in narrow:
-        parameter.grad_dtype = None
-    try:
-        yield
-    finally:
-        for parameter in narrow:
-            parameter.grad = None
-            parameter.grad_dtype = parameter.dtype
 
 
 def take(parameters: Iterable[Tensor], as_sums: bool) -> dict[Tensor, Tensor]:

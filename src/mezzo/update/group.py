@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.optim.weights import set_grad
 from mezzo.update import gradients
 
 Number = float | Tensor
@@ -84,10 +85,14 @@ class Group:
             return self.largest / self.total.clamp(min=_TINY)
         return self.largest / self.total if self.total else 1.0
 
+    def coalesce(self) -> None:
+        """The repeated rows of a sparse gradient must add up before they are squared."""
+        self.sums = {p: total.coalesce() if total.is_sparse else total for p, total in self.sums.items()}
+
     def attach(self, parameters: Sequence[Tensor]) -> None:
         """Move the sums into `.grad`, in place of whatever other backward passes left there."""
         for parameter in parameters:
-            parameter.grad = self.sums.pop(parameter, None)
+            set_grad(parameter, self.sums.pop(parameter, None))
 
     def state_dict(self, labels: Mapping[Tensor, str], scale: float) -> dict[str, Any]:
         sums = {label: self.sums[parameter] for parameter, label in labels.items() if parameter in self.sums}

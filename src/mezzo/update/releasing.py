@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,10 +34,11 @@ class Released:
 
 def backward(loss: Tensor, scale: float, optimizers: Sequence[Optimizer], retain_graph: bool) -> Released:
     released = Released()
-    owners: dict[Tensor, list[Optimizer]] = {}
+    owners: dict[Tensor, list[tuple[Optimizer, dict[str, Any]]]] = {}
     for optimizer in optimizers:
-        for parameter in borrowing.parameters_of(optimizer):
-            owners.setdefault(parameter, []).append(optimizer)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                owners.setdefault(parameter, []).append((optimizer, group))
 
     @torch.no_grad()
     def arrive(parameter: Tensor) -> None:
@@ -52,8 +54,8 @@ def backward(loss: Tensor, scale: float, optimizers: Sequence[Optimizer], retain
         if scale != 1:
             parameter.grad = parameter.grad / scale  # Not in place: autograd may give another the same memory.
         released.norms[parameter] = gradients.total_norm([parameter.grad], parameter.device).item()
-        for optimizer in () if released.is_faulty(parameter) else owners[parameter]:
-            with borrowing.only(optimizer, [parameter]):
+        for optimizer, group in () if released.is_faulty(parameter) else owners[parameter]:
+            with borrowing.only(optimizer, group, [parameter]):
                 optimizer.step()
         parameter.grad = None
 

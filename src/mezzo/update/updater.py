@@ -124,9 +124,8 @@ class Updater:
     def _updating(self) -> Iterator[list[Tensor]]:
         for average in self._averages:
             average.check_not_applied()
-        parameters = self._parameters()
-        with updating(self._rules), gradients.in_any_dtype(parameters if self._accumulate > 1 else ()):
-            yield parameters
+        with updating(self._rules):
+            yield self._parameters()
 
     def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
@@ -152,15 +151,13 @@ class Updater:
     def _finish(self, parameters: Sequence[Tensor]) -> Step:
         group, self._group = self._group, Group()
         try:
+            group.coalesce()
             group.attach(parameters)
             return self._apply(group, parameters)
         finally:
             gradients.clear(parameters)
 
     def _apply(self, group: Group, parameters: Sequence[Tensor]) -> Step:
-        for parameter in parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()  # Repeated rows must add up before they are squared.
         # Where it can, unscaling waits for the clipping factor, so that one pass over the gradients does both.
         factor = group.unit() / self._skips.scale
         if self._before_step is not None or isinstance(factor, Tensor):
