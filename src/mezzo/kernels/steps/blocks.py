@@ -1,13 +1,23 @@
-"""Code that reads, rounds and writes one block of each format. `reference` gives the reason for each operation."""
+"""Code that reads, rounds and writes one block of each format.
+
+It gives the values of `reference`, which explains them, but mostly works on the low and high halves of each fp32
+pattern, since twice as many of those fit in a register.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mezzo.kernels.steps import lanes
-from mezzo.kernels.steps.formats import BLOCK, INFINITY, MAGNITUDE, MAX_SHIFT, NAN, SIGN, Format, largest_code
+from mezzo.kernels.steps import formats, lanes
+from mezzo.kernels.steps.formats import BLOCK, MAX_SHIFT, Format, largest_code
 from mezzo.kernels.steps.lanes import F32, I8, I16, I32, LANES, Value
 from mezzo.kernels.steps.noise import scramble
+
+# Room for a block in any format, or for the three 16-bit numbers that `PackedBlock` keeps of each value.
+BUFFER_BYTES = 6 * BLOCK
+# High halves of fp32 patterns.
+MAGNITUDE, SIGN = formats.MAGNITUDE >> 16, formats.SIGN >> 16
+INFINITY, NAN = formats.INFINITY >> 16, formats.NAN >> 16
 
 
 @dataclass
@@ -17,8 +27,7 @@ class Block(ABC):
     addresses: Sequence[Value]
     first_element: Value
     seeds: Sequence[Value]
-    # Room for the block in fp32.
-    scratch: Value
+    buffer: Value
 
     @abstractmethod
     def read(self, offset: Value) -> Value: ...
@@ -26,16 +35,10 @@ class Block(ABC):
     @abstractmethod
     def write(self, offset: Value, values: Value) -> None: ...
 
-    def _round(self, offset: Value, bits: Value, shift: Value) -> Value:
+    def _noise(self, offset: Value) -> Value:
         pairs = lanes.arange(((self.first_element + offset) >> 1).to(I32), LANES // 2)
-        noise = scramble(pairs, *self.seeds).view(I16, LANES).to(I32)
-        noise = ((noise * 2 + 1) << shift) >> 1
-        stays_finite = (bits & MAGNITUDE) < shift.constant(INFINITY) - (shift.constant(0x10000) << shift)
-        return lanes.where(stays_finite, bits + noise, bits) >> (shift + 16)
-
-
-def _bits(values: Value) -> Value:
-    return lanes.where(values.isnan(), NAN, values.view(I32))
+        words: Value = scramble(pairs, *self.seeds)
+        return words.view(I16, LANES)
 
 
 class Fp32Block(Block):
@@ -51,20 +54,22 @@ class Bf16Block(Block):
         return (lanes.load(self.addresses[0] + offset * 2, I16, LANES).to(I32) << 16).view(F32)
 
     def write(self, offset: Value, values: Value) -> None:
-        bits = _bits(values)
-        lanes.store(self.addresses[0] + offset * 2, self._round(offset, bits, bits.constant(0)).to(I16))
+        _, high = lanes.halves(values)
+        _, rounded = lanes.halves(values.view(I32) + self._noise(offset).to(I32))
+        lanes.store(self.addresses[0] + offset * 2, lanes.where((high & MAGNITUDE) < INFINITY - 1, rounded, high))
 
 
 class SplitBlock(Block):
     def read(self, offset: Value) -> Value:
         weight, remainder = (lanes.load(address + offset * 2, I16, LANES) for address in self.addresses)
-        bits = weight.to(I32) << 16
-        return (lanes.maximum((bits & MAGNITUDE) + remainder.to(I32, signed=True), 0) | (bits & SIGN)).view(F32)
+        remainder = lanes.where((weight & MAGNITUDE) > 0, remainder, lanes.maximum(remainder, 0))
+        return lanes.from_halves(remainder, weight + (remainder >> 15))
 
     def write(self, offset: Value, values: Value) -> None:
-        bits = _bits(values)
-        for address, half in zip(self.addresses, ((bits + 0x8000) >> 16, bits), strict=True):
-            lanes.store(address + offset * 2, half.to(I16))
+        low, high = lanes.halves(values)
+        weight = lanes.where((high & MAGNITUDE) < INFINITY, high - (low >> 15), high)
+        lanes.store(self.addresses[0] + offset * 2, weight)
+        lanes.store(self.addresses[1] + offset * 2, low)
 
 
 class PackedBlock(Block):
@@ -73,37 +78,51 @@ class PackedBlock(Block):
     signed: bool
 
     def read(self, offset: Value) -> Value:
-        base, shift = (lanes.load(self.addresses[1] + byte, I16).to(I32) for byte in (0, 2))
-        codes = lanes.load(self.addresses[0] + offset, I8, LANES).to(I32)
+        base, shift = (lanes.load(self.addresses[1] + byte, I16) for byte in (0, 2))
+        codes = lanes.load(self.addresses[0] + offset, I8, LANES).to(I16)
         code = codes & largest_code(self.signed)
-        magnitude = lanes.where(code > 0, (base + code) << (shift + 16), 0)
-        return (magnitude | ((codes << 24) & SIGN) if self.signed else magnitude).view(F32)
+        magnitude = lanes.where(code > 0, (base + code) << shift, 0)
+        return lanes.from_halves(0, magnitude | ((codes << 8) & SIGN) if self.signed else magnitude)
 
     def write(self, offset: Value, values: Value) -> None:
-        lanes.store(self.scratch + offset * 4, _bits(values))
+        low, high = lanes.halves(values)
+        for row, kept in enumerate((low, high, lanes.minimum(high & MAGNITUDE, NAN))):
+            lanes.store(self.buffer + (offset + row * BLOCK) * 2, kept)
 
     def choose_scales(self) -> tuple[Value, Value]:
         codes = largest_code(self.signed)
-        magnitude = lanes.load(self.scratch, I32, BLOCK) & MAGNITUDE
-        top = (magnitude.amax() + 0xFFFF) >> 16
-        bottom = lanes.where(magnitude > 0, magnitude, MAGNITUDE).amin() >> 16
+        low, _, magnitude = self._set_aside(self.buffer.constant(0), BLOCK)
+        rounded_up = lanes.where(low.is_below(1), magnitude, magnitude + 1)
+        top = rounded_up.amax().to(I32)
+        bottom = lanes.where(rounded_up > 0, magnitude, MAGNITUDE).amin().to(I32)
         shift = top.constant(0)
         for trial in range(MAX_SHIFT):
             shift += (-(-top >> trial) - (bottom >> trial) >= codes).to(I32)
-        return lanes.maximum(-(-top >> shift) - codes, 0), shift
+        return lanes.maximum(-(-top >> shift) - codes, 0).to(I16), shift.to(I16)
 
     def pack(self, base: Value, shift: Value) -> None:
-        lanes.store(self.addresses[1], base.to(I16))
-        lanes.store(self.addresses[1] + 2, shift.to(I16))
-        with lanes.loop(self.scratch.constant(0), BLOCK, LANES) as offset:
-            bits = lanes.load(self.scratch + offset * 4, I32, LANES)
-            magnitude = bits & MAGNITUDE
-            code = self._round(offset, magnitude, shift) - base
+        lanes.store(self.addresses[1], base)
+        lanes.store(self.addresses[1] + 2, shift)
+        with lanes.loop(self.buffer.constant(0), BLOCK, LANES) as offset:
+            low, high, magnitude = self._set_aside(offset, LANES)
+            code = _round(low, magnitude, self._noise(offset), shift) - base
             if self.signed:
-                code = lanes.maximum(code, 0) | ((bits >> 24) & 0x80)
+                code = lanes.maximum(code, 0) | ((high >> 8) & 0x80)
             else:
-                code = lanes.where(magnitude > 0, lanes.maximum(code, 1), 0)
+                code = lanes.where((magnitude | low).is_below(1), 0, lanes.maximum(code, 1))
             lanes.store(self.addresses[0] + offset, code.to(I8))
+
+    def _set_aside(self, offset: Value, count: int) -> list[Value]:
+        return [lanes.load(self.buffer + (offset + row * BLOCK) * 2, I16, count) for row in range(3)]
+
+
+def _round(low: Value, magnitude: Value, noise: Value, shift: Value) -> Value:
+    step = shift.constant(1) << shift
+    low_noise = (noise << shift) | (step >> 1)
+    # In two moves, because a move by all 16 bits is undefined.
+    high_noise = noise.shift_unsigned(1).shift_unsigned(-shift + 15)
+    carry = (low + low_noise).is_below(low).to(I16)
+    return lanes.where(magnitude < -step + INFINITY, magnitude + high_noise + carry, magnitude) >> shift
 
 
 class SignedBlock(PackedBlock):

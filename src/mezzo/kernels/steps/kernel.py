@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from mezzo.kernels.steps import lanes
-from mezzo.kernels.steps.blocks import BLOCKS, Block, PackedBlock
+from mezzo.kernels.steps.blocks import BLOCKS, BUFFER_BYTES, Block, PackedBlock
 from mezzo.kernels.steps.formats import BLOCK, PARTS, Format
 from mezzo.kernels.steps.lanes import F32, I32, I64, LANES, Value
 from mezzo.kernels.steps.rules import COEFFICIENT_COUNTS, RULES
@@ -20,8 +20,7 @@ from mezzo.kernels.steps.work import Variant
 from mezzo.kernels.threads import CACHE_LINE, Kernel
 
 TASK_SIZE = 128 * BLOCK
-_BUFFER_BYTES = 4 * BLOCK
-_PREFETCH_BLOCKS = 4
+_PREFETCH_BLOCKS = 2
 
 
 @functools.cache
@@ -38,7 +37,7 @@ def record_type(variant: Variant) -> np.dtype[Any]:
 
 def scratch_bytes(variant: Variant) -> int:
     """A buffer for each part, to pad a short block, and then one for each operand."""
-    return (len(variant.parts) + len(variant.formats)) * _BUFFER_BYTES
+    return (len(variant.parts) + len(variant.formats)) * BUFFER_BYTES
 
 
 @functools.cache
@@ -68,7 +67,8 @@ _task = intrinsic(prefer_literal=True)(_task_definition)
 
 
 def _read_field(variant: Variant, record: Value, name: str, element: lanes.Type) -> list[Value]:
-    field, start, *_ = (record_type(variant).fields or {})[name]
+    fields: Any = record_type(variant).fields
+    field, start = fields[name]
     return [lanes.load(record + (start + byte), element) for byte in range(0, field.itemsize, field.base.itemsize)]
 
 
@@ -77,15 +77,12 @@ def _emit_task(variant: Variant, job: Value, task: Value, scratch: Value) -> Non
     (first_task,), (size,), starts = field("first_task", I64), field("size", I64), field("addresses", I64)
     seeds, coefficients = field("seeds", I32), field("coefficients", F32)
     parts = variant.parts
-    buffers = [scratch + byte for byte in range(0, scratch_bytes(variant), _BUFFER_BYTES)]
+    buffers = [scratch + byte for byte in range(0, scratch_bytes(variant), BUFFER_BYTES)]
     padded, spare = buffers[: len(parts)], buffers[len(parts) :]
 
     begin = (task - first_task) * TASK_SIZE
     with lanes.loop(begin, lanes.minimum(begin + TASK_SIZE, size), BLOCK) as first_element:
         homes = [start + first_element // BLOCK * part.block_bytes for start, part in zip(starts, parts, strict=True)]
-        for home, part in zip(homes, parts, strict=True):
-            for line in range(0, part.block_bytes, CACHE_LINE):
-                lanes.prefetch(home + (_PREFETCH_BLOCKS * part.block_bytes + line))
 
         # A parameter's last block may be short. It is then worked on in a copy, filled up with zeros.
         left = size - first_element
@@ -94,7 +91,7 @@ def _emit_task(variant: Variant, job: Value, task: Value, scratch: Value) -> Non
         copies = list(zip(homes, padded, counts, strict=True))
         with lanes.rarely(is_short):
             for home, copy, count in copies:
-                lanes.zero_bytes(copy, _BUFFER_BYTES)
+                lanes.zero_bytes(copy, BUFFER_BYTES)
                 lanes.copy_bytes(copy, home, count)
 
         addresses = (lanes.where(is_short, copy, home) for home, copy, _ in copies)
@@ -103,20 +100,30 @@ def _emit_task(variant: Variant, job: Value, task: Value, scratch: Value) -> Non
             BLOCKS[stored]([next(addresses) for _ in PARTS[stored]], first_element, own_seeds, buffer)
             for stored, own_seeds, buffer in zip(variant.formats, operand_seeds, spare, strict=True)
         ]
-        _emit_block(variant.rule, coefficients, blocks)
+        _emit_block(variant, coefficients, blocks)
 
         with lanes.rarely(is_short):
             for home, copy, count in copies[variant.source_parts :]:
                 lanes.copy_bytes(home, copy, count)
 
 
-def _emit_block(rule: str, coefficients: Sequence[Value], blocks: Sequence[Block]) -> None:
+def _emit_block(variant: Variant, coefficients: Sequence[Value], blocks: Sequence[Block]) -> None:
     source, *targets = blocks
     with lanes.loop(source.first_element.constant(0), BLOCK, LANES) as offset:
-        results = RULES[rule](lanes, coefficients, *[block.read(offset) for block in blocks])
+        _prefetch(variant, blocks, offset)
+        results = RULES[variant.rule](lanes, coefficients, *[block.read(offset) for block in blocks])
         for target, values in zip(targets, results, strict=True):
             target.write(offset, values)
     # Choosing scales is one long chain of dependent instructions, so those of all moments are made to overlap.
     chosen = [(target, target.choose_scales()) for target in targets if isinstance(target, PackedBlock)]
     for packed, scales in chosen:
         packed.pack(*scales)
+
+
+def _prefetch(variant: Variant, blocks: Sequence[Block], offset: Value) -> None:
+    addresses = [address for block in blocks for address in block.addresses]
+    for address, part in zip(addresses, variant.parts, strict=True):
+        if not part.is_scales:
+            ahead = address + (offset + _PREFETCH_BLOCKS * BLOCK) * part.dtype.itemsize
+            for line in range(0, LANES * part.dtype.itemsize, CACHE_LINE):
+                lanes.prefetch(ahead + line)

@@ -4,7 +4,7 @@ The code is generic, so LLVM fits a vector to whatever registers the CPU has. It
 gets the same bits. Integers are signed and wrap, and addresses are 64-bit integers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -52,6 +52,7 @@ class Value:
     __xor__ = _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("ashr")
+    shift_unsigned = _arithmetic("lshr")
     __lt__ = _comparison("<")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
@@ -66,13 +67,16 @@ class Value:
     def isnan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
+    def is_below(self, other: "Value | int") -> "Value":
+        """Compare as unsigned integers."""
+        return Value(self.builder, self.builder.icmp_unsigned("<", *_align(self, other)))
+
     def view(self, element: Type, lanes: int | None = None) -> "Value":
         return Value(self.builder, self.builder.bitcast(self.raw, _shaped(element, lanes or self.lanes)))
 
-    def to(self, element: Type, *, signed: bool = False) -> "Value":
-        """Widen an integer, or keep its low bits."""
-        widen = self.builder.sext if signed else self.builder.zext
-        convert = self.builder.trunc if element.width < self.element.width else widen
+    def to(self, element: Type) -> "Value":
+        """Widen an integer with zeros, or keep its low bits."""
+        convert = self.builder.trunc if element.width < self.element.width else self.builder.zext
         return Value(self.builder, convert(self.raw, _shaped(element, self.lanes)))
 
     def amax(self) -> "Value":
@@ -127,6 +131,22 @@ def sqrt(vector: Value) -> Value:
 def addcmul(vector: Value, first: Value, second: Value) -> Value:
     """`vector + first * second`, rounded once."""
     return _call("llvm.fma", vector.raw.type, first, second, vector)
+
+
+def halves(words: Value) -> tuple[Value, Value]:
+    """The low and the high 16 bits of each 32-bit lane."""
+    both = words.view(I16, 2 * LANES)
+    return _shuffle(both, both, range(0, 2 * LANES, 2)), _shuffle(both, both, range(1, 2 * LANES, 2))
+
+
+def from_halves(low: Value | int, high: Value) -> Value:
+    """The fp32 values with these low and high 16 bits."""
+    return _shuffle(low, high, [lane + side for lane in range(LANES) for side in (0, LANES)]).view(F32, LANES)
+
+
+def _shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
+    indices = _shaped(I32, len(order))(list(order))
+    return Value(second.builder, second.builder.shuffle_vector(*_align(first, second), indices))
 
 
 def arange(start: Value, lanes: int) -> Value:

@@ -4,6 +4,7 @@ A rule is `(ops, coefficients, source, *targets) -> new targets`, where `ops` is
 operations, and which of them are fused by `addcmul`, follow PyTorch's fused CPU kernels, so that the bits agree.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def sgd(ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *mo
 
 
 def copy(ops: Any, coefficients: Sequence[Value], source: Value, target: Value) -> Sequence[Value]:
-    return (source,)
+    # Arithmetic only gives NaNs that show in their high 16 bits, and the kernel's rounding relies on that.
+    return (ops.where(source.isnan(), math.nan, source),)
 
 
 def _penalized(ops: Any, grad: Value, weight: Value, l2_penalty: Value) -> Value:
