@@ -2,7 +2,7 @@
 
 python benchmarks/optimizer_step.py [--millions M] [--threads N] [--seconds S]
 
-All contenders are held at once, which takes about 7 GB for 100 million parameters.
+All contenders are held at once, which takes about 8 GB for 100 million parameters.
 """
 
 import argparse

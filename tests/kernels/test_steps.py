@@ -71,13 +71,16 @@ def use_reference(monkeypatch, backend=None):
     monkeypatch.setattr(launch, "run", lambda variant, works: devices.run(variant, works, backend))
 
 
-def train(rule, stored, shapes, device="cpu", grad_dtype=torch.bfloat16):
-    """The weights and moments after three steps, at a changing rate."""
+def train(rule, stored, shapes, device="cpu"):
+    """The weights and moments after three steps, at a changing rate.
+
+    Gradients are fp32. In bf16 one may cancel a moment exactly, and a last bit then decides its block's shift.
+    """
     step, moments = RULES[rule]
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     slots = [make_slot(stored, draw(shape).to(device), moments, index) for index, shape in enumerate(shapes)]
     for count in (1, 2, 3):
-        slots = [at_step(slot, count, draw(slot.weight.shape).to(device, grad_dtype)) for slot in slots]
+        slots = [at_step(slot, count, draw(slot.weight.shape).to(device)) for slot in slots]
         step(slots, lr=1e-2 / count, weight_decay=0.1, grad_factor=0.3)
     return [values for slot in slots for values in widened(slot)]
 
