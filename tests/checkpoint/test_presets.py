@@ -1,6 +1,7 @@
 """A checkpoint from any preset loads in any other."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,3 +85,13 @@ def test_a_failed_load_leaves_split_weights_whole(tmp_path):
     with pytest.raises(MezzoError, match="'last'"):
         rt.load(tmp_path, **second, last=Refusing())
     assert torch.equal(flat(rt.full_state_dict(second["model"]).values()), before)
+
+
+def test_the_committed_checkpoint_with_8_bit_moments_opens_whole():
+    """Beside the codes it holds what the release that saved it decoded them to."""
+    rt, state = build("fp32")
+    ema = rt.ema(state["model"], 0.5)
+    values = rt.load(Path(__file__).parent / "version-1-compact", **state, ema=ema)
+    assert [torch.equal(*pair) for pair in zip(in_fp32(state), values["decoded"], strict=True)] == [True] * 3
+    assert torch.equal(flat(ema.state_dict()["weights"].values()), values["average"])
+    assert state["update"].flush().stepped
