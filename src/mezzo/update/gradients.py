@@ -23,15 +23,21 @@ def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         pieces.extend(values.reshape(-1).split(_NORM_CHUNK) if large else (values,))
     if not pieces:
         return torch.zeros((), device=device)
-    # The norm of a 16-bit tensor would itself be rounded to 16 bits.
     narrow, wide = [p for p in pieces if p.dtype in HALF], [p for p in pieces if p.dtype not in HALF]
-    norms = [
-        *(torch._foreach_norm(narrow, dtype=torch.float32) if narrow else ()),
-        *(torch._foreach_norm(wide) if wide else ()),
-    ]
+    norms = [*(_norms_in_fp32(narrow) if narrow else ()), *(torch._foreach_norm(wide) if wide else ())]
     norms = [norm.to(device) for norm in norms]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
     return norm
+
+
+def _norms_in_fp32(pieces: list[Tensor]) -> Iterable[Tensor]:
+    """The norm of a 16-bit tensor would itself be rounded to 16 bits."""
+    if not all(piece.is_cpu for piece in pieces):
+        return torch._foreach_norm(pieces, dtype=torch.float32)
+    # The CPU's kernel would widen each piece into new memory. malloc then puts the small result in the hole
+    # that this leaves, where the next copy no longer fits, and the heap grows by up to 4 bytes per parameter.
+    buffer = pieces[0].new_empty(max(piece.numel() for piece in pieces), dtype=torch.float32)
+    return [torch.linalg.vector_norm(buffer[: piece.numel()].copy_(piece.reshape(-1))) for piece in pieces]
 
 
 def multiply(gradients: Iterable[Tensor], factor: float | Tensor) -> None:
