@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
+    from mezzo.memory import predict_memory
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
 
-__all__ = ["MezzoError", "Policy", "Runtime"]
+__all__ = ["MezzoError", "Policy", "Runtime", "predict_memory"]
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
-_HOMES = {"Policy": "mezzo.policy", "Runtime": "mezzo.runtime"}
+_HOMES = {"Policy": "mezzo.policy", "Runtime": "mezzo.runtime", "predict_memory": "mezzo.memory"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ import pytest
 from mezzo import MezzoError
 from mezzo.recipes.gpt import LanguageModelling
 from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
+from tests.support import LEAN_PRESETS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -31,7 +32,7 @@ def crash():
     raise MezzoError("Crashed.")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", *LEAN_PRESETS, "fp8"])
 def test_ctrl_c_inside_a_group_saves_and_resumes_exactly(train, resume, configure, on_batch, precision):
     configure(precision=precision, dropout=0.2, accumulate=2)
     handler = signal.getsignal(signal.SIGINT)

@@ -18,6 +18,9 @@ app = typer.Typer(
 )
 
 _PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")]
+Data = Annotated[str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings. Flags win over it.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
 
@@ -40,16 +43,14 @@ def info() -> None:
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")],
-    data: Annotated[
-        str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")
-    ] = None,
+    recipe: RecipeName,
+    data: Data = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")] = None,
     precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: auto.")] = None,
     device: Device = None,
     steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
     seed: Seed = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="TOML settings. Flags win over it.")] = None,
+    config: Config = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
 ) -> None:
     """Train a recipe. Ctrl-C saves and exits."""
@@ -93,6 +94,26 @@ def sample(
 
     flags = _given(prompt=prompt, precision=precision, device=device, seed=seed)
     say(runs.sample(run, flags | _given(tokens=tokens, temperature=temperature, top_k=top_k), out))
+
+
+@app.command()
+def memory(
+    recipe: RecipeName,
+    data: Data = None,
+    precision: Annotated[
+        list[str] | None, Option(metavar="P", help=f"{_PRECISIONS} May be repeated. Default: every preset.")
+    ] = None,
+    config: Config = None,
+    fit: Annotated[
+        str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
+    ] = None,
+) -> None:
+    """Predict a recipe's memory in each preset, without allocating it."""
+    from mezzo.memory.sizes import parse_size
+    from mezzo.recipes import runs
+
+    budget = None if fit is None else parse_size(fit)
+    say(runs.size(recipe, config, _given(data=data), precision or (), budget))
 
 
 def _given(**flags: Any) -> dict[str, Any]:

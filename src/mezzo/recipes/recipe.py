@@ -1,4 +1,4 @@
-"""What a recipe gives to the shared training loop and to `mezzo sample`."""
+"""What a recipe gives to the shared training loop, to `mezzo sample` and to `mezzo memory`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +46,15 @@ class Task(Protocol):
         """Measure held-out data: a quick, fixed subset unless `final`. Leaves torch's random state alone."""
 
 
+@dataclass(frozen=True)
+class Blueprint:
+    """A task's shapes, without its weights or data."""
+
+    build_model: Callable[[], nn.Module]
+    loss: Callable[[nn.Module, int], Tensor]
+    """The loss on a made-up batch of the given size."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     train_settings: type[TrainSettings]
@@ -54,3 +63,5 @@ class Recipe:
     task: Callable[[Any, Runtime, Path, Assets | None], Task]
     # (train settings, sample settings, runtime, the checkpoint, the assets)
     sample: Callable[[Any, Any, Runtime, Path, Assets], str]
+    # (train settings)
+    blueprint: Callable[[Any], Blueprint]

@@ -1,13 +1,13 @@
-"""Starting a run, resuming one and sampling from one: from flags and files to a recipe at work."""
+"""Starting a run, resuming one, sampling from one and sizing one: from flags and files to a recipe at work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mezzo import MezzoError, Runtime, files
+from mezzo import MezzoError, Runtime, files, predict_memory
 from mezzo.errors import UsageError
 from mezzo.recipes import find_recipe
 from mezzo.recipes.folder import Manifest, RunFolder, read_json
@@ -78,6 +78,22 @@ def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     if out is not None:
         files.write_text(out.resolve(), text + "\n")
     return text
+
+
+def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None) -> str:
+    """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
+    recipe = find_recipe(name)
+    settings = recipe.train_settings.for_new_run(_given(name, config, flags))
+    blueprint = recipe.blueprint(settings)
+    prediction = predict_memory(
+        blueprint.build_model,
+        blueprint.loss,
+        batch_size=settings.batch_size,
+        precision=precisions,
+        accumulate=settings.accumulate,
+        fit=fit,
+    )
+    return str(prediction)
 
 
 def _given(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:

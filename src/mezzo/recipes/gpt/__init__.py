@@ -5,17 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mezzo import Runtime
 from mezzo.recipes.gpt import pretrained
-from mezzo.recipes.gpt.data import ShuffledWindows, held_out_batches, load_corpus
+from mezzo.recipes.gpt.data import ShuffledWindows, find_vocabulary, held_out_batches, load_corpus
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
 from mezzo.recipes.gpt.sampler import draw, generate
 from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
 from mezzo.recipes.gpt.vocabulary import Subwords, Vocabulary, from_json
-from mezzo.recipes.recipe import Assets, Evaluation, Recipe
+from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe
 
 QUICK_EVAL_BATCHES = 20
 
@@ -31,14 +31,17 @@ def build_model(settings: GPTSettings, vocabulary: Vocabulary) -> GPT:
     )
 
 
+def load_tokenizer(settings: GPTSettings, assets: Assets | None) -> Vocabulary | None:
+    if not (source := settings.tokenizer or settings.pretrained):
+        return None
+    # A resumed run has its own copy of the tokenizer and weights, so their source may be gone.
+    return from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
+
+
 class LanguageModelling:
     def __init__(self, settings: GPTSettings, rt: Runtime, scratch: Path, assets: Assets | None) -> None:
         self.settings, self.rt = settings, rt
-        tokenizer = None
-        # A resumed run has its own copy of the tokenizer and weights, so their source may be gone.
-        if source := settings.tokenizer or settings.pretrained:
-            tokenizer = from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
-        self.corpus = load_corpus(settings.data, tokenizer, settings.context, scratch)
+        self.corpus = load_corpus(settings.data, load_tokenizer(settings, assets), settings.context, scratch)
         self.windows = ShuffledWindows(self.corpus.train, settings.context, settings.batch_size, settings.seed)
         self.data_digest = self.corpus.digest()
         vocabulary = self.corpus.vocabulary
@@ -80,4 +83,18 @@ def sample(trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, check
     return vocabulary.decode(prompt + continuation)
 
 
-RECIPE = Recipe(train_settings=GPTSettings, sample_settings=GPTSampleSettings, task=LanguageModelling, sample=sample)
+def blueprint(settings: GPTSettings) -> Blueprint:
+    def loss(model: nn.Module, batch_size: int) -> Tensor:
+        return next_token_loss(model, torch.randint(vocabulary.size, (batch_size, settings.context + 1)))[0]
+
+    vocabulary = find_vocabulary(settings.data, load_tokenizer(settings, None))
+    return Blueprint(functools.partial(build_model, settings, vocabulary), loss)
+
+
+RECIPE = Recipe(
+    train_settings=GPTSettings,
+    sample_settings=GPTSampleSettings,
+    task=LanguageModelling,
+    sample=sample,
+    blueprint=blueprint,
+)

@@ -94,6 +94,23 @@ def load_corpus(data: str | None, tokenizer: Vocabulary | None, context: int, sc
     return corpus
 
 
+def find_vocabulary(data: str | None, tokenizer: Vocabulary | None) -> Vocabulary:
+    """The vocabulary that `load_corpus` would arrive at, without tokenising."""
+    if data is None:
+        return tokenizer or Characters.found_in([text.embedded_text()])
+    if folder := _bin_folder(Path(data)):
+        return _open_bins(folder, tokenizer).vocabulary
+    paths = text.find_text_files(Path(data))
+    vocabulary = tokenizer or Characters.found_in(text.read_pieces(paths))
+    if not vocabulary.size:
+        raise _empty(data)
+    return vocabulary
+
+
+def _empty(name: str) -> UsageError:
+    return UsageError(f"The data {name} is empty. Give --data some text to learn from.")
+
+
 def _tokenise(name: str, pieces: Iterable[str], vocabulary: Vocabulary, scratch: Path) -> Corpus:
     dtype = np.min_scalar_type(vocabulary.size).newbyteorder("<")
     # A nameless file goes away even after a kill. It is not in the system's temporary folder,
@@ -103,7 +120,7 @@ def _tokenise(name: str, pieces: Iterable[str], vocabulary: Vocabulary, scratch:
             file.write(vocabulary.encode(piece).astype(dtype).data)
         file.flush()
         if file.tell() == 0:
-            raise UsageError(f"The data {name} is empty. Give --data some text to learn from.")
+            raise _empty(name)
         tokens = TokenFile.map(file, dtype)
     cut = int(len(tokens) * (1 - HELD_OUT_SHARE))
     return Corpus(tokens[:cut], tokens[cut:], vocabulary)

@@ -1,0 +1,100 @@
+"""The bytes that live tensors hold, by what they are for, and the most that they have held."""
+
+import dataclasses
+import enum
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+
+class Use(enum.Enum):
+    WEIGHTS = enum.auto()
+    GRADIENTS = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
+    EMA = enum.auto()
+    CAST_COPIES = enum.auto()
+    ACTIVATIONS = enum.auto()
+    TEMPORARIES = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    size: int
+    use: Use
+    watch: weakref.ref[Any]
+
+
+class Ledger:
+    """Follows storages rather than tensors, so that views and tied weights count once."""
+
+    def __init__(self) -> None:
+        self.default_use = Use.TEMPORARIES
+        self.peak = 0
+        self.most: Counter[Use] = Counter()
+        self._total = 0
+        self._held: Counter[Use] = Counter()
+        self._entries: dict[int, _Entry] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return _key(tensor) in self._entries
+
+    def record(self, op: OpOverload, operands: list[Tensor], results: list[Tensor]) -> None:
+        new = {key: result for result in results if (key := _key(result)) not in self._entries}
+        if new:
+            use = self._use_of_result(op, operands)
+            for result in new.values():
+                self._add(result, use)
+
+    def _use_of_result(self, op: OpOverload, operands: list[Tensor]) -> Use:
+        entries = (self._entries.get(_key(operand)) for operand in operands)
+        sources = {entry and entry.use for entry in entries}
+        if self.default_use is Use.ACTIVATIONS and sources and sources <= {Use.WEIGHTS, Use.CAST_COPIES}:
+            return Use.CAST_COPIES
+        if op is torch.ops.aten._to_copy.default and sources == {Use.GRADIENTS}:
+            return Use.GRADIENTS
+        return self.default_use
+
+    def _add(self, tensor: Tensor, use: Use) -> None:
+        storage, key = tensor.untyped_storage(), _key(tensor)
+        self._entries[key] = entry = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
+        self._count(use, entry.size)
+
+    def _remove(self, key: int) -> None:
+        entry = self._entries.pop(key)
+        self._count(entry.use, -entry.size)
+
+    def _count(self, use: Use, change: int) -> None:
+        self._total += change
+        self._held[use] += change
+        if change > 0:
+            self.peak = max(self.peak, self._total)
+            self.most[use] = max(self.most[use], self._held[use])
+
+    def label(self, tensors: Iterable[Tensor], use: Use) -> None:
+        for tensor in tensors:
+            if hasattr(tensor, "__tensor_flatten__"):  # A quantised weight, say, which wraps plain tensors.
+                self.label((getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]), use)
+            elif tensor in self:
+                self._move(self._entries[_key(tensor)], use)
+
+    def relabel(self, old: Use, new: Use) -> None:
+        for entry in list(self._entries.values()):
+            if entry.use is old:
+                self._move(entry, new)
+
+    def _move(self, entry: _Entry, use: Use) -> None:
+        self._count(entry.use, -entry.size)
+        entry.use = use
+        self._count(use, entry.size)
+
+    def forget_peaks(self) -> None:
+        self.peak, self.most = self._total, self._held.copy()
+
+
+def _key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

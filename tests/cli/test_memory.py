@@ -1,0 +1,49 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from mezzo.policy import PRESETS
+
+
+@pytest.fixture
+def memory(cli):
+    return lambda *flags: cli("memory", "gpt", "--config", "tiny.toml", *flags)
+
+
+def rows(result):
+    assert result.code == 0
+    return {line.split()[0]: line.split()[1:] for line in result.out.splitlines()[2:-1]}
+
+
+def test_every_preset_gets_a_row_for_the_model_that_would_train(memory, train):
+    result = memory()
+    assert list(rows(result)) == [name for name in PRESETS if name != "auto"]
+    assert sorted(path.name for path in Path().iterdir()) == ["text.txt", "tiny.toml"]
+    assert result.out.partition(" parameters")[0] == re.search(r"Training (\S+)", train().out)[1]
+
+
+def test_the_flags_choose_the_rows_and_the_budget(memory):
+    found = rows(memory("--precision", "float32", "--precision", "bf16-true", "--fit", "24 gb"))
+    assert list(found) == ["fp32", "bf16-true"]
+    assert int(found["bf16-true"][-1]) > int(found["fp32"][-1]) > 1000
+
+
+def test_the_data_sets_the_vocabulary(memory):
+    Path("other.txt").write_text("".join(map(chr, range(0x400, 0x500))), encoding="utf-8")
+    assert rows(memory("--precision", "fp32", "--data", "other.txt")) != rows(memory("--precision", "fp32"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--fit", "lots"), "such as 24GiB"),
+        (("--fit", "-1G"), "such as 24GiB"),
+        (("--precision", "bf61"), "Unknown precision"),
+        (("--data", "nowhere"), "does not exist"),
+        (("--data", "empty.txt"), "is empty"),
+    ],
+)
+def test_bad_values_get_one_line(memory, flags, message):
+    Path("empty.txt").touch()
+    assert memory(*flags).refused(message)

@@ -1,0 +1,138 @@
+"""Predictions against the bytes that PyTorch's allocator hands out in real steps."""
+
+import functools
+import gc
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from mezzo import Runtime, predict_memory
+from mezzo.policy import PRESETS
+from mezzo.recipes.gpt.model import GPT
+from mezzo.recipes.gpt.objective import next_token_loss
+from tests.support import Call, pretend_units
+
+NAMES = [name for name, policy in PRESETS.items() if not policy.candidates]
+
+
+@pytest.fixture(autouse=True)
+def no_collection():
+    """Or an earlier test's model could be freed during the count."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def measured_peak(build, loss, precision, batch_size=1, optimizer=torch.optim.AdamW, ema=False, **options):
+    rt = Runtime(precision, device="cpu")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        model = build().train(rt.policy.trains)
+        if rt.policy.trains:
+            _, stepper = rt.prepare(model, optimizer(model.parameters()))
+            update = rt.updater(stepper, ema=rt.ema(model, 0.99) if ema else None, **options)
+        else:
+            update = float
+            rt.prepare(model)
+        with torch.autograd.profiler.record_function("steps"), torch.set_grad_enabled(rt.policy.trains):
+            for _ in range(2 * options.get("accumulate", 1)):
+                with rt.autocast():
+                    value = loss(model, batch_size)
+                update(value)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    events = [event for event in events if event.name() in ("[memory]", "steps")]
+    held = list(itertools.accumulate(event.nbytes() for event in events))
+    return max(held[[event.name() for event in events].index("steps") :])
+
+
+def assert_predicted(build, loss, precision, **options):
+    predicted = predict_memory(build, loss, precision=precision, **options)[precision]
+    assert predicted.peak == pytest.approx(measured_peak(build, loss, precision, **options), rel=0.05)
+    return predicted
+
+
+def gpt(width, context, **shape):
+    return functools.partial(GPT, vocabulary=64, context=context, layers=3, heads=2, width=width, **shape)
+
+
+def gpt_loss(model, batch_size):
+    return next_token_loss(model, torch.randint(64, (batch_size, model.context + 1)))[0]
+
+
+def layers(count=8, width=256):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count)))
+
+
+def layers_loss(model, batch_size):
+    return model(torch.randn(batch_size, 256)).square().mean()
+
+
+@pytest.mark.parametrize("precision", NAMES)
+def test_where_activations_dominate(precision):
+    predicted = assert_predicted(gpt(32, 128), gpt_loss, precision, batch_size=8)
+    assert predicted.activations > 3 * predicted.weights
+
+
+@pytest.mark.parametrize("precision", NAMES)
+def test_where_weights_dominate(precision):
+    predicted = assert_predicted(functools.partial(layers, 24), layers_loss, precision)
+    assert predicted.weights > 3 * predicted.activations
+
+
+def test_on_a_cpu_with_no_16_bit_unit(monkeypatch):
+    pretend_units(monkeypatch)
+    assert_predicted(gpt(32, 128, dropout=0.1), gpt_loss, "bf16", batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("bf16-true", {"accumulate": 3}),
+        ("bf16-compact", {"release_gradients": True}),
+        ("bf16-split", {"ema": True}),
+        ("bf16-true", {"optimizer": torch.optim.RMSprop}),
+        ("fp32", {"optimizer": torch.optim.Adafactor}),
+        ("bf16-split", {"optimizer": functools.partial(torch.optim.SGD, momentum=0.9)}),
+    ],
+)
+def test_each_option_of_the_update(precision, options):
+    assert_predicted(functools.partial(layers, 24), layers_loss, precision, **options)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    def forward(self, x):
+        for part in self.parts:
+            x = checkpoint(part, x.requires_grad_(), use_reentrant=reentrant)
+        return x
+
+    def build():
+        return Call(forward, parts=nn.ModuleList(layers(3) for _ in range(3)))
+
+    predicted = assert_predicted(build, layers_loss, "fp32", batch_size=1024)
+    assert predicted.activations < predict_memory(build().parts[0], layers_loss, batch_size=1024)["fp32"].peak
+
+
+def test_convolutions_and_batch_norm():
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)) for _ in range(24)))
+
+    def loss(model, batch_size):
+        return F.softplus(model(torch.randn(batch_size, 16, 16, 16))).mean()
+
+    assert_predicted(build, loss, "fp32", batch_size=8)
+
+
+def test_a_transformers_model_that_branches_on_its_mask():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)
+
+    def loss(model, batch_size):
+        tokens = torch.randint(256, (batch_size, 256))
+        return model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss
+
+    assert_predicted(functools.partial(transformers.LlamaForCausalLM, config), loss, "bf16", batch_size=2)
