@@ -59,7 +59,6 @@ def step(
     else:
         betas = float(group["betas"][0]), float(group["betas"][1])
         steps.adam(slots, **settings, betas=betas, eps=group["eps"], decoupled=group["decoupled_weight_decay"])
-    torch.autograd.graph.increment_version(parameters)
     for parameter, slot in zip(parameters, slots, strict=True):
         if slot.weight is not parameter:
             parameter.copy_(slot.weight)
