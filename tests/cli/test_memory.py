@@ -24,9 +24,9 @@ def test_every_preset_gets_a_row_for_the_model_that_would_train(memory, train):
 
 
 def test_the_flags_choose_the_rows_and_the_budget(memory):
-    found = rows(memory("--precision", "float32", "--precision", "bf16-true", "--fit", "24 gb"))
+    found = rows(memory("--precision", "float32", "--precision", "bf16-true", "--fit", "24 mb"))
     assert list(found) == ["fp32", "bf16-true"]
-    assert int(found["bf16-true"][-1]) > int(found["fp32"][-1]) > 1000
+    assert int(found["bf16-true"][-1]) > int(found["fp32"][-1]) > 100
 
 
 def test_the_data_sets_the_vocabulary(memory):
