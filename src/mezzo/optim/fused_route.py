@@ -27,7 +27,7 @@ def _moment_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
 
-def start_state(optimizer: Optimizer, group: Group, parameter: Tensor, policy: Policy) -> None:
+def _start_state(optimizer: Optimizer, group: Group, parameter: Tensor, policy: Policy) -> None:
     state = optimizer.state[parameter]
     if "step" not in state:
         # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
@@ -69,7 +69,7 @@ def _slot(
     optimizer: Optimizer, group: Group, parameter: Tensor, policy: Policy, key_of: Callable[[Tensor, int], steps.Key]
 ) -> steps.Slot:
     """The kernels walk raw memory, so everything is made contiguous. For most parameters it already is."""
-    start_state(optimizer, group, parameter, policy)
+    _start_state(optimizer, group, parameter, policy)
     state, names, grad = optimizer.state[parameter], _moment_names(optimizer, group), parameter.grad
     assert grad is not None
     count = int(state["step"]) + 1

@@ -112,14 +112,6 @@ def scaling_gradients(optimizer: Optimizer, factor: float) -> Iterator[None]:
             lean.grad_factor = 1.0
 
 
-def allocate_state(optimizer: Optimizer) -> None:
-    """Make the state that the first fused step would, without stepping."""
-    if (lean := of(optimizer)) is not None and fused_route.covers(optimizer):
-        for group in optimizer.param_groups:
-            for parameter in _narrow(group["params"]):
-                fused_route.start_state(optimizer, group, parameter, lean.policy)
-
-
 def _narrow(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [p for p in parameters if p.dtype is torch.bfloat16 and (p.requires_grad or p.grad is not None)]
 
