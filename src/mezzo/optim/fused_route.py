@@ -27,14 +27,16 @@ def _moment_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
 
-def _start_state(optimizer: Optimizer, group: Group, parameter: Tensor, policy: Policy) -> None:
-    state = optimizer.state[parameter]
-    if "step" not in state:
-        # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
-        state["step"] = torch.tensor(float(state.get("momentum_buffer") is not None), device="cpu")
-    for name in _moment_names(optimizer, group):
-        if state.get(name) is None:
-            moments.add_zeros(state, name, parameter, policy.moments)
+def _advance(state: moments.State) -> int:
+    """Count one more step, on the CPU, where reading the count does not wait for the device."""
+    counter = state.get("step")
+    # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
+    count = 1 + int(state.get("momentum_buffer") is not None if counter is None else counter)
+    if isinstance(counter, Tensor) and counter.is_cpu:
+        counter.fill_(count)
+    else:
+        state["step"] = torch.tensor(float(count), device="cpu")
+    return count
 
 
 def step(
@@ -47,7 +49,11 @@ def step(
 ) -> None:
     if isinstance(optimizer, Adam) and any(p.grad is not None and p.grad.is_sparse for p in parameters):
         raise UsageError(f"{type(optimizer).__name__} takes no sparse gradients. Use SparseAdam or SGD for them.")
-    slots = [_slot(optimizer, group, parameter, policy, key_of) for parameter in parameters]
+    names, states = _moment_names(optimizer, group), [optimizer.state[parameter] for parameter in parameters]
+    slots = [
+        _slot(parameter, state, names, policy, key_of(parameter, _advance(state)))
+        for parameter, state in zip(parameters, states, strict=True)
+    ]
     settings = {
         "lr": float(group["lr"]),
         "weight_decay": float(group["weight_decay"]),
@@ -65,21 +71,19 @@ def step(
         weights.set_remainder(parameter, slot.remainder)
 
 
-def _slot(
-    optimizer: Optimizer, group: Group, parameter: Tensor, policy: Policy, key_of: Callable[[Tensor, int], steps.Key]
-) -> steps.Slot:
-    """The kernels walk raw memory, so everything is made contiguous. For most parameters it already is."""
-    _start_state(optimizer, group, parameter, policy)
-    state, names, grad = optimizer.state[parameter], _moment_names(optimizer, group), parameter.grad
-    assert grad is not None
-    count = int(state["step"]) + 1
-    state["step"] = torch.tensor(float(count), device="cpu")
+def _slot(parameter: Tensor, state: moments.State, names: Sequence[str], policy: Policy, key: steps.Key) -> steps.Slot:
+    """The kernels walk raw memory, so everything is made dense and contiguous. For most parameters it already is."""
     for name in names:
-        state[name] = (state[name].to_dense() if state[name].is_sparse else state[name]).contiguous()
+        if (moment := state.get(name)) is None:
+            moments.add_zeros(state, name, parameter, policy.moments)
+        elif not moment.is_contiguous():
+            state[name] = moment.to_dense().contiguous()
+    grad = parameter.grad
+    assert grad is not None
     return steps.Slot(
-        weight=parameter.contiguous(),
-        remainder=weights.remainder_of(parameter),
-        grad=(grad.to_dense() if grad.is_sparse else grad).contiguous(),
-        moments=tuple(moments.get(state, name) for name in names),
-        key=key_of(parameter, count),
+        parameter.contiguous(),
+        weights.remainder_or_zeros(parameter) if policy.remainder else None,
+        grad if grad.is_contiguous() else grad.to_dense().contiguous(),
+        tuple([moments.get(state, name) for name in names]),
+        key,
     )

@@ -55,6 +55,8 @@ def _widened(
     narrow, grad, state = parameter.data, parameter.grad, optimizer.state.get(parameter, {})
     count = state.pop(_COUNT, 0) + 1
     moments.convert(state, parameter, torch.float32)
+    if policy.remainder:
+        weights.remainder_or_zeros(parameter)
     wide, parameter.grad = weights.read(parameter), None
     parameter.data = wide
     parameter.grad = None if grad is None else grad.float() * grad_factor

@@ -123,12 +123,8 @@ def _step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     vars(optimizer)["_opt_called"] = True  # Schedulers look for this.
     own_step: Any = type(optimizer).step
     own_step = own_step.__wrapped__ if getattr(own_step, "hooked", False) else own_step  # The hooks have run.
-    parameters = borrowing.parameters_of(optimizer)
-    for parameter in _narrow(parameters) if lean.policy.remainder else ():
-        if weights.remainder_of(parameter) is None:  # It was unfrozen or added since `prepare`.
-            weights.set_remainder(parameter, torch.zeros(parameter.shape, dtype=torch.int16, device=parameter.device))
-
     if not borrowing.steps_each_parameter_alone(optimizer):
+        parameters = borrowing.parameters_of(optimizer)
         _ready_wide(optimizer, parameters, lean.grad_factor)
         with general_route.widened(optimizer, _narrow(parameters), lean.policy, lean.key_of, lean.grad_factor):
             return own_step(optimizer, *args, **kwargs)

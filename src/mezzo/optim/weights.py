@@ -47,6 +47,13 @@ def remainder_of(weight: Tensor) -> Tensor | None:
     return remainder.bits
 
 
+def remainder_or_zeros(weight: Tensor) -> Tensor:
+    """A weight that was unfrozen or added after `prepare` starts its remainder at its first step."""
+    if (bits := remainder_of(weight)) is None:
+        set_remainder(weight, bits := torch.zeros(weight.shape, dtype=torch.int16, device=weight.device))
+    return bits
+
+
 def best(weight: Tensor) -> Tensor:
     """The weight in the best precision held. Without a remainder that is the weight's own memory."""
     remainder = remainder_of(weight)
