@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from mezzo.optim.borrowing import parameters_of
+
 
 def fuse(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, (Adam, SGD, Adagrad)):
@@ -23,8 +25,7 @@ def fuse(optimizer: Optimizer) -> None:
 
 def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """A fused step leaves version counters alone, so backward on an older graph would use the new weights."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    torch.autograd.graph.increment_version([p for p in parameters if p.grad is not None])
+    torch.autograd.graph.increment_version([p for p in parameters_of(optimizer) if p.grad is not None])
 
 
 def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
