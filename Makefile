@@ -26,7 +26,7 @@ $(BIN)/python:
 # torch goes first and alone, so that no other package chooses its build.
 $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) torch==2.13.0
-	$(PIP) --editable .
+	$(PIP) --editable '.[recipes]'
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed

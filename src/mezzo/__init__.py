@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING, Any
 from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
+    from mezzo import sampling
     from mezzo.memory import predict_memory
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
 
-__all__ = ["MezzoError", "Policy", "Runtime", "predict_memory"]
+__all__ = ["MezzoError", "Policy", "Runtime", "predict_memory", "sampling"]
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {"Policy": "mezzo.policy", "Runtime": "mezzo.runtime", "predict_memory": "mezzo.memory"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sampling":
+        return import_module("mezzo.sampling")
     if name not in _HOMES:
         raise AttributeError(f"module 'mezzo' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -1,4 +1,4 @@
-"""Small text files: read as people really save them, and written whole or not at all."""
+"""Small files: read as people really save them, and written whole or not at all."""
 
 import codecs
 import os
@@ -47,13 +47,17 @@ def read_text(path: Path, what: str, limit: int = SETTINGS_LIMIT) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace `path` in one step, so that a kill or a full disk leaves the old file or the new one."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo import checkpoint, hardware, plan
+from mezzo.casting.offloading import visiting
 from mezzo.casting.preparing import PreparedModels, prepare_model
 from mezzo.casting.region import Region
 from mezzo.casting.rules import Rules
@@ -48,15 +50,16 @@ class Runtime:
         return self._plan.device
 
     @overload
-    def prepare(self, model: Model, /) -> Model: ...
+    def prepare(self, model: Model, /, *, offload: bool = False) -> Model: ...
     @overload
     def prepare(self, model: Model, optimizer: Stepper, /) -> tuple[Model, Stepper]: ...
     @overload
-    def prepare(self, /, *objects: Any) -> tuple[Any, ...]: ...
-    def prepare(self, /, *objects: Any) -> Any:
+    def prepare(self, /, *objects: Any, offload: bool = False) -> tuple[Any, ...]: ...
+    def prepare(self, /, *objects: Any, offload: bool = False) -> Any:
         """Move models to the device, make them carry the policy, and ready their optimisers.
 
         The same objects come back, changed in place, in the order given. Any of them may be a list.
+        `offload` leaves models on the CPU, for `on_device` to bring in.
         """
         items = [item for entry in objects for item in as_list(entry)]
         strangers = [type(item).__name__ for item in items if not isinstance(item, (nn.Module, Optimizer))]
@@ -66,14 +69,20 @@ class Runtime:
                 "a scheduler to rt.updater, use a data loader as it is, and prepare a pipeline's models one by one."
             )
         optimizers = [item for item in items if isinstance(item, Optimizer)]
+        if offload and optimizers:
+            raise UsageError("offload=True is for models that are not being trained. Prepare those on their own.")
         for optimizer in optimizers:
             lean.check(optimizer, self.policy)
         for model in (item for item in items if isinstance(item, nn.Module)):
-            prepare_model(model, self.policy, self.device)
+            prepare_model(model, self.policy, self.device, offload)
             self._models.add(model)
         for optimizer in optimizers:
             storage.prepare_optimizer(optimizer, self.policy, self.device)
         return objects[0] if len(objects) == 1 else objects
+
+    def on_device(self, model: Model) -> AbstractContextManager[Model]:
+        """Bring `model` to the device for a `with` block, then send it back. No dtype or value changes."""
+        return visiting(model, self.device)
 
     def autocast(self) -> Region:
         """A context manager and decorator that extends the policy to code around the model, such as the loss."""
@@ -110,9 +119,14 @@ class Runtime:
             statistics=self._statistics,
         )
 
-    def ema(self, model: nn.Module, decay: float, *, device: str | torch.device | None = None) -> Average:
-        """A moving average of the trainable weights, in fp32, beside them or on `device`. Give it to `updater`."""
-        return Average(model, decay, None if device is None else hardware.find_device(device))
+    def ema(
+        self, model: nn.Module, decay: float, *, device: str | torch.device | None = None, warmup: bool = False
+    ) -> Average:
+        """A moving average of the trainable weights, in fp32, beside them or on `device`. Give it to `updater`.
+
+        With `warmup`, the nth step's decay is at most n / (n + 9), so that a short run forgets its initial weights.
+        """
+        return Average(model, decay, None if device is None else hardware.find_device(device), warmup)
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
         """The mean of `value` over all ranks, each counting for its `weight`, as a detached tensor."""

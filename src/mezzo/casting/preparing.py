@@ -31,17 +31,18 @@ class PreparedModels:
         return iter(list(self._models.values()))
 
 
-def prepare_model(model: nn.Module, policy: Policy, device: torch.device) -> None:
+def prepare_model(model: nn.Module, policy: Policy, device: torch.device, offload: bool = False) -> None:
     model = dict(model.named_children()).get("_orig_mod", model)  # The module inside torch.compile's wrapper.
     _refuse_unusable(model)
     kept = find_kept(model, policy.keep_fp32)
     modules = list(own_modules(model))
     _refuse_unstorable(model, modules, policy, kept)
-    elsewhere = any(tensor.device != device for tensor in itertools.chain(model.parameters(), model.buffers()))
+    home = torch.device("cpu") if offload else device
+    elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
     for module in modules:
-        storage.store_module(module, policy, device, kept.parameters)
+        storage.store_module(module, policy, home, kept.parameters)
     if elsewhere:
-        model.to(device)  # For the buffers, now that the weights have gone ahead in their smaller format.
+        model.to(home)  # For the buffers, now that the weights have gone ahead in their smaller format.
     fp8.apply(model, policy.fp8, kept, device)
     _warn_of_surprises(model, kept)
     carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept)

@@ -19,12 +19,12 @@ _EXPONENT = 0x7F800000
 class Average:
     """Held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move."""
 
-    def __init__(self, model: nn.Module, decay: float, device: torch.device | None) -> None:
+    def __init__(self, model: nn.Module, decay: float, device: torch.device | None, warmup: bool = False) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"rt.ema takes a torch.nn.Module, not a {type(model).__name__}.")
         if not (isinstance(decay, (float, numbers.Real)) and 0 <= decay <= 1):
             raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
-        self._model, self._decay, self._device = model, float(decay), device
+        self._model, self._decay, self._device, self._warmup = model, float(decay), device, warmup
         self._averages: dict[Tensor, Tensor] = {}
         self._applied, self._updates = False, 0
         self._include_trainable()
@@ -39,10 +39,12 @@ class Average:
         self.check_not_applied()
         self._include_trainable()
         self._updates += 1
+        # At a constant 0.9999, the initial weights are still 37% of the average after 10,000 steps.
+        decay = min(self._decay, self._updates / (self._updates + 9)) if self._warmup else self._decay
         dither = self._updates * _GOLDEN_RATIO % 1 - 0.5
         for parameter, average in self._averages.items():
             # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result.
-            move = (weights.best(parameter).to(average.device) - average).mul_(1 - self._decay)
+            move = (weights.best(parameter).to(average.device) - average).mul_(1 - decay)
             if average.dtype is torch.float32:
                 # At 0.9999, a weight within 0.06% of its average would move it by less than half a gap, and so never.
                 # An offset that sweeps evenly over one gap makes the rounding right on average.

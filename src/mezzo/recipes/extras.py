@@ -1,0 +1,40 @@
+"""What recipes take from optional packages and from the Hugging Face hub."""
+
+from importlib import import_module
+from typing import Any
+
+from mezzo.errors import UsageError
+
+_EXTRAS = {"PIL": "recipes", "matplotlib": "recipes", "sklearn": "recipes", "transformers": "hf", "tokenizers": "hf"}
+
+
+def import_extra(module: str, needed_by: str) -> Any:
+    """Import `module`. If that fails for want of an optional package, name the extra that brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        missing = package if package in _EXTRAS else (error.name or "").partition(".")[0]
+        if (extra := _EXTRAS.get(missing)) is None:
+            raise
+        raise UsageError(
+            f"{needed_by} needs {missing}, from the {extra!r} extra: pip install 'mezzo[{extra}]'."
+        ) from None
+
+
+def from_pretrained(kind: str, source: str, **options: Any) -> Any:
+    """Load one of transformers' classes from a hub name or a folder, without running its code."""
+    loader = getattr(import_extra("transformers", "A pretrained model or tokenizer"), kind)
+    try:
+        return loader.from_pretrained(source, trust_remote_code=False, **options)
+    except Exception as error:  # The hub, the file readers and transformers share no narrower base.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"Cannot load {source}: {reason}. Give a hub name or a model's folder.") from error
+
+
+def pretrained_tokenizer(source: str) -> Any:
+    tokenizer = from_pretrained("AutoTokenizer", source)
+    # Given a model's folder with no tokenizer files, transformers makes an empty one without complaint.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UsageError(f"{source} has no usable tokenizer. Use a hub name, or a folder with the tokenizer's files.")
+    return tokenizer

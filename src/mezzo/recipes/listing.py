@@ -1,0 +1,34 @@
+"""Finding a user's data files in a folder that holds other things too."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from mezzo.errors import UsageError, log
+
+
+def list_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The files below `folder` with one of `suffixes` in any case, in an order that is the same on every system.
+
+    If there are any, one notice names what was left out.
+    """
+    wanted, strays = [], []
+    for parent, subfolders, names in os.walk(folder, onerror=refuse_unreadable):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for file in (Path(parent, name) for name in names):
+            if file.suffix.lower() in suffixes and not file.name.startswith(".") and file.is_file():
+                wanted.append(file)
+            else:
+                strays.append(file.relative_to(folder).as_posix())
+    if wanted and strays:
+        log.warning("Ignoring what is hidden or not %s in %s: %s.", "/".join(suffixes), folder, name_some(strays))
+    return sorted(wanted, key=Path.as_posix)
+
+
+def name_some(names: Sequence[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def refuse_unreadable(error: OSError) -> NoReturn:
+    raise UsageError(f"Cannot read the data {error.filename}: {error.strerror}. Check its permissions.") from None
