@@ -74,6 +74,28 @@ def test_a_difference_that_plain_fp32_would_round_away_is_followed():
     assert relative_error(held(ema) - start, (model[0] - start) * (1 - 0.9999**2000)) < 0.01
 
 
+@pytest.mark.parametrize("warmup", [False, True])
+def test_a_warmup_forgets_the_initial_weights_and_then_reaches_the_decay(warmup):
+    model = nn.ParameterList([torch.ones(1)])
+    ema, exact = cpu_runtime("fp32").ema(model, 0.8, warmup=warmup), 1.0
+    for step in range(1, 60):  # The warm-up ends at step 36.
+        model[0].data.fill_(step % 7)
+        ema.update()
+        exact += (step % 7 - exact) * (max(0.2, 9 / (step + 9)) if warmup else 0.2)
+        assert held(ema).item() == pytest.approx(exact, rel=1e-5)
+
+
+def test_a_warmup_goes_on_where_it_was_saved(tmp_path):
+    rt, _, ema, step, state = setup("bf16-true", 0.9999, warmup=True)
+    step(), step()
+    rt.save(tmp_path, **state)
+    step()
+    rt, _, resumed, step, state = setup("bf16-true", 0.9999, warmup=True)
+    rt.load(tmp_path, **state)
+    step()
+    assert torch.equal(held(resumed), held(ema))
+
+
 def test_frozen_weights_are_averaged_only_once_they_train():
     model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
     model[1].requires_grad_(False)

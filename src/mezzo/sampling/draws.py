@@ -38,9 +38,9 @@ def categorical(
     if temperature == 0 or top_k == 1:
         return logits.argmax(-1)
     weights_V = _truncate(((scores_V - best) / temperature).exp(), top_k, top_p)
-    where = generator.device if generator else weights_V.device
+    where = (generator or weights_V).device
     # A race of exponential clocks, one for each token, so that logits which differ slightly rarely change the winner.
-    clocks_V = torch.empty_like(weights_V, device=where).exponential_(generator=generator)
+    clocks_V = torch.empty(weights_V.shape, dtype=torch.float64, device=where).exponential_(generator=generator)
     clocks_V = clocks_V.to(weights_V.device).clamp_(min=torch.finfo(torch.float64).tiny)
     return (weights_V / clocks_V).argmax(-1).to(logits.device)
 

@@ -5,6 +5,7 @@ timestep as an integer. It may answer in any precision.
 """
 
 import math
+import numbers
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal
@@ -25,6 +26,8 @@ _MULTISTEP = ((1,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12), (55 / 24, -59 
 
 def guided(conditional: Denoiser, unconditional: Denoiser, scale: float) -> Denoiser:
     """Classifier-free guidance (Ho and Salimans, 2022). A `scale` of 1 is the conditional denoiser alone."""
+    if not (isinstance(scale, (float, numbers.Real)) and math.isfinite(scale)):
+        raise UsageError(f"scale must be a finite number, not {scale!r}.")
 
     def denoise(x: Tensor, level: Tensor) -> Tensor:
         wanted = _ask(conditional, x, level)
@@ -68,7 +71,7 @@ def ddim(
     `eta` runs from 0, which draws nothing, to 1, which adds as much fresh noise as DDPM does.
     """
     _check_prediction(predicts)
-    if not 0 <= eta <= 1:
+    if not (isinstance(eta, (float, numbers.Real)) and 0 <= eta <= 1):
         raise UsageError(f"eta must be from 0 to 1, not {eta!r}.")
     x = _latents(x)
     for now, then in pairwise(read_levels(alphas_cumprod, timesteps, needs_signal=predicts == "noise")):
