@@ -20,7 +20,7 @@ app = typer.Typer(
 _PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
 RecipeName = Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")]
 Data = Annotated[str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")]
-Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings. Flags win over it.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings, or `original`. Flags win over it.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
 
@@ -64,7 +64,8 @@ def train(
         with showing_progress() as display:
             summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
     except Stopped as stopped:
-        warn(f"Stopped at step {stopped.step} and saved in {out}. Add --resume to continue.")
+        whose = f" of the {stopped.stage}" if stopped.stage else ""
+        warn(f"Stopped at step {stopped.step}{whose} and saved in {out}. Add --resume to continue.")
         raise typer.Exit(128 + stopped.signal) from None
     quality = summary["quality"]
     say(
@@ -76,24 +77,40 @@ def train(
 @app.command()
 def sample(
     run: Annotated[Path, Argument(metavar="DIR", help="A folder that `mezzo train` wrote.")],
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
-    out: Annotated[Path | None, Option(metavar="PATH", help="Write the sample to this file too.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, or what to draw.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="The file to write. Pictures default to DIR/samples.")
+    ] = None,
     precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the run's.")] = None,
     device: Device = None,
     seed: Seed = None,
-    tokens: Annotated[int | None, Option(metavar="N", help="How many to generate. Default: 500.")] = None,
+    tokens: Annotated[int | None, Option(metavar="N", help="gpt: how many to generate. Default: 500.")] = None,
     temperature: Annotated[
-        float | None, Option(metavar="T", help="0 always takes the likeliest token. Default: 0.8.")
+        float | None, Option(metavar="T", help="gpt, masked-diffusion: 0 always takes the likeliest token.")
     ] = None,
     top_k: Annotated[
-        int | None, Option(metavar="K", help="Draw from the K likeliest tokens, or all if 0. Default: 200.")
+        int | None, Option(metavar="K", help="gpt: draw from the K likeliest tokens, or all if 0. Default: 200.")
+    ] = None,
+    count: Annotated[int | None, Option(metavar="N", help="How many quizzes, images or clips.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Denoising steps. Default: the run's.")] = None,
+    guidance: Annotated[
+        float | None, Option(metavar="G", help="unet, video: how hard to follow the prompt. Default: the run's.")
+    ] = None,
+    sampler: Annotated[str | None, Option(metavar="NAME", help="unet: ddim or plms. Default: ddim.")] = None,
+    offload: Annotated[
+        bool, Option("--offload", help="unet, video: keep each model on the CPU outside its stage.")
+    ] = False,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="masked-diffusion: ARC tasks to solve, as a file or folder.")
     ] = None,
 ) -> None:
     """Sample from a run's folder, in any precision."""
     from mezzo.recipes import runs
 
-    flags = _given(prompt=prompt, precision=precision, device=device, seed=seed)
-    say(runs.sample(run, flags | _given(tokens=tokens, temperature=temperature, top_k=top_k), out))
+    flags = _given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
+    flags |= _given(tokens=tokens, temperature=temperature, top_k=top_k)
+    flags |= _given(guidance=guidance, sampler=sampler, offload=offload or None)
+    say(runs.sample(run, flags, out))
 
 
 @app.command()

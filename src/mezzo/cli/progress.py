@@ -22,11 +22,14 @@ class Display:
         self._steps = 0
         self._last_line = time.monotonic()
 
-    def begin(self, rt: Runtime, parameters: int, step: int, steps: int) -> None:
+    def begin(self, rt: Runtime, stage: str | None, parameters: int, step: int, steps: int) -> None:
         self._steps = steps
         resumed = f", from step {step}" if step else ""
-        say(f"Training {parameters:,} parameters in {rt.policy} on {rt.device}{resumed}.")
+        whose = f"the {stage}'s " if stage else ""
+        say(f"Training {whose}{parameters:,} parameters in {rt.policy} on {rt.device}{resumed}.")
         if self._bar is not None:
+            for earlier in self._bar.task_ids:
+                self._bar.remove_task(earlier)
             self._bar.add_task("", total=steps, completed=step)
             self._bar.start()
 

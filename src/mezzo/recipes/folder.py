@@ -1,9 +1,11 @@
 """A run's folder: which files it holds, and who may write them."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -41,7 +43,19 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.checkpoint = path / "checkpoint"
         self.contents = (self.manifest, self.config, self.policy, self.metrics, self.summary, self.checkpoint)
+        self.plot = path / "loss.png"
+        self.samples = path / "samples"
+        self.cache = path / ".mezzo-cache"
         self._lock = path / ".mezzo.lock"
+        self._stages: list[RunFolder] = []
+
+    def stage(self, name: str, *, new: bool) -> "RunFolder":
+        """The subfolder of a model that is trained first. This folder's lock covers it."""
+        stage = RunFolder(self.path / name)
+        if new and os.path.lexists(stage.path):
+            raise UsageError(f"A new run would overwrite {stage.path}. Move it, or choose another --out.")
+        self._stages.append(stage)
+        return stage
 
     @contextmanager
     def create(self) -> Iterator[None]:
@@ -53,7 +67,10 @@ class RunFolder:
             try:
                 yield
             except BaseException:
-                if not (self.metrics.exists() and self.metrics.stat().st_size):
+                if not any(run.metrics.exists() and run.metrics.stat().st_size for run in (self, *self._stages)):
+                    for stage in self._stages:
+                        shutil.rmtree(stage.path, ignore_errors=True)
+                    shutil.rmtree(self.cache, ignore_errors=True)
                     with suppress(OSError):
                         for file in (self.metrics, self.manifest, self.config, self.policy, self._lock):
                             file.unlink(missing_ok=True)
@@ -101,6 +118,9 @@ class RunFolder:
             yield draft
             draft.rename(self.checkpoint)
 
+    def sample_paths(self, suffix: str) -> Iterator[Path]:
+        return (self.samples / f"sample-{number}{suffix}" for number in itertools.count(1))
+
     def read_manifest(self) -> Manifest:
         if not os.path.lexists(self.manifest):
             raise UsageError(
@@ -132,6 +152,7 @@ class MetricsLog:
     """One JSON line a step, appended to those of the first `kept_steps` steps."""
 
     def __init__(self, path: Path, kept_steps: int) -> None:
+        path.parent.mkdir(exist_ok=True)
         self._file = path.open("a+b")
         # Lines past the checkpoint are about to be written again, and a kill may have torn the last.
         self._file.seek(0)

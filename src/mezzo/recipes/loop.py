@@ -4,15 +4,19 @@ import dataclasses
 import math
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from mezzo import Runtime
+from mezzo import MezzoError, Runtime, files
+from mezzo.errors import log
+from mezzo.recipes import find_recipe
 from mezzo.recipes.folder import MetricsLog, RunFolder, write_json
+from mezzo.recipes.plot import LossPlot
 from mezzo.recipes.recipe import Evaluation, Task
 from mezzo.recipes.settings import TrainSettings
 from mezzo.recipes.signals import deferred_stop
@@ -45,7 +49,7 @@ class Progress:
 class Watcher(Protocol):
     """Whoever shows a run's progress."""
 
-    def begin(self, rt: Runtime, parameters: int, step: int, steps: int) -> None: ...
+    def begin(self, rt: Runtime, stage: str | None, parameters: int, step: int, steps: int) -> None: ...
 
     def advance(self, progress: Progress, evaluation: Evaluation | None) -> None: ...
 
@@ -53,9 +57,9 @@ class Watcher(Protocol):
 class Stopped(Exception):
     """A signal ended the run early, after its checkpoint was saved."""
 
-    def __init__(self, signal: int, step: int) -> None:
-        super().__init__(signal, step)
-        self.signal, self.step = signal, step
+    def __init__(self, signal: int, stage: str | None, step: int) -> None:
+        super().__init__(signal, stage, step)
+        self.signal, self.stage, self.step = signal, stage, step
 
 
 def adamw(model: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
@@ -70,8 +74,11 @@ def adamw(model: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
 
 
 class Trainer:
-    def __init__(self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder) -> None:
+    def __init__(
+        self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder, stage: str | None = None
+    ) -> None:
         self.recipe, self.task, self.settings, self.rt, self.folder = recipe, task, settings, rt, folder
+        self.stage = stage
         self.model, self.optimizer = rt.prepare(task.model, adamw(task.model, settings))
         self.update = rt.updater(
             self.optimizer,
@@ -79,13 +86,18 @@ class Trainer:
             clip_norm=settings.clip_norm or None,
             scheduler=torch.optim.lr_scheduler.LambdaLR(self.optimizer, settings.rate_factor),
         )
+        # Not the updater's, so that sampling can load it without an optimiser.
+        self.ema = rt.ema(self.model, settings.ema_decay, warmup=True) if settings.ema_decay else None
         self.forward = torch.compile(self.model) if settings.compile else self.model
         self.progress = Progress()
 
     def run(self, watcher: Watcher) -> None:
         """Train up to `settings.steps` and write the summary, or raise `Stopped`."""
         settings, progress = self.settings, self.progress
-        watcher.begin(self.rt, sum(p.numel() for p in self.model.parameters()), progress.step, settings.steps)
+        self.task.begin()
+        parameters = sum(p.numel() for p in self.model.parameters())
+        watcher.begin(self.rt, self.stage, parameters, progress.step, settings.steps)
+        plot = LossPlot(self.folder.plot, self.folder.metrics, f"{self.stage or self.recipe} in {self.rt.policy.name}")
         evaluation = None
         with deferred_stop() as stop, closing(MetricsLog(self.folder.metrics, progress.step)) as metrics:
             while progress.step < settings.steps:
@@ -99,9 +111,13 @@ class Trainer:
                 if final or signal or progress.step % settings.checkpoint_every == 0:
                     metrics.sync()  # The log may run ahead of the checkpoint, never behind it.
                     self.save()
+                if evaluation or signal:
+                    plot.refresh(last=final or bool(signal))
                 if signal and not final:
-                    raise Stopped(signal, progress.step)
+                    raise Stopped(signal, self.stage, progress.step)
             self.summarize(evaluation or self.evaluate(final=True))
+        if stop.signal and self.stage:  # This stage is done, but the run is not.
+            raise Stopped(stop.signal, self.stage, progress.step)
 
     def train_step(self) -> dict[str, Any]:
         """Run one group of micro-batches. A group that the updater skips still counts as a step."""
@@ -115,6 +131,8 @@ class Trainer:
             outcome = self.update(loss, weight=weight)
             total += loss.detach() * weight
             items += weight
+        if self.ema and outcome.stepped:
+            self.ema.update()
         mean_loss = float(self.rt.mean(total / items, items))
         self.progress.advance(mean_loss, outcome.skipped, time.perf_counter() - started)
         return {
@@ -126,12 +144,23 @@ class Trainer:
         }
 
     def evaluate(self, final: bool) -> Evaluation:
-        self.model.eval()
+        """Measure held-out data, and write a preview."""
         # The uncompiled model, since batches of other shapes would each be compiled afresh.
-        with torch.no_grad(), self.rt.autocast():
+        with self._inferring():
             evaluation = self.task.evaluate(self.model, final=final)
-        self.model.train()
+            name = f"step-{self.progress.step:06}{find_recipe(self.recipe).suffix}"
+            try:
+                files.write_bytes(self.folder.samples / name, self.task.preview(self.model))
+            except MezzoError as error:  # No reason to lose the run.
+                log.warning("No samples at step %d. %s", self.progress.step, error)
         return evaluation
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        self.model.eval()
+        with self.ema.applied() if self.ema else nullcontext(), torch.no_grad(), self.rt.autocast():
+            yield
+        self.model.train()
 
     def save(self) -> None:
         with self.folder.saving_checkpoint() as path:
@@ -141,7 +170,8 @@ class Trainer:
         self.progress = Progress(**self.rt.load(self.folder.checkpoint, **self._state())["progress"])
 
     def _state(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "update": self.update}
+        state = {"model": self.model, "optimizer": self.optimizer, "update": self.update}
+        return state | {"ema": self.ema} if self.ema else state
 
     def summarize(self, evaluation: Evaluation) -> None:
         summary = {

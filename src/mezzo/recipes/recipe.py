@@ -1,9 +1,10 @@
 """What a recipe gives to the shared training loop, to `mezzo sample` and to `mezzo memory`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,29 +22,52 @@ class Evaluation:
     loss: float
     measure: str
     quality: float
+    """Only the final evaluation's is reported, so the others may leave it NaN."""
 
 
-class Task(Protocol):
+class Task(ABC):
     """A model with its data. The loop prepares `model` and hands it back to the methods."""
 
-    @property
-    def model(self) -> nn.Module: ...
+    model: nn.Module
+    assets: Assets
+    data_digest: str
+    """Changes whenever the data's content does."""
+    earlier: "Stage | None" = None
 
-    @property
-    def assets(self) -> Assets: ...
+    def begin(self) -> None:  # noqa: B027  (Most tasks have nothing to do here.)
+        """Called before the first batch, once the earlier stage is trained."""
 
-    @property
-    def data_digest(self) -> str:
-        """Changes whenever the data's content does."""
-
+    @abstractmethod
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
         """The mean loss on the run's `batch`-th batch, and the number of items in that mean.
 
         A batch depends on its number and the seed alone, so a checkpoint needs no loader state.
         """
 
+    @abstractmethod
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
         """Measure held-out data: a quick, fixed subset unless `final`. Leaves torch's random state alone."""
+
+    @abstractmethod
+    def preview(self, model: Callable[..., Tensor]) -> bytes:
+        """A file of samples, from the same draws each time. Leaves torch's random state alone."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model that a task builds on, such as an autoencoder. The same loop trains it first, in a subfolder."""
+
+    name: str
+    task: Task
+    settings: TrainSettings
+
+
+@dataclass(frozen=True)
+class Sample:
+    content: bytes
+    """The file."""
+    text: str
+    """What to print."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +83,11 @@ class Blueprint:
 class Recipe:
     train_settings: type[TrainSettings]
     sample_settings: type[SampleSettings]
-    # (settings, runtime, a folder for nameless temporary files, the assets if resuming from a checkpoint)
+    # Of the files that hold previews and samples.
+    suffix: str
+    # (settings, runtime, the run's folder, the assets if resuming from a checkpoint)
     task: Callable[[Any, Runtime, Path, Assets | None], Task]
-    # (train settings, sample settings, runtime, the checkpoint, the assets)
-    sample: Callable[[Any, Any, Runtime, Path, Assets], str]
+    # (train settings, sample settings, runtime, the run's folder, the assets)
+    sample: Callable[[Any, Any, Runtime, Path, Assets], Sample]
     # (train settings)
     blueprint: Callable[[Any], Blueprint]

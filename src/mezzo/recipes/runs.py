@@ -1,7 +1,11 @@
 """Starting a run, resuming one, sampling from one and sizing one: from flags and files to a recipe at work."""
 
+import dataclasses
+import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +13,13 @@ import torch
 
 from mezzo import MezzoError, Runtime, files, predict_memory
 from mezzo.errors import UsageError
-from mezzo.recipes import find_recipe
-from mezzo.recipes.folder import Manifest, RunFolder, read_json
+from mezzo.recipes import RECIPES, find_recipe
+from mezzo.recipes.folder import Manifest, RunFolder, damaged, read_json
 from mezzo.recipes.loop import Trainer, Watcher
 from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings, read_config
+
+PICTURE_SUFFIXES = (".png", ".gif", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".mp4", ".webm", ".svg", ".pdf")
 
 
 def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
@@ -23,10 +29,12 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
     with folder.create(), _explain_memory_errors():
         trainer = _trainer(name, settings, folder, assets=None)
         task = trainer.task
+        stage = task.earlier and folder.stage(task.earlier.name, new=True)
         folder.write_config(name, settings, trainer.rt.policy)
         folder.write_manifest(
             Manifest(recipe=name, settings=settings.fixed(), data_digest=task.data_digest, assets=task.assets)
         )
+        _finish_earlier_stage(trainer, stage, watcher)
         trainer.run(watcher)
         return read_json(folder.summary)
 
@@ -51,33 +59,41 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
         if settings.steps < (done := trainer.progress.step):
             raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
         if settings.steps > done or not folder.summary.exists():
+            stage = trainer.task.earlier and folder.stage(trainer.task.earlier.name, new=False)
+            if stage and saved and not stage.checkpoint.exists():
+                raise damaged(stage.path)  # One trained afresh would not be what the model learned from.
             folder.summary.unlink(missing_ok=True)
             folder.write_config(name, settings, trainer.rt.policy)
+            _finish_earlier_stage(trainer, stage, watcher)
             trainer.run(watcher)
         return read_json(folder.summary)
 
 
 def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
-    """Sample from the checkpoint in `run`, and write the result to `out` if that is given."""
+    """Sample from the checkpoint in `run` into `out`, and return what to print. A picture always gets a file."""
     folder = RunFolder(run)
     manifest = folder.read_manifest()
     recipe = find_recipe(manifest.recipe)
     kind = recipe.train_settings
     trained = kind.parse(read_config(folder.config, manifest.recipe, kind) | manifest.settings)
-    settings = recipe.sample_settings.parse(flags)
+    if foreign := sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)}):
+        raise UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {manifest.recipe}. Leave it out.")
+    settings = recipe.sample_settings.for_run(trained, flags)
     if not folder.checkpoint.exists():
         raise UsageError(f"{run} has no checkpoint yet. Wait for one, or continue training with --resume.")
+    is_picture = recipe.suffix in PICTURE_SUFFIXES
     if out is not None:
-        if out.exists() and not out.is_file():
-            raise UsageError(f"{out} is not a regular file. Give --out the path of a file to write.")
-        if any(out.resolve().is_relative_to(path.resolve()) for path in folder.contents):
-            raise UsageError(f"{out} belongs to the run. Choose another --out.")
+        _check_destination(out, folder)
+        if is_picture and out.suffix.lower() in set(PICTURE_SUFFIXES) - {recipe.suffix}:
+            raise UsageError(f"A sample of {manifest.recipe} is a {recipe.suffix} file. End --out with that.")
     rt = Runtime(settings.precision or trained.precision, settings.device)
     with _explain_memory_errors():
-        text = recipe.sample(trained, settings, rt, folder.checkpoint, manifest.assets)
+        result = recipe.sample(trained, settings, rt, run, manifest.assets)
+    if out is None and is_picture:
+        out = next(itertools.filterfalse(os.path.lexists, folder.sample_paths(recipe.suffix)))
     if out is not None:
-        files.write_text(out.resolve(), text + "\n")
-    return text
+        files.write_bytes(out.resolve(), result.content)
+    return f"{result.text} Saved in {out}." if is_picture else result.text
 
 
 def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None) -> str:
@@ -91,6 +107,7 @@ def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: S
         batch_size=settings.batch_size,
         precision=precisions,
         accumulate=settings.accumulate,
+        ema=bool(settings.ema_decay),
         fit=fit,
     )
     return str(prediction)
@@ -99,6 +116,8 @@ def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: S
 def _given(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user spelled out. Flags win over the file."""
     kind = find_recipe(name).train_settings
+    if config == Path("original") and not config.is_file():
+        config = Path(str(resources.files(RECIPES[name]) / "original.toml"))
     from_file = read_config(config, name, kind) if config else {}
     return kind.anchor_paths({**from_file, **flags}, Path())
 
@@ -107,6 +126,28 @@ def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Asse
     rt = Runtime(settings.precision, settings.device)
     torch.manual_seed(settings.seed)
     return Trainer(name, find_recipe(name).task(settings, rt, folder.path, assets), settings, rt, folder)
+
+
+def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watcher) -> None:
+    """Train what is left of it, or just load it."""
+    if not (folder and (stage := main.task.earlier)):
+        return
+    # Whether this trains or loads must leave no trace on the main model's draws, loss scale or statistics.
+    with torch.random.fork_rng(devices=[]):
+        rt = Runtime(main.rt.policy, main.rt.device)
+        trainer = Trainer(main.recipe, stage.task, stage.settings, rt, folder, stage.name)
+        if folder.checkpoint.exists():
+            trainer.load()
+        if trainer.progress.step < stage.settings.steps or not folder.summary.exists():
+            trainer.run(watcher)
+
+
+def _check_destination(out: Path, folder: RunFolder) -> None:
+    if out.exists() and not out.is_file():
+        raise UsageError(f"{out} is not a regular file. Give --out the path of a file to write.")
+    stages = (RunFolder(metrics.parent) for metrics in folder.path.glob(f"*/{folder.metrics.name}"))
+    if any(out.resolve().is_relative_to(path.resolve()) for run in (folder, *stages) for path in run.contents):
+        raise UsageError(f"{out} belongs to the run. Choose another --out.")
 
 
 def _refuse_changes(before: TrainSettings, after: TrainSettings) -> None:

@@ -93,6 +93,7 @@ class TrainSettings(Settings):
     betas: Betas = (0.9, 0.99)
     weight_decay: Real = 0.1
     clip_norm: Real = 1.0
+    ema_decay: Chance = 0.0
     eval_every: Count = 250
     checkpoint_every: Count = 250
 
@@ -142,6 +143,11 @@ class SampleSettings(Settings):
     precision: OptionalName = None
     device: Name = "auto"
     seed: Seed = 0
+
+    @classmethod
+    def for_run(cls, trained: Any, values: Mapping[str, Any]) -> Self:
+        """Like `parse`. A recipe overrides this where the run's settings give the defaults."""
+        return cls.parse(values)
 
 
 def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str, Any]:

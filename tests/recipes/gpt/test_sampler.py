@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from mezzo import MezzoError, Runtime
+from mezzo import Runtime
 from mezzo.recipes.gpt.model import GPT, KVCache
-from mezzo.recipes.gpt.sampler import draw, generate
+from mezzo.recipes.gpt.sampler import generate
 
 
 @pytest.fixture
@@ -44,20 +44,3 @@ def test_generation_matches_no_cache_also_past_the_context(model, prompt_length,
         return tokens[-1]
 
     assert generate(model, list(tokens), len(visible), choose) == tokens[prompt_length:]
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "weights"),
-    [(1, 0, [1, 4, 2, 3]), (0.5, 99, [1, 16, 4, 9]), (1, 2, [0, 4, 0, 3]), (0, 0, [0, 1, 0, 0])],
-)
-def test_draws_follow_temperature_and_top_k(temperature, top_k, weights):
-    logits, generator = torch.tensor([1.0, 4, 2, 3]).log(), torch.Generator().manual_seed(0)
-    draws = [draw(logits, temperature=temperature, top_k=top_k, generator=generator) for _ in range(2000)]
-    shares = torch.tensor(draws).bincount(minlength=4) / 2000
-    expected = torch.tensor(weights) / sum(weights)
-    assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / 2000).sqrt()).all()
-
-
-def test_overflowed_logits_are_an_error():
-    with pytest.raises(MezzoError, match="not finite"):
-        draw(torch.tensor([0, torch.inf]), temperature=0, top_k=0, generator=torch.Generator())

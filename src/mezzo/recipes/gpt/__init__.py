@@ -12,12 +12,15 @@ from mezzo.recipes.gpt import pretrained
 from mezzo.recipes.gpt.data import ShuffledWindows, find_vocabulary, held_out_batches, load_corpus
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
-from mezzo.recipes.gpt.sampler import draw, generate
+from mezzo.recipes.gpt.sampler import generate
 from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
 from mezzo.recipes.gpt.vocabulary import Subwords, Vocabulary, from_json
-from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe
+from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Sample, Task
+from mezzo.recipes.restoring import restore
+from mezzo.sampling import categorical
 
 QUICK_EVAL_BATCHES = 20
+PREVIEW_CONTEXTS, PREVIEW_TOKENS = 4, 256
 
 
 def build_model(settings: GPTSettings, vocabulary: Vocabulary) -> GPT:
@@ -38,7 +41,9 @@ def load_tokenizer(settings: GPTSettings, assets: Assets | None) -> Vocabulary |
     return from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
 
 
-class LanguageModelling:
+class LanguageModelling(Task):
+    model: GPT
+
     def __init__(self, settings: GPTSettings, rt: Runtime, scratch: Path, assets: Assets | None) -> None:
         self.settings, self.rt = settings, rt
         self.corpus = load_corpus(settings.data, load_tokenizer(settings, assets), settings.context, scratch)
@@ -70,17 +75,26 @@ class LanguageModelling:
         mean = total / targets
         return Evaluation(mean, "perplexity", torch.tensor(mean).exp().item())  # math.exp raises on overflow.
 
+    def preview(self, model: Callable[..., Tensor]) -> bytes:
+        settings = GPTSampleSettings(tokens=min(PREVIEW_TOKENS, PREVIEW_CONTEXTS * self.settings.context))
+        return write(self.model, self.corpus.vocabulary, settings).content
 
-def sample(trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, checkpoint: Path, assets: Assets) -> str:
-    vocabulary = from_json(assets)
-    prompt = vocabulary.encode(settings.prompt).tolist()
-    model = rt.prepare(build_model(trained, vocabulary).eval())
-    rt.load(checkpoint, model=model)
+
+def write(model: GPT, vocabulary: Vocabulary, settings: GPTSampleSettings) -> Sample:
+    def choose(logits: Tensor) -> int:
+        return int(categorical(logits, temperature=settings.temperature, top_k=settings.top_k, generator=generator))
+
     generator = torch.Generator().manual_seed(settings.seed)
-    choose = functools.partial(draw, temperature=settings.temperature, top_k=settings.top_k, generator=generator)
+    prompt = vocabulary.encode(settings.prompt).tolist()
+    text = vocabulary.decode(prompt + generate(model, prompt or [vocabulary.opening()], settings.tokens, choose))
+    return Sample(f"{text}\n".encode(), text)
+
+
+def sample(trained: GPTSettings, settings: GPTSampleSettings, rt: Runtime, run: Path, assets: Assets) -> Sample:
+    vocabulary = from_json(assets)
+    model = restore(rt, build_model(trained, vocabulary), run, averaged=bool(trained.ema_decay))
     with rt.autocast():  # One region for the whole loop, so that each weight is cast once.
-        continuation = generate(model, prompt or [vocabulary.opening()], settings.tokens, choose)
-    return vocabulary.decode(prompt + continuation)
+        return write(model, vocabulary, settings)
 
 
 def blueprint(settings: GPTSettings) -> Blueprint:
@@ -94,6 +108,7 @@ def blueprint(settings: GPTSettings) -> Blueprint:
 RECIPE = Recipe(
     train_settings=GPTSettings,
     sample_settings=GPTSampleSettings,
+    suffix=".txt",
     task=LanguageModelling,
     sample=sample,
     blueprint=blueprint,

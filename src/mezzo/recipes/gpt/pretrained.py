@@ -1,11 +1,9 @@
 """GPT-2's shape, weights and tokenizer, from the Hugging Face hub or a folder."""
 
-from importlib import import_module
-from typing import Any
-
 from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.recipes.extras import from_pretrained, pretrained_tokenizer
 
 # Options of transformers' GPT-2 that this model has no switch for, with the values that it computes.
 _ARCHITECTURE = {
@@ -27,17 +25,8 @@ _BLOCK_LAYERS = {
 }
 
 
-def import_extra(module: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise UsageError(
-            f"Pretrained models and tokenizers need {module}, from the 'hf' extra: pip install 'mezzo[hf]'."
-        ) from None
-
-
 def read_shape(source: str) -> dict[str, int]:
-    config = _load("AutoConfig", source)
+    config = from_pretrained("AutoConfig", source)
     for option, values in (_ARCHITECTURE | {"n_inner": (None, 4 * getattr(config, "n_embd", 0))}).items():
         if (value := getattr(config, option, None)) not in values:
             raise UsageError(
@@ -53,16 +42,12 @@ def read_shape(source: str) -> dict[str, int]:
 
 def read_tokenizer(source: str) -> str:
     """The tokenizer as the text of a tokenizer.json."""
-    tokenizer = _load("AutoTokenizer", source)
-    # Given a model's folder with no tokenizer files, transformers makes an empty one without complaint.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(f"{source} has no usable tokenizer. Set 'tokenizer' to a hub name or a folder with one.")
-    return str(tokenizer.backend_tokenizer.to_str())
+    return str(pretrained_tokenizer(source).backend_tokenizer.to_str())
 
 
 def read_weights(source: str, context: int, vocabulary: int) -> dict[str, Tensor]:
     """A state dict for `GPT`, cut down to the first `context` positions and `vocabulary` tokens."""
-    gpt2, report = _load("GPT2Model", source, output_loading_info=True)
+    gpt2, report = from_pretrained("GPT2Model", source, output_loading_info=True)
     if report["missing_keys"]:
         raise UsageError(f"{source} lacks the weight {min(report['missing_keys'])}. Use a complete GPT-2.")
     theirs = gpt2.state_dict()
@@ -81,12 +66,3 @@ def read_weights(source: str, context: int, vocabulary: int) -> dict[str, Tensor
                 # GPT-2 stores a layer's matrix as (in, out). `t` leaves vectors as they are.
                 ours[f"blocks.{block}.{our_layer}.{kind}"] = theirs[f"h.{block}.{their_layer}.{kind}"].t()
     return ours
-
-
-def _load(kind: str, source: str, **options: Any) -> Any:
-    loader = getattr(import_extra("transformers"), kind)
-    try:
-        return loader.from_pretrained(source, trust_remote_code=False, **options)
-    except Exception as error:  # The hub, the file readers and transformers share no narrower base.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UsageError(f"Cannot load {source}: {reason}. Give a hub name or a model's folder.") from error

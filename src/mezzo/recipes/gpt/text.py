@@ -1,12 +1,12 @@
 """Finding text files, and reading them in pieces of bounded size."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mezzo import files
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError
+from mezzo.recipes.listing import list_files, refuse_unreadable
 
 SUFFIXES = (".txt", ".text", ".md", ".rst")
 PIECE_CHARACTERS = 2**18
@@ -26,20 +26,9 @@ def find_text_files(path: Path) -> list[Path]:
     if not path.is_dir():
         problem = "is not a regular file or a folder" if path.exists() else "does not exist"
         raise UsageError(f"The data {path} {problem}. Give --data a text file or a folder of them.")
-    texts, strays = [], []
-    for folder, subfolders, names in os.walk(path, onerror=_refuse_unreadable):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        for file in (Path(folder, name) for name in names):
-            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".") and file.is_file():
-                texts.append(file)
-            else:
-                strays.append(file.relative_to(path).as_posix())
-    if not texts:
+    if not (texts := list_files(path, SUFFIXES)):
         raise UsageError(f"{path} holds no text files ({', '.join(SUFFIXES)}), nor train.bin and val.bin.")
-    if strays:
-        examples = ", ".join(sorted(strays)[:3]) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
-        log.warning("Ignoring what is hidden or not %s in %s: %s.", "/".join(SUFFIXES), path, examples)
-    return sorted(texts, key=Path.as_posix)
+    return texts
 
 
 def read_pieces(paths: Iterable[Path]) -> Iterator[str]:
@@ -69,7 +58,7 @@ def _decode(path: Path) -> Iterator[str]:
             f"The data {path} is binary, or text in neither UTF-8 nor UTF-16. Save it as UTF-8 text."
         ) from None
     except OSError as error:
-        _refuse_unreadable(error)
+        refuse_unreadable(error)
 
 
 def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
@@ -83,7 +72,3 @@ def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
         held = piece
     if held:
         yield held
-
-
-def _refuse_unreadable(error: OSError) -> None:
-    raise UsageError(f"Cannot read the data {error.filename}: {error.strerror}. Check its permissions.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mezzo.errors import UsageError
-from mezzo.recipes.gpt.pretrained import import_extra
+from mezzo.recipes.extras import import_extra
 
 Tokens = NDArray[np.integer[Any]]
 
@@ -63,7 +63,7 @@ class Subwords:
 
     def __init__(self, tokenizer: str) -> None:
         self._definition = tokenizer
-        self._tokenizer = import_extra("tokenizers").Tokenizer.from_str(tokenizer)
+        self._tokenizer = import_extra("tokenizers", "A pretrained tokenizer").Tokenizer.from_str(tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.size: int = self._tokenizer.get_vocab_size()

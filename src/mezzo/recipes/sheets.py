@@ -1,0 +1,45 @@
+"""Pictures and clips side by side, with their labels."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+# N tiles, C colour channels, F frames, H height, W width. Pixels are bytes.
+
+PAPER, INK = (24, 24, 27), (228, 228, 231)
+GAP, LINE, LETTER = 8, 15, 6
+SMALLEST_TILE = 128
+FRAME_MILLISECONDS = 120
+
+
+def png(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> bytes:
+    _lay_out(tiles_NCHW, labels).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def gif(clips_NCFHW: np.ndarray, labels: Sequence[str]) -> bytes:
+    first, *rest = (_lay_out(tiles_NCHW, labels) for tiles_NCHW in np.moveaxis(clips_NCFHW, 2, 0))
+    first.save(file := io.BytesIO(), "gif", save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0)
+    return file.getvalue()
+
+
+def _lay_out(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> Image.Image:
+    zoom = math.ceil(SMALLEST_TILE / tiles_NCHW.shape[-1])
+    tiles_NHWC = np.moveaxis(tiles_NCHW, 1, -1).repeat(zoom, 1).repeat(zoom, 2)
+    count, height, width, _ = tiles_NHWC.shape
+    columns = min(count, max(4, math.isqrt(count)))
+    wrapped = [textwrap.wrap(label, width // LETTER, max_lines=3, placeholder="...") for label in labels]
+    across, down = width + GAP, height + GAP + LINE * max(map(len, wrapped))
+
+    sheet = Image.new("RGB", (GAP + columns * across, GAP + math.ceil(count / columns) * down), PAPER)
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for place, (tile_HWC, lines) in enumerate(zip(tiles_NHWC, wrapped, strict=True)):
+        left, top = GAP + place % columns * across, GAP + place // columns * down
+        sheet.paste(Image.fromarray(tile_HWC), (left, top))
+        for number, line in enumerate(lines):
+            pen.text((left, top + height + 2 + number * LINE), line, INK, font)
+    return sheet
