@@ -1,5 +1,8 @@
 """What recipes take from optional packages and from the Hugging Face hub."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -24,12 +27,28 @@ def import_extra(module: str, needed_by: str) -> Any:
 
 def from_pretrained(kind: str, source: str, **options: Any) -> Any:
     """Load one of transformers' classes from a hub name or a folder, without running its code."""
-    loader = getattr(import_extra("transformers", "A pretrained model or tokenizer"), kind)
+    transformers = import_extra("transformers", "A pretrained model or tokenizer")
     try:
-        return loader.from_pretrained(source, trust_remote_code=False, **options)
+        with _quiet(transformers.logging):
+            return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:  # The hub, the file readers and transformers share no narrower base.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise UsageError(f"Cannot load {source}: {reason}. Give a hub name or a model's folder.") from error
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Callers check for missing weights themselves, and unused ones, such as a T5's decoder, are expected."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def pretrained_tokenizer(source: str) -> Any:

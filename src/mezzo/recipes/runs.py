@@ -29,7 +29,7 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
     with folder.create(), _explain_memory_errors():
         trainer = _trainer(name, settings, folder, assets=None)
         task = trainer.task
-        stage = task.earlier and folder.stage(task.earlier.name, new=True)
+        stage = folder.stage(task.earlier.name, new=True) if task.earlier else None
         folder.write_config(name, settings, trainer.rt.policy)
         folder.write_manifest(
             Manifest(recipe=name, settings=settings.fixed(), data_digest=task.data_digest, assets=task.assets)
@@ -59,7 +59,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
         if settings.steps < (done := trainer.progress.step):
             raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
         if settings.steps > done or not folder.summary.exists():
-            stage = trainer.task.earlier and folder.stage(trainer.task.earlier.name, new=False)
+            stage = folder.stage(trainer.task.earlier.name, new=False) if trainer.task.earlier else None
             if stage and saved and not stage.checkpoint.exists():
                 raise damaged(stage.path)  # One trained afresh would not be what the model learned from.
             folder.summary.unlink(missing_ok=True)

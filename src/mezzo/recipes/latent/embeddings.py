@@ -1,0 +1,60 @@
+"""Captions' embeddings, computed once and kept on disk, so that the text encoder takes no memory during training."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mezzo import MezzoError, Runtime, files
+from mezzo.recipes.latent.settings import LatentSettings
+from mezzo.recipes.latent.text import build_text_encoder
+
+Embed = Callable[[Sequence[str]], list[Tensor]]
+
+BATCH = 32
+_STORED = np.dtype("<f4")
+
+
+def embed_all(captions: Iterable[str], settings: LatentSettings, rt: Runtime, cache: Path) -> Embed:
+    """A function that looks up any of `captions`."""
+    if not settings.text_encoder:  # Quicker to compute than to read.
+        return build_text_encoder(None, settings.text_width, settings.text_length)
+    distinct = sorted(set(captions), key=lambda caption: (len(caption), caption))  # Neighbours need little padding.
+    # Not keyed by precision: a run that resumes in another goes on with the embeddings that it has learned from.
+    key = hashlib.sha256(json.dumps([settings.text_encoder, settings.text_length, distinct]).encode()).hexdigest()
+    rows, index = cache / f"text-{key[:16]}.bin", cache / f"text-{key[:16]}.json"
+    if (ends := _read_index(index, rows, len(distinct), settings.text_width)) is None:
+        ends = _write_rows(rows, distinct, settings, rt)
+        files.write_text(index, json.dumps(ends))  # Last, so that a kill leaves no index to half the rows.
+    table = np.memmap(rows, _STORED, "r").reshape(-1, settings.text_width)
+    spans = dict(zip(distinct, map(slice, [0, *ends], ends), strict=True))
+    return lambda wanted: [torch.tensor(table[spans[caption]]) for caption in wanted]
+
+
+def _read_index(index: Path, rows: Path, count: int, width: int) -> list[int] | None:
+    """Where each caption's rows end, if the cache is whole."""
+    with suppress(OSError, ValueError, TypeError):
+        ends = [int(end) for end in json.loads(index.read_bytes())]
+        if len(ends) == count and ends[-1] * width * _STORED.itemsize == rows.stat().st_size:
+            return ends
+    return None
+
+
+@torch.no_grad()
+def _write_rows(rows: Path, captions: Sequence[str], settings: LatentSettings, rt: Runtime) -> list[int]:
+    encoder = rt.prepare(build_text_encoder(settings.text_encoder, settings.text_width, settings.text_length))
+    ends = [0]
+    rows.parent.mkdir(exist_ok=True)
+    with rows.open("wb") as file:
+        for start in range(0, len(captions), BATCH):
+            for tokens in encoder(captions[start : start + BATCH]):
+                if not tokens.isfinite().all():
+                    raise MezzoError(f"{settings.text_encoder} overflows in {rt.policy.name}. Use bf16 or fp32.")
+                file.write(tokens.cpu().numpy().astype(_STORED).tobytes())
+                ends.append(ends[-1] + len(tokens))
+    return ends[1:]
