@@ -5,6 +5,7 @@ The cast saturates, so any scale fixed beforehand would turn inf into 448. This 
 and the whole product NaN, which the updater sees without an extra pass or a read from the device.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,8 +44,10 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad_NO: Tensor) -> tuple[Tensor, Tensor, None]:
         if torch.is_grad_enabled():
             raise _refusal("have no second derivative, which create_graph=True and gradient penalties need")
+        # Reading the saved tensors may recompute a whole checkpointed block, which needs the rules within reach.
+        unpacked = SimpleNamespace(**vars(ctx), saved_tensors=ctx.saved_tensors)
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            grad_NI, grad_IO, *_ = matmul_with_hp_or_float8_args.backward(ctx, grad_NO)
+            grad_NI, grad_IO, *_ = matmul_with_hp_or_float8_args.backward(unpacked, grad_NO)
         return grad_NI, grad_IO, None
 
 
