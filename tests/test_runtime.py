@@ -79,7 +79,7 @@ def test_a_capped_cpu_picks_fp32_and_nothing_heavy_is_imported():
     code = (
         "import sys, mezzo; assert 'torch' not in sys.modules;"
         "import torch; rt = mezzo.Runtime(device='cpu'); rt.prepare(torch.nn.Linear(2, 2))(torch.ones(2));"
-        "print(rt.policy, *{'numba', 'transformers', 'torch._dynamo'} & sys.modules.keys())"
+        "print(rt.policy, *{'numba', 'transformers', 'diffusers', 'torch._dynamo'} & sys.modules.keys())"
     )
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)

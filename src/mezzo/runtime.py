@@ -1,8 +1,8 @@
 """The `Runtime`: one policy on one device, and the entry to everything else."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 import torch
@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from mezzo import checkpoint, hardware, plan
 from mezzo.casting.offloading import visiting
-from mezzo.casting.preparing import PreparedModels, prepare_model
+from mezzo.casting.pipelines import PipelineModels, is_pipeline
+from mezzo.casting.preparing import PreparedModels, prepare_model, prepare_pipeline
 from mezzo.casting.region import Region
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
@@ -24,6 +25,7 @@ from mezzo.update.arguments import as_list, checked_weight
 from mezzo.update.statistics import RunningStatistics
 
 Model = TypeVar("Model", bound=nn.Module)
+Runnable = TypeVar("Runnable", bound=Callable[..., Any])  # A module or a pipeline.
 Stepper = TypeVar("Stepper", bound=Optimizer)
 
 
@@ -50,23 +52,23 @@ class Runtime:
         return self._plan.device
 
     @overload
-    def prepare(self, model: Model, /, *, offload: bool = False) -> Model: ...
+    def prepare(self, model: Runnable, /, *, offload: bool = False) -> Runnable: ...
     @overload
     def prepare(self, model: Model, optimizer: Stepper, /) -> tuple[Model, Stepper]: ...
     @overload
     def prepare(self, /, *objects: Any, offload: bool = False) -> tuple[Any, ...]: ...
     def prepare(self, /, *objects: Any, offload: bool = False) -> Any:
-        """Move models to the device, make them carry the policy, and ready their optimisers.
+        """Move models or pipelines to the device, make them carry the policy, and ready their optimisers.
 
         The same objects come back, changed in place, in the order given. Any of them may be a list.
         `offload` leaves models on the CPU, for `on_device` to bring in.
         """
         items = [item for entry in objects for item in as_list(entry)]
-        strangers = [type(item).__name__ for item in items if not isinstance(item, (nn.Module, Optimizer))]
+        strangers = [type(i).__name__ for i in items if not (isinstance(i, (nn.Module, Optimizer)) or is_pipeline(i))]
         if strangers or not items:
             raise UsageError(
-                f"rt.prepare takes modules and optimisers, but got {', '.join(strangers) or 'nothing'}. Give "
-                "a scheduler to rt.updater, use a data loader as it is, and prepare a pipeline's models one by one."
+                f"rt.prepare takes modules, pipelines and optimisers, but got {', '.join(strangers) or 'nothing'}. "
+                "Give a scheduler to rt.updater, and use a data loader as it is."
             )
         optimizers = [item for item in items if isinstance(item, Optimizer)]
         if offload and optimizers:
@@ -76,13 +78,21 @@ class Runtime:
         for model in (item for item in items if isinstance(item, nn.Module)):
             prepare_model(model, self.policy, self.device, offload)
             self._models.add(model)
+        for pipeline in filter(is_pipeline, items):
+            for model in prepare_pipeline(pipeline, self.policy, self.device, offload):
+                self._models.add(model)
         for optimizer in optimizers:
             storage.prepare_optimizer(optimizer, self.policy, self.device)
         return objects[0] if len(objects) == 1 else objects
 
-    def on_device(self, model: Model) -> AbstractContextManager[Model]:
-        """Bring `model` to the device for a `with` block, then send it back. No dtype or value changes."""
-        return visiting(model, self.device)
+    @contextmanager
+    def on_device(self, model: Runnable) -> Iterator[Runnable]:
+        """Bring a model or pipeline to the device for a `with` block, then send it back. No dtype or value changes."""
+        module = PipelineModels(model) if is_pipeline(model) else model
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"rt.on_device takes a module or a pipeline, not a {type(model).__name__}.")
+        with visiting(module, self.device):
+            yield model
 
     def autocast(self) -> Region:
         """A context manager and decorator that extends the policy to code around the model, such as the loss."""

@@ -4,10 +4,17 @@ import copy
 
 import pytest
 import torch
-from diffusers import UNet2DConditionModel
+from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from tests.support import HALF_DTYPES, cpu_runtime, flat, relative_error
+from mezzo import Policy
+from mezzo.casting import rounded_weights
+from mezzo.policy import PRESETS
+from tests.casting.tiny_diffusers import conditional_unet, mochi_transformer
+from tests.support import HALF_DTYPES, Call, cpu_runtime, flat, relative_error
+
+EVERY_PRESET = [name for name, policy in PRESETS.items() if not policy.candidates]
+pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")
 
 
 @pytest.mark.parametrize(("precision", "dtype"), HALF_DTYPES.items())
@@ -24,22 +31,87 @@ def test_a_transformers_model_generates_and_saves(tmp_path, precision, dtype):
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, exact)
 
 
-@pytest.mark.parametrize("precision", [*HALF_DTYPES, "bf16-true"])
-def test_a_checkpointed_diffusers_unet_has_the_gradients_of_a_plain_one(precision):
-    plain = UNet2DConditionModel(
-        block_out_channels=(8, 8),
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
-        layers_per_block=1,
-        norm_num_groups=4,
-        cross_attention_dim=8,
-        attention_head_dim=2,
-    )
-    checkpointed = copy.deepcopy(plain)
+def unet_case():
+    return conditional_unet(), (torch.randn(2, 4, 8, 8), torch.tensor([3, 999]), torch.randn(2, 5, 16))
+
+
+def mochi_case():
+    mask = torch.arange(5) < torch.tensor([[5], [3]])
+    return mochi_transformer(), (torch.randn(2, 12, 2, 8, 8), torch.randn(2, 5, 16), torch.tensor([3.0, 998.7]), mask)
+
+
+def output_and_gradient(model, inputs, rt):
+    if not rt.policy.trains:
+        with torch.no_grad():
+            return rt.prepare(model)(*inputs).sample, None
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
+    gradients = []
+
+    def record():
+        gradients.append(flat(p.grad.float() for p in model.parameters() if p.grad is not None))
+
+    output = model(*inputs).sample
+    assert rt.updater(optimizer, before_step=record)(output.square().mean() / 8).stepped
+    return output.detach(), gradients[0]
+
+
+def rounding(policy):
+    """The gap between 1 and the next value in the narrowest format that the preset's products use."""
+    return 2**-3 if policy.fp8 else 2**-10 if policy.tf32 else torch.finfo(policy.compute).eps
+
+
+@pytest.mark.parametrize("precision", EVERY_PRESET)
+@pytest.mark.parametrize("case", [unet_case, mochi_case])
+def test_a_checkpointed_diffusers_model_follows_plain_fp32(case, precision):
+    (exact, inputs), rt = case(), cpu_runtime(precision, ("pos_frequencies",) if case is mochi_case else ())
+    plain, checkpointed = copy.deepcopy(exact), copy.deepcopy(exact)
     checkpointed.enable_gradient_checkpointing()
-    inputs = torch.randn(2, 4, 8, 8), torch.tensor([3, 999]), torch.randn(2, 5, 8)
-    for model in cpu_runtime(precision).prepare(plain, checkpointed):
-        sample = model(*inputs).sample
-        sample.square().mean().backward()
-    assert sample.dtype is torch.float32
-    assert torch.equal(*(flat(p.grad for p in model.parameters()) for model in (plain, checkpointed)))
+    expected = exact(*inputs).sample
+    (expected.square().mean() / 8).backward()
+
+    output, gradient = output_and_gradient(checkpointed, inputs, rt)
+    assert output.dtype is torch.float32
+    assert relative_error(output, expected) < 2 * rounding(rt.policy)
+    assert precision == "fp32" or relative_error(output, expected) > rounding(rt.policy) / 20
+    if rt.policy.trains:
+        exact_gradient = flat(p.grad for p in exact.parameters() if p.grad is not None)
+        assert relative_error(gradient, exact_gradient) < 3 * rounding(rt.policy)
+        assert torch.equal(gradient, output_and_gradient(plain, inputs, rt)[1])
+
+
+@pytest.fixture
+def notices(caplog):
+    rounded_weights._say_once.cache_clear()
+    return lambda: [message for message in caplog.messages if "has rounded it" in message]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true", "bf16-compact", "fp16-true"])
+def test_rounded_rotary_frequencies_are_named_and_the_advice_makes_them_exact(notices, precision):
+    original, inputs = mochi_case()
+
+    def cosines(model):
+        seen = []
+        model.rope.register_forward_hook(lambda module, args, output: seen.append(output[0]))
+        model(*inputs)
+        return seen[0]
+
+    exact = cosines(copy.deepcopy(original))
+    assert torch.equal(cosines(cpu_runtime(precision, ("pos_frequencies",)).prepare(copy.deepcopy(original))), exact)
+    assert notices() == []
+    error = relative_error(cosines(cpu_runtime(precision).prepare(copy.deepcopy(original))), exact)
+    if Policy.parse(precision).weights is torch.float32:
+        assert (error, notices()) == (0, [])
+    else:
+        assert error > 0.005
+        assert ["keep_fp32=('pos_frequencies',)" in notice for notice in notices()] == [True]
+
+
+@pytest.mark.parametrize("arrives", [torch.float32, torch.bfloat16])
+def test_a_layer_that_its_model_runs_in_fp32_is_named_once_if_prepare_rounded_it(notices, arrives):
+    def route(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return sum(block["router"](x) for block in self.blocks) + x.to(torch.float32)
+
+    blocks = nn.ModuleList(nn.ModuleDict({"router": nn.Linear(4, 4, bias=False)}) for _ in range(3))
+    cpu_runtime("bf16-true").prepare(Call(route, blocks=blocks).to(arrives))(torch.ones(4))
+    assert ["'blocks.*.router.weight'" in notice for notice in notices()] == [True] * (arrives is torch.float32)

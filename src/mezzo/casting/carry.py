@@ -66,7 +66,7 @@ class Carrier:
             return widen_outputs(result) if self._is_model and name == "forward" else result
         with Region(self._rules):
             if self._kept:
-                args, kwargs = _widen_inputs(args, kwargs)
+                args, kwargs = widen_inputs(args, kwargs)
             result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
         if isinstance(result, Generator):
             return _resume_in_region(result, self._rules)
@@ -89,7 +89,7 @@ def _stand_in(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 @leave_uncompiled
-def _widen_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def widen_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Lists are left alone, since a layer may append to one that its caller holds."""
     return (
         tuple(widen(arg) if isinstance(arg, torch.Tensor) else arg for arg in args),

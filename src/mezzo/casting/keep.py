@@ -44,14 +44,14 @@ def is_kept_matrix(tensor: Tensor) -> bool:
     return hasattr(tensor, _MARK) or hasattr(tensor._base, _MARK)
 
 
-def find_kept(model: nn.Module, globs: tuple[str, ...]) -> Kept:
-    """Match `globs`, and the model's own lists, against the names of its modules and parameters."""
+def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = ()) -> Kept:
+    """Match `globs`, and the model's own lists, against its modules and parameters. Keep the modules `whole` too."""
     # A tied weight or a shared module answers to each of its names.
     modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     parameters = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     names = [*modules, *parameters]
 
-    matched: set[str] = set()
+    matched = set(whole)
     for glob in globs:
         hits = [name for name in names if _matches(name, glob)]
         if not hits:

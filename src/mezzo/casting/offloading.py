@@ -1,42 +1,56 @@
-"""Lending a model to a device for one stage."""
+"""Moving a model between devices with nothing else changed, and lending it to one for a stage."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from mezzo.casting import weight_cache
 from mezzo.errors import UsageError
 from mezzo.optim.weights import remainder_of
 
-Model = TypeVar("Model", bound=nn.Module)
-
 
 @contextmanager
-def visiting(model: Model, device: torch.device) -> Iterator[Model]:
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"rt.on_device takes a torch.nn.Module, not a {type(model).__name__}.")
-    homes = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
-    if len(homes) > 1:
-        raise UsageError(
-            f"This {type(model).__name__} is spread over {', '.join(sorted(map(str, homes)))}, so it has no one place "
-            "to return to. Call rt.prepare(model, offload=True) first."
-        )
-    if homes <= {device}:
-        yield model
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """What is on `device` already, such as a weight shared with an enclosing stage, stays there afterwards."""
+    residents = {tensor for tensor in _tensors(model) if tensor.device == device}
+    homes = {tensor.device for tensor in _tensors(model)} - {device}
+    if not homes:
+        yield
         return
+    if len(homes) > 1 or torch.device("meta") in homes:
+        raise UsageError(
+            f"This {type(model).__name__} is on {' and '.join(sorted(map(str, homes)))}, so it has no one place to "
+            "return to. Load its weights, and call rt.prepare(model, offload=True)."
+        )
     try:
-        _move(model, device)  # Inside the `try`, since a full device fails half way.
-        yield model
+        move(model, device)  # Inside the `try`, since a full device fails half way.
+        yield
     finally:
-        _move(model, *homes)
+        move(model, homes.pop(), staying=residents)
 
 
-def _move(model: nn.Module, device: torch.device) -> None:
+def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = ()) -> None:
+    """Unlike `model.to(device)`, this keeps a buffer that several modules share as one tensor."""
+    gradients = [p.grad for p in model.parameters() if p in staying and p.grad is not None]
+    places = {tensor: tensor for tensor in (*staying, *gradients)}
+    buffers = set(model.buffers())
+
+    def place(tensor: Tensor) -> Tensor:
+        moved = places[tensor] if tensor in places else tensor.to(device)
+        if tensor in buffers:
+            places[tensor] = moved
+        return moved
+
+    weight_cache.clear()  # An enclosing region would hold its 16-bit copies on the device.
     # Weights that were moved under inference mode could never be trained again.
     with torch.inference_mode(False):
-        model.to(device)
+        model._apply(place)
         for parameter in model.parameters():
             remainder_of(parameter)  # It follows its weight when asked for.
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())

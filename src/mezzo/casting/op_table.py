@@ -32,6 +32,8 @@ class Rule(enum.Enum):
     """No cast. `torch.compile` can trace it only when it is called as a method."""
     UNCAST = enum.auto()
     """Autocast is off: backward keeps the dtypes that forward chose, and padding only copies."""
+    CONVERSION = enum.auto()
+    """No cast of ours. It shows which weights a model wants in fp32."""
     UNTRACKED_WRITE = enum.auto()
     """May change a weight without moving its version counter."""
 
@@ -92,6 +94,7 @@ RULES: dict[object, Rule] = {
     if callable(function := getattr(namespace, name, None))
 }
 del RULES[torch.cond]  # Control flow, which shares its name with linalg.cond.
+RULES[Tensor.to] = RULES[Tensor.float] = Rule.CONVERSION
 RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
 RULES[torch.sparse.mm] = RULES[torch.sparse.addmm] = Rule.FP32
 RULES[F.embedding] = RULES[F.embedding_bag] = Rule.LOOKUP

@@ -1,4 +1,4 @@
-"""Preparing one model: its device, its weights' format and the rules it carries."""
+"""Preparing a model, or each of a pipeline's: its device, its weights' format and the rules it carries."""
 
 import itertools
 import warnings
@@ -8,14 +8,17 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from mezzo.casting import fp8
-from mezzo.casting.carry import carry, own_modules
+from mezzo.casting import fp8, pipelines, rounded_weights
+from mezzo.casting.carry import carry, is_prepared, own_modules
 from mezzo.casting.keep import Kept, find_kept
+from mezzo.casting.offloading import move
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
 from mezzo.optim import storage
 from mezzo.policy import Policy
+
+_FOLLOWS_PIPELINE = "_mezzo_follows_pipeline"
 
 
 class PreparedModels:
@@ -35,32 +38,56 @@ def prepare_model(model: nn.Module, policy: Policy, device: torch.device, offloa
     model = dict(model.named_children()).get("_orig_mod", model)  # The module inside torch.compile's wrapper.
     _refuse_unusable(model)
     kept = find_kept(model, policy.keep_fp32)
-    modules = list(own_modules(model))
-    _refuse_unstorable(model, modules, policy, kept)
+    _refuse_unstorable(model, policy, kept)
+    _convert(model, policy, kept, device, offload)
+    _warn_of_surprises(model, kept)
+    vars(model).pop(_FOLLOWS_PIPELINE, None)
+
+
+def prepare_pipeline(pipeline: object, policy: Policy, device: torch.device, offload: bool = False) -> list[nn.Module]:
+    """Prepare and return the pipeline's models, less any that the user prepared as a model of its own."""
+    parts = pipelines.PipelineModels(pipeline)
+    models = {name: m for name, m in parts.named_children() if not is_prepared(m) or _FOLLOWS_PIPELINE in vars(m)}
+    kept = find_kept(parts, policy.keep_fp32, whole=[name for name, m in models.items() if pipelines.forces_upcast(m)])
+    for name, model in models.items():
+        _refuse_unusable(model, name)
+        _refuse_unstorable(model, policy, kept, name)
+    for model in models.values():
+        _convert(model, policy, kept, device, offload)
+        _warn_of_surprises(model, kept)
+        vars(model)[_FOLLOWS_PIPELINE] = True
+    pipelines.keep_latents_in_fp32(pipeline)
+    return list(models.values())
+
+
+def _convert(model: nn.Module, policy: Policy, kept: Kept, device: torch.device, offload: bool) -> None:
     home = torch.device("cpu") if offload else device
     elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
-    for module in modules:
+    wide = {name: p for name, p in model.named_parameters() if p.dtype is torch.float32}
+    for module in own_modules(model):
         storage.store_module(module, policy, home, kept.parameters)
     if elsewhere:
-        model.to(home)  # For the buffers, now that the weights have gone ahead in their smaller format.
+        move(model, home)  # For the buffers, now that the weights have gone ahead in their smaller format.
+    for name, parameter in wide.items():
+        if parameter.dtype in HALF:
+            rounded_weights.mark(parameter, name)
     fp8.apply(model, policy.fp8, kept, device)
-    _warn_of_surprises(model, kept)
     carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept)
 
 
-def _refuse_unusable(model: nn.Module) -> None:
+def _refuse_unusable(model: nn.Module, prefix: str = "") -> None:
     if isinstance(model, (nn.DataParallel, torch.jit.ScriptModule)):
         raise UsageError(
             f"A {type(model).__name__} runs its layers where no policy reaches. Prepare the plain module instead."
         )
-    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+    for name, tensor in itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix)):
         if tensor.is_meta:
             raise UsageError(f"{name} is on the meta device and has no values. Load the weights before rt.prepare.")
 
 
-def _refuse_unstorable(model: nn.Module, modules: list[nn.Module], policy: Policy, kept: Kept) -> None:
-    own = {parameter for module in modules for parameter in module.parameters(recurse=False)}
-    for name, parameter in model.named_parameters():
+def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str = "") -> None:
+    own = {parameter for module in own_modules(model) for parameter in module.parameters(recurse=False)}
+    for name, parameter in model.named_parameters(prefix):
         if parameter in own and policy.weights in HALF:
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no values for {policy.name} to store yet. Run the model once first.")

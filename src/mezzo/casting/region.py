@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -100,15 +100,23 @@ class Region:
 
 
 @contextmanager
+def outside_regions(*device_types: str) -> Iterator[None]:
+    """Suspend the active rules, and autocast on these devices, so that ops keep the dtypes they are given."""
+    with ExitStack() as stack:
+        stack.callback(_replace_rules, _replace_rules(None))
+        for device_type in filter(torch.amp.is_autocast_available, device_types):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+@contextmanager
 def updating(rules: Rules) -> Iterator[None]:
-    """Step outside any region for backward and the optimiser, which keep the dtypes they are given."""
-    previous = _replace_rules(None)
+    """Step outside any region for backward and the optimiser."""
     try:
-        with _switches(rules), torch.autocast(rules.device_type, enabled=False):
+        with outside_regions(rules.device_type), _switches(rules):
             yield
     finally:
         weight_cache.clear()
-        _replace_rules(previous)
 
 
 def _switches(rules: Rules) -> AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mezzo import hardware
-from mezzo.casting import weight_cache
+from mezzo.casting import rounded_weights, weight_cache
 from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
 from mezzo.compiling import balanced, leave_uncompiled
@@ -77,6 +77,9 @@ class Rules(TorchFunctionMode):
         if any(is_kept_matrix(operand) for operand in operands):
             return self._fp32(op, args, kwargs)
         lowering = self.lowering()
+        if not lowering and self.compute in HALF:
+            for operand in operands:
+                rounded_weights.notice_widening(operand)
         args, kwargs = self._cast(self.compute if lowering else torch.float32, args, kwargs)
         with self.without_autocast():
             if self.tf32 and not self.native:
@@ -158,6 +161,12 @@ class Rules(TorchFunctionMode):
         with self.without_autocast():
             return op(*args, **kwargs)
 
+    def _conversion(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = op(*args, **kwargs)
+        if result.dtype is torch.float32 and self.compute in HALF and not self.lowering():
+            rounded_weights.notice_widening(args[0])
+        return result
+
     def _untracked_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         weight_cache.clear()
         return op(*args, **kwargs)
@@ -183,5 +192,6 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.COMPOSITE: Rules._composite,
     Rule.PYTHON_METHOD: Rules._python_method,
     Rule.UNCAST: Rules._uncast,
+    Rule.CONVERSION: Rules._conversion,
     Rule.UNTRACKED_WRITE: Rules._untracked_write,
 }
