@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mezzo.errors import UsageError
-from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
+from mezzo.recipes import RECIPES, find_recipe
+from mezzo.recipes.gpt.settings import GPTSettings
+from mezzo.recipes.latent.settings import LatentSettings
 from mezzo.recipes.settings import format_config, read_config
 
 NAMES = [field.name for field in dataclasses.fields(GPTSettings)]
@@ -91,8 +93,11 @@ def test_no_file_crashes_the_parser(config, content):
         load(config)
 
 
-def test_every_setting_is_documented():
-    docs = Path(__file__).parents[2] / "docs"
-    words = set(re.findall(r"`(?:--)?([\w-]+)", (docs / "cli.md").read_text() + (docs / "gpt.md").read_text()))
-    flags = [field.name.replace("_", "-") for field in dataclasses.fields(GPTSampleSettings)]
-    assert {*NAMES, *flags} <= words
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_setting_is_documented(name):
+    docs, recipe = Path(__file__).parents[2] / "docs", find_recipe(name)
+    pages = ["cli", name, *(["latent"] if issubclass(recipe.train_settings, LatentSettings) else [])]
+    words = set(re.findall(r"`(?:--)?([\w-]+)", "".join((docs / f"{page}.md").read_text() for page in pages)))
+    names = [field.name for field in dataclasses.fields(recipe.train_settings)]
+    flags = [field.name.replace("_", "-") for field in dataclasses.fields(recipe.sample_settings)]
+    assert {*names, *flags} <= words
