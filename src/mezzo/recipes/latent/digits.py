@@ -27,9 +27,9 @@ class Digits:
     """8 by 8, from 0 to 1."""
     labels_N: np.ndarray
 
-    def enlarged(self, size: int) -> np.ndarray:
-        """The ink at `size` by `size`."""
-        ink_N1HW = F.interpolate(torch.from_numpy(self.ink_NHW)[:, None], size, mode="bicubic")
+    def enlarged(self, size: int, which: slice = slice(None)) -> np.ndarray:
+        """The ink of all the digits, or of some, at `size` by `size`."""
+        ink_N1HW = F.interpolate(torch.from_numpy(self.ink_NHW[which])[:, None], size, mode="bicubic")
         return ink_N1HW[:, 0].clamp(0, 1).numpy()
 
 

@@ -1,0 +1,89 @@
+"""The `unet` recipe's own settings. The defaults learn to draw coloured digits on two CPU cores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from torch import Tensor
+
+from mezzo.errors import UsageError
+from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
+from mezzo.recipes.settings import Chance, Count, Positive, Ratio, Real, Rule, Switch
+from mezzo.recipes.unet.objective import TIMESTEPS
+from mezzo.sampling import ddim, plms
+
+SAMPLERS: dict[str, Callable[..., Tensor]] = {"ddim": ddim, "plms": plms}
+SIZE_LIMIT = 4096
+
+
+def _is_between(value: object, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
+
+
+def _is_list(value: object, least: int) -> bool:
+    return isinstance(value, tuple) and all(_is_between(entry, least, 2**16) for entry in value)
+
+
+Side = Annotated[int, Rule(f"a whole number from 8 to {SIZE_LIMIT}", lambda value: _is_between(value, 8, SIZE_LIMIT))]
+Steps = Annotated[int, Rule(f"a whole number from 1 to {TIMESTEPS}", lambda value: _is_between(value, 1, TIMESTEPS))]
+Sizes = Annotated[
+    tuple[int, ...],
+    Rule("a list of 1 to 8 whole numbers from 1 to 65536", lambda value: _is_list(value, 1) and 1 <= len(value) <= 8),
+]
+Levels = Annotated[tuple[int, ...], Rule("a list of levels, like [0, 1]", lambda value: _is_list(value, 0))]
+Sampler = Annotated[str, Rule(" or ".join(SAMPLERS), lambda value: value in list(SAMPLERS))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNetSettings(LatentSettings):
+    image_size: Side = 32
+    autoencoder_widths: Sizes = (16, 32)
+    width: Count = 32
+    multipliers: Sizes = (1, 2)
+    blocks: Count = 1
+    heads: Count = 2
+    attention_levels: Levels = (1,)
+    checkpointing: Switch = False
+
+    steps: Count = 1500
+    batch_size: Count = 32
+    learning_rate: Positive = 3e-3
+    min_lr_ratio: Ratio = 0.1
+    weight_decay: Real = 0.01
+    ema_decay: Chance = 0.9999
+    sample_steps: Steps = 25
+
+    ADJUSTABLE: ClassVar = (*LatentSettings.ADJUSTABLE, "checkpointing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        levels = len(self.multipliers)
+        if self.image_size % (shrinkage := 2 ** (len(self.autoencoder_widths) + levels - 1)):
+            raise UsageError(
+                f"'image_size' ({self.image_size}) must be a multiple of {shrinkage}, since each of "
+                "'autoencoder_widths' halves it, and so does each of 'multipliers' after the first."
+            )
+        if self.width < 4:
+            raise UsageError(f"'width' ({self.width}) must be 4 or more.")
+        if self.width % self.heads:
+            raise UsageError(f"'width' ({self.width}) must be a multiple of 'heads' ({self.heads}).")
+        if max(self.attention_levels, default=0) >= levels:
+            raise UsageError(
+                f"'attention_levels' has {max(self.attention_levels)}, but the levels of 'multipliers' "
+                f"run from 0 to {levels - 1}. List only those."
+            )
+
+    @property
+    def pixel_shape(self) -> tuple[int, ...]:
+        return 3, self.image_size, self.image_size
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        side = self.image_size >> len(self.autoencoder_widths)
+        return self.latent_channels, side, side
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNetSampleSettings(LatentSampleSettings):
+    steps: Steps
+    sampler: Sampler = "ddim"
