@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import Runtime, hardware
+from tests.casting.tiny_diffusers import sdxl
 from tests.support import TRAINING_PRESETS, Call, flat, output_dtypes, relative_error
 
 GPU = hardware.devices()[0]
@@ -87,3 +88,25 @@ def test_resuming_inside_a_group_restores_the_devices_random_stream(tmp_path, pr
     rt, step, state = trainer(precision, GPU, nn.Linear(8, 8), accumulate=3)
     rt.load(tmp_path, **state)
     assert torch.equal(finish(step, state), expected)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "fp16-true"])
+def test_an_offloaded_pipeline_draws_the_cpus_images(precision):
+    (original, arguments), images = sdxl(), []
+    for device in ("cpu", GPU):
+        rt, generator = Runtime(precision, device), torch.Generator().manual_seed(0)
+        with rt.on_device(rt.prepare(copy.deepcopy(original), offload=True)) as pipeline:
+            images.append(pipeline(**arguments, num_inference_steps=3, generator=generator, output_type="pt").images)
+    assert (images[1].device, pipeline.device.type) == (GPU, "cpu")
+    assert relative_error(images[1].cpu(), images[0]) < 6 * torch.finfo(rt.policy.compute).eps
+
+
+@cuda_only
+def test_a_stage_gives_its_memory_back_inside_a_region():
+    rt, x = Runtime("bf16", GPU), torch.randn(8, 1024, device=GPU)
+    model = rt.prepare(nn.Linear(1024, 1024), offload=True)
+    with rt.autocast(), torch.no_grad():
+        with rt.on_device(model):
+            model(x)
+            during = torch.cuda.memory_allocated(GPU)
+        assert during - torch.cuda.memory_allocated(GPU) >= 6 * 1024 * 1024  # The fp32 weight and its bf16 copy.

@@ -106,6 +106,16 @@ def test_force_upcast_widens_an_autoencoder_that_arrived_in_16_bits(precision):
     assert set(log.products) == stored(pipeline.vae) == {FP32}
 
 
+@pytest.mark.parametrize("force_upcast", [False, True])
+def test_a_pipeline_that_shares_the_models_encodes_in_fp32_and_leaves_their_weights_alone(force_upcast):
+    rt, (first, arguments) = cpu_runtime("fp16-true"), build(sdxl, force_upcast=force_upcast)
+    second = rt.prepare(diffusers.StableDiffusionXLImg2ImgPipeline(**rt.prepare(first).components))
+    steps = watch_steps(second)
+    run(second, arguments, image=torch.rand(1, 3, 8, 8), strength=0.7)
+    assert {tensor.dtype for tensor in steps} == {FP32}
+    assert (stored(first.vae), stored(first.unet)) == ({FP32 if force_upcast else FP16}, {FP16})
+
+
 def test_embeddings_in_16_bits_do_not_narrow_the_latents():
     pipeline, arguments = build(mochi)
     steps = watch_steps(cpu_runtime("bf16-true").prepare(pipeline))

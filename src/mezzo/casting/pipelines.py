@@ -42,8 +42,8 @@ def forces_upcast(model: nn.Module) -> bool:
 
 def keep_latents_in_fp32(pipeline: Any) -> None:
     """Python looks for `__call__` on the class alone, so the pipeline moves to a subclass of the same name."""
-    if not hasattr(type(pipeline), "_mezzo_base"):
-        pipeline.__class__ = _subclass(type(pipeline))
+    kind: type = type(pipeline)
+    pipeline.__class__ = _subclass(vars(kind).get("_mezzo_base", kind))
 
 
 @functools.cache

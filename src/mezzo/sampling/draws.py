@@ -60,9 +60,9 @@ def _truncate(weights_V: Tensor, top_k: int, top_p: float) -> Tensor:
 def _check(logits: object, temperature: object, top_k: object, top_p: object) -> None:
     if not (isinstance(logits, Tensor) and logits.is_floating_point() and logits.ndim and logits.shape[-1]):
         raise UsageError("logits must be a floating-point tensor whose last axis holds one or more tokens.")
-    if not (isinstance(temperature, (float, numbers.Real)) and 0 <= temperature < math.inf):
+    if not (isinstance(temperature, (float, numbers.Real)) and 0 <= float(temperature) < math.inf):
         raise UsageError(f"temperature must be a finite number, 0 or more, not {temperature!r}.")
     if not (isinstance(top_k, (int, numbers.Integral)) and int(top_k) >= 0):
         raise UsageError(f"top_k must be a whole number, or 0 for no limit, not {top_k!r}.")
-    if not (isinstance(top_p, (float, numbers.Real)) and 0 < top_p <= 1):
+    if not (isinstance(top_p, (float, numbers.Real)) and 0 < float(top_p) <= 1):
         raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
