@@ -1,0 +1,52 @@
+"""Each example runs on a tiny model in a folder, so that no test needs a download."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from PIL import Image
+
+from tests.casting.tiny_diffusers import ddpm
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_language_model_learns_and_continues_the_prompt(run, tmp_path):
+    text = "The cat sat on the mat. " * 100
+    (tmp_path / "text.txt").write_text(text)
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator([text], vocab_size=280)
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 32, "n_layer": 1, "n_head": 2}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    arguments = "--model", tmp_path, "--text", tmp_path / "text.txt", "--prompt", "The cat"
+    output = run("fine_tune_language_model.py", *arguments)
+    before, after = map(float, re.search(r"([\d.]+) -> ([\d.]+)\nThe cat.", output, re.DOTALL).groups())
+    assert after < before - 0.05
+
+
+def test_the_pipeline_draws_nearly_the_same_pictures_in_16_bits(run, tmp_path):
+    ddpm()[0].save_pretrained(tmp_path)
+
+    def pictures(precision):
+        out = tmp_path / f"{precision}.png"
+        run("sample_diffusers_pipeline.py", "--model", tmp_path, "--steps", 2, "--precision", precision, "--out", out)
+        return np.asarray(Image.open(out), dtype=float)
+
+    exact = pictures("fp32")
+    assert exact.shape == (8, 4 * 8, 3)
+    assert 0 < np.abs(pictures("bf16-true") - exact).mean() < exact.std() / 20
