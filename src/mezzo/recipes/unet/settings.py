@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mezzo.errors import UsageError
 from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
-from mezzo.recipes.settings import Chance, Count, Positive, Ratio, Real, Rule, Switch
+from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch
 from mezzo.recipes.unet.objective import TIMESTEPS
 from mezzo.sampling import ddim, plms
 
@@ -45,10 +45,9 @@ class UNetSettings(LatentSettings):
     attention_levels: Levels = (1,)
     checkpointing: Switch = False
 
-    steps: Count = 1500
+    steps: Count = 1000
     batch_size: Count = 32
     learning_rate: Positive = 3e-3
-    min_lr_ratio: Ratio = 0.1
     weight_decay: Real = 0.01
     ema_decay: Chance = 0.9999
     sample_steps: Steps = 25
