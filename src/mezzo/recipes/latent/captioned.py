@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,6 +106,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > PIXEL_LIMIT:
                 raise too_large
+            if image.mode in ("I", "F"):  # Nothing says which value is white, and a guess would often give black.
+                raise BrokenPicture(path, "signed or 32-bit samples")
             yield image
     except BrokenPicture:
         raise
@@ -119,9 +121,13 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 def fit(image: Image.Image, height: int, width: int) -> np.ndarray:
     """As a viewer shows it, upright and on white, then scaled and cropped about the centre. Channels come first."""
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
-        upright = Image.fromarray((np.asarray(upright).clip(0, 65535) / 257).round().astype(np.uint8))
+    upright = image.copy()
+    with suppress(Exception):  # Viewers pass over damaged EXIF, on which Pillow raises errors of many kinds.
+        ImageOps.exif_transpose(upright, in_place=True)
+    if upright.mode.startswith("I;16"):  # Pillow's conversion would clip 16-bit grey at 255.
+        grey = np.asarray(upright)
+        grey = np.where(grey == upright.info.get("transparency"), 65535, grey)
+        upright = Image.fromarray((grey / 257).round().astype(np.uint8))
     if upright.has_transparency_data:
         upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
     fitted = ImageOps.fit(upright.convert("RGB"), (width, height), Image.Resampling.LANCZOS)

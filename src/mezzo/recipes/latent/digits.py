@@ -52,5 +52,9 @@ def name_colour(pixels: np.ndarray) -> str | None:
     lit = channels[:, channels.max(0) > 0.25]
     if not lit.size:
         return None
-    mix = lit.mean(1) / lit.mean(1).max()
-    return next((name for name, rgb in COLOURS.items() if np.abs(mix - np.divide(rgb, 255)).max() < 1 / 3), None)
+    brightness = lit.max(0)
+    for name, rgb in COLOURS.items():
+        # Pixel by pixel: the mean of a red patch and a green one is yellow.
+        if np.abs(lit - np.outer(rgb, brightness) / 255).max(0).sum() < brightness.sum() / 3:
+            return name
+    return None

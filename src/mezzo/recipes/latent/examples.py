@@ -1,5 +1,7 @@
 """Captioned pictures or clips, as the recipes hold them."""
 
+import math
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
+
+from mezzo.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -48,5 +52,11 @@ def to_pixels(signals: Tensor) -> np.ndarray:
 
 def on_disk(shape: tuple[int, ...], kind: DTypeLike, scratch: Path) -> np.ndarray:
     """An array in a nameless file, which may be larger than memory and vanishes with the process."""
+    # Space is taken only as the array is written, and a full disk would then kill the process without a word.
+    if (needed := math.prod(shape) * np.dtype(kind).itemsize) > (free := shutil.disk_usage(scratch).free):
+        raise UsageError(
+            f"The examples need {needed / 1e9:,.1f} GB in {scratch}, which has {free / 1e9:,.1f} GB free. "
+            "Put --out on a larger disk, or use fewer or smaller examples."
+        )
     with tempfile.TemporaryFile(dir=scratch) as file:
         return np.memmap(file, kind, "w+", shape=shape)

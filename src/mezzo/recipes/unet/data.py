@@ -35,10 +35,11 @@ def load_images(settings: UNetSettings, scratch: Path) -> Dataset:
 def read_folder(data: str, size: int, scratch: Path) -> Dataset:
     def decode(item: Item) -> np.ndarray:
         with opened(item.path) as image:
+            image.draft(None, (2 * size, 2 * size))  # A large JPEG decodes several times faster at a reduced size.
             return fit(image, size, size)
 
     folder = Folder(data, "images, each with a caption in a .txt file of the same name")
-    items = [Item(path, [path], folder.caption(path.parent, path.stem, path.name)) for path in folder.pictures]
+    items = [Item(path, [path], folder.caption(path.parent, path.name, path.stem)) for path in folder.pictures]
     return folder.read(items, decode, (3, size, size), scratch)
 
 
