@@ -103,7 +103,12 @@ def opened(path: Path) -> Iterator[Image.Image]:
     """An image file. Whatever goes wrong while it is decoded becomes a `BrokenPicture`."""
     too_large = BrokenPicture(path, f"over {PIXEL_LIMIT:,} pixels")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is stored on its side.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+            Image.open(file, "r", _FORMATS) as image,
+        ):
             if image.width * image.height > PIXEL_LIMIT:
                 raise too_large
             if image.mode in ("I", "F"):  # Nothing says which value is white, and a guess would often give black.

@@ -27,7 +27,9 @@ class Block(nn.Module):
 
     def _compute(self, x_BCHW: Tensor, steering_BE: Tensor, text: Text) -> Tensor:
         x_BCHW = self.residual(x_BCHW, steering_BE)
-        return x_BCHW if self.transformer is None else self.transformer(x_BCHW, text)
+        if self.transformer is not None:
+            x_BCHW = self.transformer(x_BCHW, text)
+        return x_BCHW
 
 
 class UNet(nn.Module):

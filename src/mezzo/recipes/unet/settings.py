@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from torch import Tensor
 
@@ -52,7 +52,7 @@ class UNetSettings(LatentSettings):
     ema_decay: Chance = 0.9999
     sample_steps: Steps = 25
 
-    ADJUSTABLE: ClassVar = (*LatentSettings.ADJUSTABLE, "checkpointing")
+    ADJUSTABLE: ClassVar[Any] = (*LatentSettings.ADJUSTABLE, "checkpointing")
 
     def __post_init__(self) -> None:
         super().__post_init__()
