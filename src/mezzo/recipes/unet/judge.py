@@ -15,7 +15,8 @@ from mezzo.recipes.latent.text import NUMBER_WORDS, words
 
 def matches(real: Examples, pixels_NCHW: np.ndarray, captions: Sequence[str]) -> np.ndarray:
     """The digits are read by a classifier that has seen the `real` ones and nothing else."""
-    classifier = SVC(C=10).fit(_strokes(real.pixels), [_named(caption, NUMBER_WORDS) for caption in real.captions])
+    classifier = SVC(C=10, random_state=0)  # Unseeded, it draws from NumPy's global state, which checkpoints hold.
+    classifier.fit(_strokes(real.pixels), [_named(caption, NUMBER_WORDS) for caption in real.captions])
     seen = zip(classifier.predict(_strokes(pixels_NCHW)), map(name_colour, pixels_NCHW), strict=True)
     asked = ((_named(caption, NUMBER_WORDS), _named(caption, COLOURS)) for caption in captions)
     return np.array([found == wanted for found, wanted in zip(seen, asked, strict=True)])

@@ -26,10 +26,8 @@ class Block(nn.Module):
         return self._compute(x_BCHW, steering_BE, text)
 
     def _compute(self, x_BCHW: Tensor, steering_BE: Tensor, text: Text) -> Tensor:
-        x_BCHW = self.residual(x_BCHW, steering_BE)
-        if self.transformer is not None:
-            x_BCHW = self.transformer(x_BCHW, text)
-        return x_BCHW
+        y_BCHW: Tensor = self.residual(x_BCHW, steering_BE)
+        return y_BCHW if self.transformer is None else self.transformer(y_BCHW, text)
 
 
 class UNet(nn.Module):
