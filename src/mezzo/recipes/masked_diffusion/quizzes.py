@@ -67,7 +67,7 @@ def _draw_grids(count: int, size: int, generator: torch.Generator, varied: bool)
     """One or more rectangles, which may overlap, on a background."""
 
     def between(low: int, high: int | np.ndarray, *shape: int) -> np.ndarray:
-        return (low + _uniform((count, *shape), generator) * (high - low + 1)).astype(int)
+        return np.asarray(low + _uniform((count, *shape), generator) * (high - low + 1), dtype=int)
 
     def sometimes(share: float) -> np.ndarray:
         return _uniform((count, 1, 1), generator) < share * varied

@@ -59,7 +59,7 @@ def _shifted(grids_NHW: np.ndarray, offsets: tuple[tuple[int, int], ...]) -> np.
 
 
 def _upside_down(grids_NHW: np.ndarray) -> np.ndarray:
-    N, H, _ = grids_NHW.shape
+    H = grids_NHW.shape[1]
     heights_N1 = (grids_NHW[:, :, 0] != OUTSIDE).sum(1, keepdims=True)
     # Negative places wrap round to the rows outside, which so stay below.
-    return grids_NHW[np.arange(N)[:, None], heights_N1 - 1 - np.arange(H)]
+    return np.take_along_axis(grids_NHW, (heights_N1 - 1 - np.arange(H))[:, :, None], axis=1)

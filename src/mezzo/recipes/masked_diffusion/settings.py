@@ -39,7 +39,7 @@ OptionalQuizzes = Annotated[int | None, _between(1, MOST_QUIZZES, optional=True)
 
 @dataclass(frozen=True, kw_only=True)
 class QuizSettings(TrainSettings):
-    steps: Count = 4500
+    steps: Count = 5000
     batch_size: Count = 16
     learning_rate: Positive = 6e-3
     min_lr_ratio: Ratio = 0.01

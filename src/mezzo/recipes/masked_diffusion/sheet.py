@@ -15,7 +15,11 @@ from mezzo.recipes.sheets import INK, PAPER
 # ARC's customary colours.
 PALETTE = ("#000000", "#0074d9", "#ff4136", "#2ecc40", "#ffdc00", "#aaaaaa", "#f012be", "#ff851b", "#7fdbff", "#870c25")
 CARD, RULING, FAINT = "#2a2a2f", "#45454d", "#a1a1aa"
-VERDICTS = {True: ("right", "#4ade80"), False: ("wrong", "#f87171"), None: ("", INK)}
+VERDICTS: dict[bool | None, tuple[str, str]] = {
+    True: ("right", "#4ade80"),
+    False: ("wrong", "#f87171"),
+    None: ("", FAINT),
+}
 TICK, CROSS = [((0, 6), (4, 10), (11, 1))], [((1, 1), (10, 10)), ((1, 10), (10, 1))]
 GAP, MARGIN, TITLE, CAPTION, ARROW = 8, 12, 26, 24, 26
 SIDE, SMALLEST_CELL, CARDS_ACROSS = 90, 6, 5
