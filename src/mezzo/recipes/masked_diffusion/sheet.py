@@ -21,7 +21,7 @@ VERDICTS: dict[bool | None, tuple[str, str]] = {
     None: ("", FAINT),
 }
 TICK, CROSS = [((0, 6), (4, 10), (11, 1))], [((1, 1), (10, 10)), ((1, 10), (10, 1))]
-GAP, MARGIN, TITLE, CAPTION, ARROW = 8, 12, 26, 24, 26
+GAP, MARGIN, TITLE, CAPTION, ARROW = 8, 12, 26, 28, 26
 SIDE, SMALLEST_CELL, CARDS_ACROSS = 90, 6, 5
 
 
@@ -54,7 +54,7 @@ class _Card:
         question, side = attempt.question, len(attempt.answer_HW) * self.cell
         self._title(question.name, attempt.right)
         for place, (name, grid_HW) in enumerate(zip(GRIDS, question.quizzes_XGHW[0], strict=True)):
-            left, top = MARGIN + place % 2 * (side + ARROW), MARGIN + TITLE + place // 2 * (side + CAPTION)
+            left, top = MARGIN + place % 2 * (side + ARROW), TITLE + CAPTION + place // 2 * (side + CAPTION)
             if place % 2:
                 self._arrow(left - ARROW // 2, top + side // 2)
             if place != question.hidden:
@@ -89,4 +89,4 @@ class _Card:
                 x, y = left + column * self.cell, top + row * self.cell
                 if colour != OUTSIDE:
                     self.pen.rectangle((x, y, x + self.cell, y + self.cell), PALETTE[colour], RULING)
-        self.pen.text((left, top + len(grid_HW) * self.cell + 5), caption, FAINT, self.small)
+        self.pen.text((left, top - 21), caption, FAINT, self.small)
