@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from mezzo.cli import main
+from mezzo.recipes.plot import LossPlot
 
 TEXT = "".join(f"{n} green bottles, hanging on the wall.\n" for n in range(60, 0, -1))
 TINY = {
@@ -48,7 +49,13 @@ def configure(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli(configure, capsys):
+def plotting(monkeypatch):
+    """A plot takes longer than a tiny run, so only `test_previews.py`, which overrides this fixture, draws any."""
+    monkeypatch.setattr(LossPlot, "refresh", lambda self, last: None)
+
+
+@pytest.fixture
+def cli(configure, plotting, capsys):
     return lambda *arguments: Result(main(arguments), *capsys.readouterr())
 
 

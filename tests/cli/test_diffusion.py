@@ -1,5 +1,6 @@
 """The three diffusion recipes, through the command line."""
 
+import json
 import shutil
 import signal
 import sys
@@ -60,7 +61,7 @@ def samples(run):
     return {path.name: path.read_bytes() for path in Path(run, "samples").iterdir()}
 
 
-@pytest.mark.parametrize("precision", TRAINING_PRESETS)
+@pytest.mark.parametrize("precision", [*TRAINING_PRESETS, "fp8"])
 @pytest.mark.parametrize("recipe", FORMATS)
 def test_every_preset_trains_resumes_exactly_and_samples(cli, train, before_step, recipe, precision):
     assert train(recipe, out="straight", precision=precision, accumulate=2).code == 0
@@ -113,8 +114,9 @@ def test_a_missing_extra_is_named(cli, monkeypatch, recipe):
 def test_a_sample_has_the_averaged_weights_and_the_autoencoder_of_the_last_preview(cli, train, recipe):
     train(recipe, ema_decay=0.9, learning_rate=0.05, warmup_steps=0)
     preview = Path("run/samples/step-000004" + find_recipe(recipe).suffix).read_bytes()
+    count = len(json.loads(Path("run/run.json").read_text())["assets"]["prompts"])
     for flags in ((), ("--offload",)):
-        cli("sample", "run", "--out", "drawn", *flags)
+        cli("sample", "run", "--out", "drawn", "--count", str(count), *flags)
         assert Path("drawn").read_bytes() == preview
 
 

@@ -3,12 +3,18 @@
 import sys
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from mezzo import MezzoError
 from mezzo.recipes import plot
 from mezzo.recipes.gpt import LanguageModelling
 from tests.cli.inspection import metrics
+
+
+@pytest.fixture
+def plotting():
+    """Left on."""
 
 
 def test_the_plot_and_samples_appear_while_training(train, monkeypatch):

@@ -77,7 +77,7 @@ class Carrier:
 
 @functools.lru_cache(maxsize=4096)
 def _stand_in(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    built_in = function.__module__.startswith("torch.")
+    built_in = (function.__module__ or "").startswith("torch.")
 
     @functools.wraps(function, updated=())
     @compile_only_callees

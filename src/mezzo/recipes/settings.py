@@ -98,7 +98,7 @@ class TrainSettings(Settings):
     checkpoint_every: Count = 250
 
     # What a resumed run may change. Data may move, since it is known by its content.
-    ADJUSTABLE: ClassVar = (
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         "data",
         "precision",
         "device",
