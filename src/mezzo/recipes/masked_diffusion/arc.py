@@ -127,5 +127,5 @@ def _parse_grid(rows: Any, where: str) -> Grid:
             raise UsageError(f"{where} has {len(row)} cells in row {number} but {len(rows[0])} in row 1. Even them.")
         for cell in row:
             if type(cell) not in (int, float) or cell not in range(OUTSIDE):
-                raise UsageError(f"{where} has {reprlib.repr(cell)} in row {number}. Use whole numbers from 0 to 9.")
+                raise UsageError(f"{where} has {reprlib.repr(cell)} in row {number}. Use the numbers 0 to 9, unquoted.")
     return tuple(tuple(map(int, row)) for row in rows)
