@@ -10,6 +10,8 @@ from mezzo.recipes.video.settings import VideoSettings
 
 # B batch, C channels, F frames, H height, W width; f, h and w are the latent's; D the network's width.
 
+LEAK = 0.05
+
 
 class CausalBlock(nn.Module):
     """Mixes each cell with its neighbours in this latent frame and the one before."""
@@ -50,7 +52,9 @@ class Encoder(Coder):
 class Decoder(Coder):
     def forward(self, latents_BCfhw: Tensor) -> Tensor:
         blocks = self.last(self.blocks(self.first(latents_BCfhw.movedim(1, -1))))
-        return unfold(blocks, self.time, self.space)[:, :, self.time - 1 :]
+        clips_BCFHW = unfold(blocks, self.time, self.space)[:, :, self.time - 1 :]
+        # Going past black or white costs little, so flat backgrounds come out clean. The leak keeps a gradient there.
+        return torch.lerp(clips_BCFHW.clamp(-1, 1), clips_BCFHW, LEAK)
 
 
 def build_autoencoder(settings: VideoSettings) -> Autoencoder:

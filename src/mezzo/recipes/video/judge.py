@@ -1,5 +1,6 @@
 """Whether a clip of one shape on black has the colour and the motion that its caption names, from its pixels alone."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,16 +37,25 @@ def name_direction(clip_CFHW: np.ndarray) -> str | None:
     centres_FA = np.einsum("fhw,ahw->fa", ink_FHW, np.indices(ink_FHW.shape[1:])) / ink_FHW.sum((1, 2))[:, None]
     moved_FA = centres_FA - centres_FA[0]
     direction = max(DIRECTIONS, key=lambda name: moved_FA[-1] @ DIRECTIONS[name])
-    distance = moved_FA[-1] @ DIRECTIONS[direction]
-    steady_FA = np.linspace(0, distance * np.array(DIRECTIONS[direction]), len(moved_FA))
-    if distance < TRAVEL / 2 * min(ink_FHW.shape[1:]) or np.abs(moved_FA - steady_FA).max() > distance / 4:
+    heading_A = np.array(DIRECTIONS[direction])
+    along_F = moved_FA @ heading_A
+    distance, straight_FA = along_F[-1], np.linspace(0, along_F[-1] * heading_A, len(along_F))
+    if distance < TRAVEL / 2 * min(ink_FHW.shape[1:]):
         return None
-    # A fade from one place to another moves the centre just as steadily, but no frame is then a shifted first one.
-    for ink_HW, moved_A in zip(ink_FHW, moved_FA.round().astype(int), strict=True):
-        if _likeness(ink_HW, np.roll(ink_FHW[0], moved_A, (0, 1))) < LEAST_LIKENESS:
+    if np.abs(moved_FA - straight_FA).max() > distance / 4 or np.diff(along_F).min() < -distance / 16:
+        return None
+    # A fade from one place to another moves the centre just as steadily, but its frames match best unshifted.
+    gap = math.ceil((len(ink_FHW) - 1) / 4)
+    for earlier_HW, later_HW in zip(ink_FHW[:-gap], ink_FHW[gap:], strict=True):
+        shift_A, likeness = _best_shift(earlier_HW, later_HW)
+        if shift_A @ heading_A <= abs(shift_A @ heading_A[::-1]) or likeness < LEAST_LIKENESS:
             return None
     return direction
 
 
-def _likeness(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.vdot(one, other) / (np.linalg.norm(one) * np.linalg.norm(other)))
+def _best_shift(earlier_HW: np.ndarray, later_HW: np.ndarray) -> tuple[np.ndarray, float]:
+    """The shift that best turns one frame into the other, and the cosine between the two after it."""
+    overlaps_HW = np.fft.ifft2(np.fft.fft2(later_HW) * np.fft.fft2(earlier_HW).conj()).real
+    sides_A = np.array(overlaps_HW.shape)
+    shift_A = (np.unravel_index(overlaps_HW.argmax(), overlaps_HW.shape) + sides_A // 2) % sides_A - sides_A // 2
+    return shift_A, float(overlaps_HW.max() / (np.linalg.norm(earlier_HW) * np.linalg.norm(later_HW)))

@@ -1,5 +1,7 @@
 """A diffusion transformer whose video and text streams have their own widths, and meet in joint attention."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from mezzo.recipes.video.rotary import Rotary, Rotation
 from mezzo.recipes.video.settings import VideoSettings
 
 # B batch, N video tokens, T text tokens, S = N + T, L either count; D the video stream's width, E the text stream's,
-# W either; X the text encoder's width; H heads, K head width; C, f, h and w the latent's shape.
+# W either; X the text encoder's width; H heads, K head width; f, h and w count patches, each of V values.
 
 LEVEL_WAVES = 32
 
@@ -39,6 +41,9 @@ class AttentionInputs(nn.Module):
         self.norm = ModulatedNorm(width, attention_width)
         self.qkv = nn.Linear(width, 3 * attention_width)
         self.query_norm, self.key_norm = (nn.LayerNorm(attention_width // heads) for _ in range(2))
+        for norm in (self.query_norm, self.key_norm):
+            # A part that all queries and keys share makes their score fall with distance, once they are turned.
+            nn.init.ones_(norm.bias)
 
     def forward(self, x_BLW: Tensor, condition_B1D: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         B, L, _ = x_BLW.shape
@@ -86,43 +91,68 @@ class Block(nn.Module):
         return self.video_update(video_BND, attended_BND, condition_B1D), text_BTE
 
 
+class PatchEmbedding(nn.Module):
+    """Each patch with its neighbours and its place, which attention alone takes long to learn to find."""
+
+    def __init__(self, grid: Sequence[int], values: int, width: int) -> None:
+        super().__init__()
+        self.convolution = nn.Conv3d(values, width, 3, padding=1)
+        self.frames, self.rows, self.columns = (nn.Parameter(0.3 * torch.randn(size, width)) for size in grid)
+
+    def forward(self, patches_BfhwV: Tensor) -> Tensor:
+        places_fhwD = self.frames[:, None, None] + self.rows[:, None] + self.columns
+        x_BfhwD: Tensor = self.convolution(patches_BfhwV.movedim(-1, 1)).movedim(1, -1) + places_fhwD
+        return x_BfhwD.flatten(1, 3)
+
+
 class VideoTransformer(nn.Module):
-    # Small layers, where rounding costs most. A rotary frequency's error grows with position. The inputs' layers
-    # start both residual streams in fp32, and guidance multiplies whatever the output's layers lose.
-    _keep_in_fp32_modules = ("rotary", "level", "pooled_text", "video_in", "text_in", "final_norm", "video_out")
+    # Small layers, where rounding costs most.
+    _keep_in_fp32_modules = (
+        "rotary",  # A frequency's error grows with position.
+        *("query_norm", "key_norm"),  # Their errors go through the softmax's exponential.
+        *("level", "pooled_text"),  # Every block reads them.
+        *("video_in", "text_in"),  # They start both residual streams in fp32.
+        *("final_norm", "video_out"),  # Guidance multiplies whatever they lose.
+    )
 
     def __init__(self, settings: VideoSettings) -> None:
         super().__init__()
         self.patch, self.checkpointing = settings.patch, settings.checkpointing
         width, layers, heads = settings.width, settings.layers, settings.heads
         channels, frames, rows, columns = settings.latent_shape
-        self.rotary = Rotary((frames, rows // self.patch, columns // self.patch), heads, width // heads)
+        grid, values = (frames, rows // self.patch, columns // self.patch), channels * self.patch**2
+        self.rotary = Rotary(grid, heads, width // heads)
         self.level = LevelEmbedding(LEVEL_WAVES, width)
         self.pooled_text = nn.Linear(settings.text_width, width)
-        self.video_in = nn.Linear(channels * self.patch**2, width)
+        self.video_in = PatchEmbedding(grid, values, width)
         self.text_in = nn.Linear(settings.text_width, settings.text_stream_width)
         self.blocks = nn.ModuleList(
             Block(width, settings.text_stream_width, heads, last=layer == layers - 1) for layer in range(layers)
         )
         self.final_norm = ModulatedNorm(width, width)
-        self.video_out = _zeroed(nn.Linear(width, channels * self.patch**2))
+        self.video_out = _zeroed(nn.Linear(width, values))
 
-    def forward(self, latents_BCfhw: Tensor, sigmas_B: Tensor, embeddings_BTX: Tensor, mask_BT: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, sigmas_B: Tensor, embeddings_BTX: Tensor, mask_BT: Tensor) -> Tensor:
         """The velocity of the flow, from clean latents towards noise."""
         # Each text encoder has a scale of its own.
         embeddings_BTX = F.layer_norm(embeddings_BTX, embeddings_BTX.shape[-1:]) * mask_BT[..., None]
         pooled_BX = embeddings_BTX.sum(1) / mask_BT.sum(1, keepdim=True)
         condition_B1D = F.silu(self.level(1000 * sigmas_B) + self.pooled_text(pooled_BX))[:, None]
 
-        patches = fold(latents_BCfhw, 1, self.patch)
-        video_BND, text_BTE = self.video_in(patches.flatten(1, 3)), self.text_in(embeddings_BTX)
+        # For latents of unit variance, the best linear guesses at the clean latents and at the velocity are multiples
+        # of this. The blocks read the first and correct the second, so they need not carry the noise through.
+        sigmas = sigmas_B.view(-1, 1, 1, 1, 1)
+        scaled_BfhwV = fold(latents, 1, self.patch) / (sigmas.square() + (1 - sigmas).square())
+        video_BND, text_BTE = self.video_in((1 - sigmas) * scaled_BfhwV), self.text_in(embeddings_BTX)
+
         shared = condition_B1D, self.rotary(), F.pad(mask_BT, (video_BND.shape[1], 0), value=True)[:, None, None]
         for block in self.blocks:
             if self.checkpointing and torch.is_grad_enabled():
                 video_BND, text_BTE = checkpoint(block, video_BND, text_BTE, *shared, use_reentrant=False)
             else:
                 video_BND, text_BTE = block(video_BND, text_BTE, *shared)
-        return unfold(self.video_out(self.final_norm(video_BND, condition_B1D)).view(patches.shape), 1, self.patch)
+        correction_BfhwV = self.video_out(self.final_norm(video_BND, condition_B1D)).view(scaled_BfhwV.shape)
+        return unfold((2 * sigmas - 1) * scaled_BfhwV + correction_BfhwV, 1, self.patch)
 
 
 def _zeroed(layer: nn.Linear) -> nn.Linear:

@@ -25,7 +25,7 @@ TEMPLATES = (
     "a {colour} {numeral} moving {towards}",
 )
 TOWARDS = {"left": "to the left", "right": "to the right", "up": "upwards", "down": "downwards"}
-DIGIT_SIZE = 5 / 8  # Of the frame's shorter side.
+DIGIT_SIZE, START_SPACING = 3 / 4, 1 / 8  # Of the frame's shorter side.
 FEWEST_FRAMES, SHORTEST_SIDE, BYTE_LIMIT = 3, 16, 2**32
 # One pairing of colour and direction in this many is held out for each digit, so no held-out caption is trained on.
 HOLD_OUT_EVERY = 7
@@ -54,7 +54,7 @@ def moving_digits(settings: VideoSettings, scratch: Path) -> Dataset:
 
 def _film(digits: Digits, count: int, settings: VideoSettings, scratch: Path, *, held_out: bool) -> Examples:
     _, frames, *sides = settings.pixel_shape
-    size = round(DIGIT_SIZE * min(sides))
+    size, spacing, travel = (int(share * min(sides)) for share in (DIGIT_SIZE, START_SPACING, TRAVEL))
     ink_NHW = digits.enlarged(size, slice(count))
     pixels, captions = on_disk((count, *settings.pixel_shape), np.uint8, scratch), []
     draws = torch.rand(count, 4, generator=generator_for(0, "moving digits", held_out)).tolist()
@@ -62,9 +62,10 @@ def _film(digits: Digits, count: int, settings: VideoSettings, scratch: Path, *,
         label = int(digits.labels_N[place % len(ink_NHW)])
         pairings = _pairings(label, held_out)
         colour, direction = pairings[int(pairing * len(pairings))]
-        path_FA = np.linspace(0, TRAVEL * min(sides) * np.array(DIRECTIONS[direction]), frames).round().astype(int)
+        path_FA = np.outer(np.arange(frames) * travel // (frames - 1), DIRECTIONS[direction])
         path_FA -= path_FA.min(0)
-        path_FA += (np.array(start_A) * (np.array(sides) - size - path_FA.max(0) + 1)).astype(int)
+        starts_A = (np.array(sides) - size - path_FA.max(0)) // spacing + 1
+        path_FA += spacing * (starts_A * start_A).astype(int)
         painted = paint(ink_NHW[place % len(ink_NHW)], colour)
         clip = np.zeros(settings.pixel_shape, np.uint8)
         for frame, (top, left) in enumerate(path_FA):

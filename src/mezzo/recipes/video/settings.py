@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from mezzo.errors import UsageError
 from mezzo.recipes.latent.settings import LatentSettings
-from mezzo.recipes.settings import Count, Positive, Ratio, Real, Switch
+from mezzo.recipes.settings import Chance, Count, Positive, Ratio, Real, Switch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,20 +19,22 @@ class VideoSettings(LatentSettings):
     autoencoder_width: Count = 48
     autoencoder_layers: Count = 2
     patch: Count = 2
-    layers: Count = 4
-    heads: Count = 3
-    width: Count = 96
-    text_stream_width: Count = 48
+    layers: Count = 3
+    heads: Count = 4
+    width: Count = 64
+    text_stream_width: Count = 32
     checkpointing: Switch = False
 
-    steps: Count = 2400
+    steps: Count = 4500
     batch_size: Count = 16
-    learning_rate: Positive = 3e-3
+    learning_rate: Positive = 8e-3
     min_lr_ratio: Ratio = 0.02
-    eval_every: Count = 600
-    latent_channels: Count = 8
+    eval_every: Count = 750
+    caption_dropout: Chance = 0.2
     autoencoder_steps: Count = 1500
     autoencoder_batch_size: Count = 4
+    autoencoder_learning_rate: Positive = 6e-3
+    kl_weight: Real = 2e-3
     sample_steps: Count = 64
     guidance: Real = 6.0
 
