@@ -50,7 +50,7 @@ def test_gradients_are_reduced_in_fp32():
     shares, latents, sigmas, (embeddings, mask) = 48, some_latents(1), torch.tensor([0.5]), some_text(3)
 
     def gradient(model):
-        return model.blocks[0].video_update.out.weight.grad
+        return model.blocks[0].video_inputs.qkv.weight.grad
 
     # Equal shares, so that their mean should be each of them.
     plain = busy_transformer(layers=1).bfloat16()

@@ -3,6 +3,7 @@ from importlib import resources
 import pytest
 import torch
 
+from mezzo.casting.keep import find_kept
 from mezzo.errors import UsageError
 from mezzo.recipes.loop import adamw
 from mezzo.recipes.settings import read_config
@@ -109,8 +110,8 @@ def test_checkpointing_recomputes_the_blocks_and_keeps_the_gradients(precision):
 def test_blocks_run_in_16_bits_between_fp32_streams(precision, unit):
     model, (embeddings, mask) = cpu_runtime(precision).prepare(busy_transformer()), some_text(3, 5)
     dtypes, velocity = output_dtypes(model), model(some_latents(2), SIGMAS, embeddings, mask)
-    assert dtypes["blocks.0.video_inputs.qkv"].itemsize == dtypes["blocks.0.text_update.mlp_down"].itemsize == 2
-    assert dtypes["blocks.0.video_update"] == dtypes["blocks.0.text_update"] == torch.float32
+    assert dtypes["blocks.0.video_inputs.qkv"].itemsize == dtypes["blocks.1.video_update.mlp_down"].itemsize == 2
+    assert dtypes["blocks.1.video_update"] == dtypes["blocks.0.text_update"] == torch.float32
     exact = busy_transformer().double()(some_latents(2).double(), SIGMAS.double(), embeddings.double(), mask)
     assert relative_error(velocity, exact) < unit
 
@@ -134,11 +135,11 @@ def test_the_original_has_mochis_size_and_few_fp32_weights():
         read_config(resources.files("mezzo.recipes.video") / "original.toml", "video", VideoSettings)
     )
     with torch.device("meta"):
-        sizes = {name: p.numel() for name, p in VideoTransformer(settings).named_parameters()}
-    kept = [size for name, size in sizes.items() if set(name.split(".")) & set(VideoTransformer._keep_in_fp32_modules)]
+        model = VideoTransformer(settings)
+    total, kept = (sum(p.numel() for p in group) for group in (model.parameters(), find_kept(model, ()).parameters))
     assert settings.latent_shape == (12, 28, 60, 106)
-    assert sum(sizes.values()) == pytest.approx(10e9, rel=0.02)
-    assert sum(kept) < 0.01 * sum(sizes.values())
+    assert total == pytest.approx(10e9, rel=0.02)
+    assert kept < 0.02 * total
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ def load_data(settings: VideoSettings, scratch: Path) -> Dataset:
 
 
 def find_clips(folder: Folder) -> list[Item]:
-    clips, strays = [], []
+    clips: list[Item] = []
+    strays = []
     for parent, group in itertools.groupby(sorted(folder.pictures, key=_natural), lambda path: path.parent):
         pictures = [Item(path, [path], folder.caption(parent, path.stem, path.name)) for path in group]
         animated = {item.path: item for item in pictures if _is_clip(item)}

@@ -106,12 +106,13 @@ class PatchEmbedding(nn.Module):
 
 
 class VideoTransformer(nn.Module):
-    # Small layers, where rounding costs most.
+    # Where rounding costs most. At Mochi's size they are under 2% of the weights.
     _keep_in_fp32_modules = (
         "rotary",  # A frequency's error grows with position.
         *("query_norm", "key_norm"),  # Their errors go through the softmax's exponential.
         *("level", "pooled_text"),  # Every block reads them.
         *("video_in", "text_in"),  # They start both residual streams in fp32.
+        "blocks.0.video_update",  # The stream is still small there, so this layer's errors weigh most.
         *("final_norm", "video_out"),  # Guidance multiplies whatever they lose.
     )
 
