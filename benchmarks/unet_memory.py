@@ -6,6 +6,8 @@ run as `mezzo train` makes it: building the models, the steps, an evaluation wit
 tensors   the most bytes that PyTorch held at once, from its profiler
 resident  Linux's peak, above a baseline taken after a run with a tiny UNet, which has loaded every library
 process   the same with that baseline left in
+
+The resident figures count freed memory that malloc has kept, which MALLOC_MMAP_THRESHOLD_=65536 makes it return.
 """
 
 import argparse
