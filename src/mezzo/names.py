@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
+from mezzo.pieces import local
+
 
 def plain_name(name: str) -> str:
     """Drop the level that `torch.compile` adds to a dotted name."""
@@ -12,11 +14,11 @@ def plain_name(name: str) -> str:
 
 
 def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
-    """Each parameter's name in the first model that holds it."""
+    """Each parameter's name in the first model that holds it. A sharded one is known by its piece."""
     names: dict[Tensor, str] = {}
     for model in models:
         for name, parameter in model.named_parameters():
-            names.setdefault(parameter, plain_name(name))
+            names.setdefault(local(parameter), plain_name(name))
     return names
 
 

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-import os
 
 import torch
 
 from mezzo import hardware
 from mezzo.casting import fp8
-from mezzo.errors import UsageError, log, suggest
+from mezzo.errors import UsageError, log
 from mezzo.hardware import Format
 from mezzo.kernels import attention
+from mezzo.parallel import joining
+from mezzo.parallel.joining import Strategy
+from mezzo.parallel.placing import Placement
+from mezzo.parallel.world import ALONE
 from mezzo.policy import PRESETS, Policy
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    policy: Policy
-    device: torch.device
+class Plan(Placement):
     chosen: bool
     """`auto` picked the preset."""
 
@@ -44,7 +45,12 @@ class Plan:
         if self.device.type == "cpu" and self.products is Format.BF16 and attention.supported():
             rows["attention"] = "mezzo's blocked kernel, with scores in fp32"
         rows["loss"] = "scaled, so that small gradients survive" if policy.scale_loss else "not scaled"
-        title = f"{policy} on {self.device} ({hardware.device_name(self.device)}), one process"
+        processes = "one process"
+        if self.strategy is not Strategy.SINGLE:
+            processes = f"rank {self.world.rank} of {self.world.size}"
+            held = "replicated, by DDP" if self.strategy is Strategy.DDP else "sharded, by FSDP2"
+            rows["ranks"] = f"{held}, with gradients reduced in {Format.of(policy.reduce)}"
+        title = f"{policy} on {self.device} ({hardware.device_name(self.device)}), {processes}"
         return "\n".join([title, *(f"  {name:<10}{text}" for name, text in rows.items())])
 
     def _weights(self) -> str:
@@ -63,10 +69,11 @@ class Plan:
 
 def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     asked = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
-    found = hardware.find_device(device)
-    _check_strategy(strategy)
-    candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), found, True) for name in asked.candidates]
-    plan = next((candidate for candidate in candidates if candidate.native), Plan(asked, found, False))
+    chosen = Strategy.parse(strategy)
+    found = hardware.find_device(device if chosen is Strategy.SINGLE else joining.own_device(device))
+    place = found, chosen, ALONE if chosen is Strategy.SINGLE else joining.join(found)
+    candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), *place, True) for name in asked.candidates]
+    plan = next((candidate for candidate in candidates if candidate.native), Plan(asked, *place, False))
     if plan.policy.fp8:
         fp8.check_available(found)
         if Format.FP8 not in hardware.native_formats(found):
@@ -76,19 +83,6 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")
         _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, no speed gain.")
     return plan
-
-
-def _check_strategy(strategy: str) -> None:
-    name = str(strategy).strip().lower()
-    if name in ("ddp", "fsdp"):
-        raise UsageError(f"The strategy {name!r} is not available in this release. Use 'single'.")
-    if name not in ("auto", "single"):
-        raise UsageError(f"Unknown strategy {strategy!r}.{suggest(name, ('auto', 'single'))} Use 'auto' or 'single'.")
-    if name == "auto" and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UsageError(
-            "This is one of several processes, and this release cannot keep them in step. Start one process, or "
-            "pass strategy='single' to let each train alone."
-        )
 
 
 @functools.cache

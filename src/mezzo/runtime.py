@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar, overload
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,20 @@ from torch.optim import Optimizer
 from mezzo import checkpoint, hardware, plan
 from mezzo.casting.offloading import visiting
 from mezzo.casting.pipelines import PipelineModels, is_pipeline
-from mezzo.casting.preparing import PreparedModels, prepare_model, prepare_pipeline
+from mezzo.casting.preparing import PreparedModels
 from mezzo.casting.region import Region
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import widen
-from mezzo.optim import lean, storage
 from mezzo.optim.average import Average
+from mezzo.parallel.joining import Strategy
+from mezzo.parallel.layout import Blocks
+from mezzo.parallel.optimizers import is_adopted
+from mezzo.pieces import piece_of
 from mezzo.policy import Policy
 from mezzo.update import Updater
 from mezzo.update.arguments import as_list, checked_weight
+from mezzo.update.ranks import Ranks
 from mezzo.update.statistics import RunningStatistics
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,8 +33,13 @@ Runnable = TypeVar("Runnable", bound=Callable[..., Any])  # A module or a pipeli
 Stepper = TypeVar("Stepper", bound=Optimizer)
 
 
+class _Sharding(TypedDict, total=False):
+    blocks: str | type[nn.Module] | Blocks | None
+    weights: str | os.PathLike[str] | None
+
+
 class Runtime:
-    """Runs models in one precision on one device. `print(rt)` says what runs and why."""
+    """Runs models in one precision, on this process's device. `print(rt)` says what runs and why."""
 
     def __init__(
         self,
@@ -51,17 +60,33 @@ class Runtime:
     def device(self) -> torch.device:
         return self._plan.device
 
+    @property
+    def rank(self) -> int:
+        return self._plan.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._plan.world.size
+
     @overload
-    def prepare(self, model: Runnable, /, *, offload: bool = False) -> Runnable: ...
+    def prepare(self, model: Runnable, /, *, offload: bool = False, **sharding: Unpack[_Sharding]) -> Runnable: ...
     @overload
-    def prepare(self, model: Model, optimizer: Stepper, /) -> tuple[Model, Stepper]: ...
+    def prepare(self, model: Model, optimizer: Stepper, /, **sharding: Unpack[_Sharding]) -> tuple[Model, Stepper]: ...
     @overload
-    def prepare(self, /, *objects: Any, offload: bool = False) -> tuple[Any, ...]: ...
-    def prepare(self, /, *objects: Any, offload: bool = False) -> Any:
+    def prepare(self, /, *objects: Any, offload: bool = False, **sharding: Unpack[_Sharding]) -> tuple[Any, ...]: ...
+    def prepare(
+        self,
+        /,
+        *objects: Any,
+        offload: bool = False,
+        blocks: str | type[nn.Module] | Blocks | None = None,
+        weights: str | os.PathLike[str] | None = None,
+    ) -> Any:
         """Move models or pipelines to the device, make them carry the policy, and ready their optimisers.
 
         The same objects come back, changed in place, in the order given. Any of them may be a list.
-        `offload` leaves models on the CPU, for `on_device` to bring in.
+        `offload` leaves models on the CPU, for `on_device` to bring in. `blocks` are the classes or name globs of the
+        layers that FSDP gathers one at a time. `weights` is a safetensors file, or a folder of them, to fill the model.
         """
         items = [item for entry in objects for item in as_list(entry)]
         strangers = [type(i).__name__ for i in items if not (isinstance(i, (nn.Module, Optimizer)) or is_pipeline(i))]
@@ -73,16 +98,21 @@ class Runtime:
         optimizers = [item for item in items if isinstance(item, Optimizer)]
         if offload and optimizers:
             raise UsageError("offload=True is for models that are not being trained. Prepare those on their own.")
+        models = [item for item in items if isinstance(item, nn.Module)]
+        if weights is not None and not (len(models) == 1 and isinstance(weights, (str, os.PathLike)) and weights):
+            raise UsageError("weights= takes the path of one model's safetensors. Prepare each model on its own.")
+        named = None if blocks is None else as_list(blocks)
+        if not all(isinstance(block, (str, type)) for block in named or ()):
+            raise UsageError(f"blocks= takes classes, or name globs such as 'layers.*', not {blocks!r:.80}.")
         for optimizer in optimizers:
-            lean.check(optimizer, self.policy)
-        for model in (item for item in items if isinstance(item, nn.Module)):
-            prepare_model(model, self.policy, self.device, offload)
-            self._models.add(model)
+            self._plan.check(optimizer)
+        self._plan.place_models(models, offload, named, weights)
         for pipeline in filter(is_pipeline, items):
-            for model in prepare_pipeline(pipeline, self.policy, self.device, offload):
-                self._models.add(model)
+            models += self._plan.place_pipeline(pipeline, offload, named)
+        for model in models:
+            self._models.add(model)
         for optimizer in optimizers:
-            storage.prepare_optimizer(optimizer, self.policy, self.device)
+            self._plan.place_optimizer(optimizer, self._models)
         return objects[0] if len(objects) == 1 else objects
 
     @contextmanager
@@ -91,7 +121,8 @@ class Runtime:
         module = PipelineModels(model) if is_pipeline(model) else model
         if not isinstance(module, nn.Module):
             raise UsageError(f"rt.on_device takes a module or a pipeline, not a {type(model).__name__}.")
-        with visiting(module, self.device):
+        # FSDP brings in a sharded model's blocks one at a time, by itself.
+        with nullcontext() if any(map(piece_of, module.parameters())) else visiting(module, self.device):
             yield model
 
     def autocast(self) -> Region:
@@ -115,6 +146,12 @@ class Runtime:
         group, while `.grad` is unscaled and not yet clipped. `release_gradients` steps each parameter as its
         gradient arrives and frees it; a non-finite gradient then skips only the parameters that it reaches.
         """
+        ranks = None
+        if (strategy := self._plan.strategy) is not Strategy.SINGLE:
+            ranks = Ranks(self._plan.world, strategy is Strategy.FSDP, self.policy.reduce, self._models)
+            for stepper in as_list(optimizer):
+                if isinstance(stepper, Optimizer) and not is_adopted(stepper):
+                    self.prepare(stepper)
         return Updater(
             as_list(optimizer),
             as_list(scheduler),
@@ -127,6 +164,7 @@ class Runtime:
             device=self.device,
             models=self._models,
             statistics=self._statistics,
+            ranks=ranks,
         )
 
     def ema(
@@ -140,18 +178,28 @@ class Runtime:
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
         """The mean of `value` over all ranks, each counting for its `weight`, as a detached tensor."""
-        checked_weight(weight, self.device)
-        return widen(torch.as_tensor(value, device=self.device).detach() * 1.0)
+        weight = checked_weight(weight, self.device)
+        own = widen(torch.as_tensor(value, device=self.device).detach() * 1.0)
+        if self.world_size == 1:
+            return own
+        share = torch.as_tensor(weight, dtype=torch.float64, device=self.device).reshape(1)
+        # A mean over no items is NaN, and must not spoil the others.
+        sums = self._plan.world.sum(torch.cat([torch.where(share > 0, own.flatten() * share, 0), share]))
+        return (sums[:-1] / sums[-1]).to(own.dtype).reshape(own.shape)
 
     def save(self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any) -> None:
         """Write a checkpoint folder, atomically. Each keyword has a `state_dict`, or is a tensor or JSON value."""
-        checkpoint.save(path, state, policy=self.policy, models=list(self._models), options=options)
+        checkpoint.save(
+            path, state, policy=self.policy, models=list(self._models), options=options, world=self._plan.world
+        )
 
     def load(
         self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
     ) -> dict[str, Any]:
         """Restore the given objects in place, and return the checkpoint's plain values."""
-        values = checkpoint.load(path, state, policy=self.policy, models=list(self._models), options=options)
+        values = checkpoint.load(
+            path, state, policy=self.policy, models=list(self._models), options=options, world=self._plan.world
+        )
         self._statistics.refresh()
         return values
 

@@ -137,6 +137,12 @@ def is_prepared(module: nn.Module) -> bool:
     return _CARRIER in vars(module) and vars(module)[_CARRIER]._is_model
 
 
+def kept_parameters(model: nn.Module) -> set[torch.Tensor]:
+    """The parameters of a prepared model that fp32 products read."""
+    carriers = (vars(module)[_CARRIER] for module in model.modules() if _CARRIER in vars(module))
+    return {p for c in carriers for p in (c._module.parameters(recurse=False) if c._kept else c._kept_matrices)}
+
+
 def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The function that runs in place of the class's `forward`, beneath any rules that the module carries."""
     return _instance_methods(module).get("forward")

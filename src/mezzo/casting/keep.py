@@ -31,7 +31,7 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
     return nn.parameter.is_lazy(parameter) or parameter.ndim > 1
 
 
-def mark_matrices(parameters: Iterable[nn.Parameter], kept: bool) -> None:
+def mark_matrices(parameters: Iterable[Tensor], kept: bool) -> None:
     for parameter in parameters:
         if kept:
             vars(parameter)[_MARK] = True
@@ -53,7 +53,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
 
     matched = set(whole)
     for glob in globs:
-        hits = [name for name in names if _matches(name, glob)]
+        hits = [name for name in names if matches(name, glob)]
         if not hits:
             warnings.warn(
                 f"keep_fp32: {glob!r} matches no module or parameter of {type(model).__name__}."
@@ -64,7 +64,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
     for prefix, module in modules.items():
         for entry in _own_list(module):
             inside = (name for name in names if not prefix or name.startswith(f"{prefix}."))
-            matched.update(name for name in inside if _matches(name, entry))
+            matched.update(name for name in inside if matches(name, entry))
 
     kept_modules = {inner for name in matched & modules.keys() for inner in modules[name].modules()}
     kept_parameters = {p for module in kept_modules for p in module.parameters(recurse=False)}
@@ -76,7 +76,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
     return Kept(frozenset(kept_modules), frozenset(kept_parameters))
 
 
-def _matches(name: str, glob: str) -> bool:
+def matches(name: str, glob: str) -> bool:
     """A glob matches a whole name or its dotted tail, so that it survives wrapping the model in another."""
     return fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 

@@ -34,8 +34,13 @@ class PreparedModels:
         return iter(list(self._models.values()))
 
 
+def inner_model(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper."""
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
 def prepare_model(model: nn.Module, policy: Policy, device: torch.device, offload: bool = False) -> None:
-    model = dict(model.named_children()).get("_orig_mod", model)  # The module inside torch.compile's wrapper.
+    model = inner_model(model)
     _refuse_unusable(model)
     kept = find_kept(model, policy.keep_fp32)
     _refuse_unstorable(model, policy, kept)
@@ -82,7 +87,10 @@ def _refuse_unusable(model: nn.Module, prefix: str = "") -> None:
         )
     for name, tensor in itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix)):
         if tensor.is_meta:
-            raise UsageError(f"{name} is on the meta device and has no values. Load the weights before rt.prepare.")
+            raise UsageError(
+                f"{name} is on the meta device and has no values. Load the weights before rt.prepare, give it "
+                "weights=, or use strategy='fsdp', which initialises a block at a time."
+            )
 
 
 def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str = "") -> None:

@@ -21,6 +21,13 @@ def mark(weight: Tensor, name: str) -> None:
     vars(weight)[_GLOB] = re.sub(r"(?<=\.)\d+(?=\.)", "*", plain_name(name))  # One notice serves every block.
 
 
+def inherit(copy: Tensor, weight: Tensor, name_if_rounded: str | None) -> None:
+    if name_if_rounded:
+        mark(copy, name_if_rounded)
+    elif _GLOB in vars(weight):
+        vars(copy)[_GLOB] = vars(weight)[_GLOB]
+
+
 def notice_widening(tensor: Tensor) -> None:
     if not torch.compiler.is_compiling() and tensor.dtype in HALF and (glob := vars(tensor).get(_GLOB)):
         _say_once(glob)

@@ -1,6 +1,7 @@
 """Weights as plain CPU tensors, for use without mezzo."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from mezzo.checkpoint import modules
 from mezzo.checkpoint.tensors import check_range, identity, is_dense, map_tensors
 from mezzo.errors import UsageError
+from mezzo.pieces import held, is_spread, spread_as
 
 
 def full_state_dict(
@@ -27,6 +29,9 @@ def full_state_dict(
         if isinstance(value, Tensor) and (is_lazy(value) or value.is_meta):
             raise UsageError(f"{key!r} has no values yet. Run the model once, or load its weights, first.")
 
+    if any(map(is_spread, values.values())):
+        values = _gathered(model, values)
+
     casts: dict[Hashable, torch.dtype] = {}
     if dtype is not None:
         for key in modules.parameters_by_key(model, values):
@@ -40,3 +45,17 @@ def full_state_dict(
 
     exported: dict[str, Tensor] = map_tensors(values, export)
     return exported
+
+
+def _gathered(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    """Make each sharded weight whole, one at a time, so that the device never holds them all."""
+    wholes: dict[Tensor, Tensor] = {}
+    parameters = modules.parameters_by_key(model, values)
+    for (
+        key,
+        parameter,
+    ) in parameters.items():  # Ties go by parameter, since a rank with no rows has no address to go by.
+        if is_spread(value := values[key]) and parameter not in wholes:
+            on_device: Any = spread_as(value, held(value).to(value.device_mesh.device_type))
+            wholes[parameter] = on_device.full_tensor().cpu()
+    return values | {key: wholes[parameter] for key, parameter in parameters.items() if parameter in wholes}

@@ -1,44 +1,70 @@
 """A checkpoint's folder, which holds one complete checkpoint at every moment of a save.
 
-New shards get new names, beside the old ones. Renaming the manifest into place is the one step that commits.
+New shards get new names, beside the old ones. Once every rank has written its own, rank 0 renames the manifest
+into place, which is the one step that commits.
 """
 
 import contextlib
+import itertools
 import os
 import secrets
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from torch import Tensor
-
 from mezzo import files
 from mezzo.checkpoint import manifest, shards
 from mezzo.checkpoint.manifest import Entry, Manifest
+from mezzo.checkpoint.resharding import Part
 from mezzo.errors import MezzoError, UsageError
+from mezzo.parallel.world import World
 
 
-def write(folder: Path, precision: str, entries: dict[str, Entry], tensors: Mapping[str, Tensor]) -> None:
-    contents = Manifest(precision=precision, ranks=1, entries=entries, tensors={}, shards={})
-    token, rank = secrets.token_hex(8), 0
-    try:
-        _create(folder)
-        with _only_writer(folder):
-            _sweep(folder)  # What a killed save left behind may be the space that this one needs.
-            try:
-                for count, group in enumerate(shards.split(tensors)):
-                    name = f"mezzo-{token}-{rank:05}-{count:05}.safetensors"
-                    contents["shards"][name], stored = shards.write(folder / name, group)
-                    contents["tensors"].update(stored)
-                _sync(folder)
+def write(folder: Path, precision: str, entries: dict[str, Entry], parts: Mapping[str, Part], world: World) -> None:
+    contents = Manifest(precision=precision, ranks=world.size, entries=entries, tensors={}, shards={})
+    with contextlib.ExitStack() as leading:
+        with world.together(), _explaining(folder):
+            if world.rank == 0:
+                _create(folder)
+                leading.enter_context(_only_writer(folder))
+                _sweep(folder)  # What a killed save left behind may be the space that this one needs.
+                leading.callback(_sweep, folder)
+        token, written = world.exchange(secrets.token_hex(8))[0], []
+        with world.together(), _explaining(folder):
+            if not folder.is_dir():
+                raise _not_shared(folder)
+            for count, group in enumerate(shards.split({key: part.values for key, part in parts.items()})):
+                name = f"mezzo-{token}-{world.rank:05}-{count:05}.safetensors"
+                shard, tensors = shards.write(folder / name, group)
+                for key, stored in tensors.items():
+                    stored["shape"], stored["chunks"][0]["offset"] = parts[key].shape, parts[key].offset
+                written.append((name, shard, tensors))
+            _sync(folder)
+        for name, shard, tensors in itertools.chain(*world.exchange(written)):
+            contents["shards"][name] = shard
+            for key, stored in tensors.items():
+                contents["tensors"].setdefault(key, {**stored, "chunks": []})["chunks"] += stored["chunks"]
+        with world.together(), _explaining(folder):
+            if world.rank == 0:
+                if not all((folder / name).exists() for name in contents["shards"]):
+                    raise _not_shared(folder)
                 files.write_text(folder / manifest.NAME, manifest.dumps(contents))
                 _sync(folder)
-            finally:
-                _sweep(folder)
+                leading.close()  # Before any rank goes on to list the folder, or to save again.
+
+
+@contextlib.contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise MezzoError(
             f"Cannot write the checkpoint {folder}: {error.strerror}. Free some space or choose another path."
         ) from None
+
+
+def _not_shared(folder: Path) -> UsageError:
+    return UsageError(f"The ranks do not all see one folder at {folder}. Give all the same path, on a shared disk.")
 
 
 def read(folder: Path) -> tuple[Manifest, shards.Reader]:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from mezzo.checkpoint.deferred import resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
 from mezzo.errors import UsageError
 from mezzo.names import plain_name
 from mezzo.optim import weights
+from mezzo.pieces import held, local, spread_like
 
 _DEFAULT_METADATA = {"version": 1}
 
@@ -57,7 +59,9 @@ def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
         del values[key]
     parameters = parameters_by_key(module, values)
     joined = {
-        param: weights.best(param) for param in set(parameters.values()) if weights.remainder_of(param) is not None
+        param: spread_like(param, weights.best(local(param)))
+        for param in set(parameters.values())
+        if weights.remainder_of(local(param)) is not None
     }
     values.update({key: joined[param] for key, param in parameters.items() if param in joined})
     metadata = {key: value for key, value in metadata.items() if value != _DEFAULT_METADATA}
@@ -69,7 +73,7 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
     current = capture(module, trainable_only=False)
     skipped = {*saved["left_out"], *(_frozen(module, current["values"]) if trainable_only else ())}
     live = {key: value for key, value in current["values"].items() if key not in skipped}
-    values = {key: value for key, value in saved["values"].items() if key not in skipped}
+    values = resolve({key: value for key, value in saved["values"].items() if key not in skipped}, live)
     check_same_names(values, live, "the model")
 
     tied: dict[Hashable, str] = {}
@@ -138,7 +142,7 @@ def _may_resize(module: nn.Module, key: str) -> bool:
 
 def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
     """Two values loaded into one tensor would leave only the last."""
-    one, other = values[first], values[key]
+    one, other = held(values[first]), held(values[key])
     if identity(one) == identity(other) or not (is_dense(one) and is_dense(other)):
         return
     if not torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True):

@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
 from mezzo.errors import UsageError
 from mezzo.names import unique_labels
 from mezzo.optim import lean, moments
 from mezzo.optim.borrowing import load_without_casting, parameters_of
+from mezzo.pieces import Piece, held, piece_of, whole_shape
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -50,7 +52,7 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
     states, groups = dict(extra.pop("state")), []
     for group, params in zip(extra.pop("param_groups"), _labelled(optimizer, names), strict=True):
         records = {
-            label: Parameter(dtype=param.dtype, shape=_shape(param), state=_without_remainder(states.pop(index, None)))
+            label: Parameter(dtype=param.dtype, shape=_shape(param), state=_to_store(states.pop(index, None), param))
             for index, (label, param) in zip(group["params"], params.items(), strict=True)
         }
         settings = {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
@@ -58,13 +60,34 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
     return OptimizerState(groups=groups, shared=states, extra=extra)
 
 
-def _without_remainder(state: dict[Any, Any] | None) -> dict[Any, Any] | None:
-    """A checkpoint holds whole fp32 weights, so their lower halves are not stored again here."""
-    return state and lean.without_remainder(state)
+def _to_store(state: dict[Any, Any] | None, param: Tensor) -> dict[Any, Any] | None:
+    # A checkpoint holds whole fp32 weights, so their lower halves are not stored again here.
+    state = state and lean.without_remainder(state)
+    if not state or (piece := piece_of(param)) is None:
+        return state
+    moments.unpack_exactly(state)  # A piece's blocks of codes are not the whole tensor's.
+    return {key: piece.spread(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
+
+
+def _for_piece(state: dict[Any, Any], piece: Piece) -> dict[Any, Any]:
+    def read(key: Any, value: Any) -> Any:
+        in_rows = key not in moments.SCALARS and f"{key}_scales" not in state
+        return (
+            held(value.like(piece.whole if in_rows else None)) if isinstance(value, Deferred) else resolve(value, None)
+        )
+
+    state = {key: read(key, value) for key, value in state.items()}
+    for key in moments.unpack_exactly(state):
+        state[key] = piece.cut(state[key]).clone()
+    return state
+
+
+def _has_shape(key: Any, value: object, shape: torch.Size) -> bool:
+    return key not in moments.SCALARS and isinstance(value, Tensor) and value.shape == shape
 
 
 def _shape(param: Tensor) -> torch.Size | None:
-    return None if is_lazy(param) else param.shape
+    return None if is_lazy(param) else torch.Size(whole_shape(param))
 
 
 def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str]) -> Restore:
@@ -78,15 +101,17 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
     for number, params in enumerate(_labelled(optimizer, names)):
         live, group = earlier["param_groups"][number], saved["groups"][number]
         records = _match(group["params"], params, number, ordered=isinstance(optimizer, torch.optim.LBFGS))
-        groups.append(live | placed_like(group["settings"], live))
+        groups.append(live | placed_like(resolve(group["settings"], None), live))
         for index, (label, param), record in zip(live["params"], params.items(), records, strict=True):
             if (state := _converted(optimizer, label, record, param)) is not None:
                 states.append((index, param, state, live))
 
+    extra, shared = resolve(saved["extra"], None), resolve(saved["shared"], None)
+
     def apply() -> None:
         # Placed only now, since loading a lazy module is what gives its parameters a layout.
         placed = {index: _placed(state, param, group) for index, param, state, group in states}
-        _load_uncast(optimizer, {**saved["extra"], "state": saved["shared"] | placed, "param_groups": groups})
+        _load_uncast(optimizer, {**extra, "state": shared | placed, "param_groups": groups})
 
     def undo() -> None:
         _load_uncast(optimizer, earlier)
@@ -115,6 +140,7 @@ def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tenso
             f"{label!r} is of shape {tuple(there)} in the checkpoint and {tuple(here)} in the optimiser. "
             "Build the model as it was when saved."
         )
+    state = _for_piece(state, piece) if state and (piece := piece_of(param)) else resolve(state, None)
     if state is None or (lean.of(optimizer) is not None and param.dtype is torch.bfloat16):
         return state  # A lean optimiser converts what it loads.
     if record["dtype"] == param.dtype:

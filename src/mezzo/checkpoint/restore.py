@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 
 from mezzo.errors import MezzoError, UsageError
+from mezzo.parallel.world import World, is_lost_peer, is_shared, shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,22 +17,29 @@ class Restore:
     undo: Callable[[], object]
 
 
-def apply_all(restores: Mapping[str, Restore], source: object) -> None:
+def apply_all(restores: Mapping[str, Restore], source: object, world: World) -> None:
+    """If one rank fails, every rank takes its changes back."""
     begun: list[str] = []
     try:
-        for name, restore in restores.items():
-            begun.append(name)
-            restore.apply()
+        with world.together():
+            for name, restore in restores.items():
+                begun.append(name)
+                restore.apply()
     except BaseException as error:
         stuck = [name for name in reversed(begun) if not _undo(restores[name])]
-        if not isinstance(error, Exception) or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if (
+            not (begun and isinstance(error, Exception))
+            or is_lost_peer(error)
+            or isinstance(error, MemoryError | torch.OutOfMemoryError)
+        ):
             raise
         reason = " ".join(str(error).split())
         if not isinstance(error, MezzoError):
             reason = f"it raised {type(error).__name__}: {reason.rstrip('.')}. Build it as it was when saved."
         if stuck:
             reason += f" {listing(stuck)} also refused its own earlier state, so build it anew."
-        raise refusal(begun[-1], source, reason) from error
+        refused = refusal(begun[-1], source, reason)
+        raise shared(refused) if is_shared(error) else refused from error
 
 
 def _undo(restore: Restore) -> bool:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mezzo.checkpoint.manifest import NAME, Chunk, Manifest, Shard, StoredTensor, damaged
+from mezzo.checkpoint.resharding import box, overlaps
 from mezzo.checkpoint.tensors import dtype_name
 from mezzo.errors import UsageError
 
@@ -96,6 +97,27 @@ class Reader:
         self._stored = manifest["tensors"]
         self._shards = {name: _open(folder / name, shard) for name, shard in manifest["shards"].items()}
         self._checked: dict[str, Tensor] = {}
+        self._rows: dict[str, Tensor] = {}
+
+    def shape(self, name: str) -> list[int]:
+        return self._stored[name]["shape"]
+
+    def rows(self, name: str, rows: slice) -> Tensor:
+        """This rank's rows, in memory of their own. Only the chunks that hold some of them are read."""
+        if name not in self._rows:
+            stored = self._stored[name]
+            (dtype,) = (dtype for dtype in DTYPES if dtype_name(dtype) == stored["dtype"])
+            piece = torch.empty(rows.stop - rows.start, *stored["shape"][1:], dtype=dtype)
+            filled = torch.zeros_like(piece, dtype=torch.bool)
+            for number, there, here in overlaps(stored, rows):
+                piece[here], filled[here] = self._read(stored["chunks"][number], stored["dtype"])[there], True
+            if not filled.all() or sum(math.prod(c["shape"]) for c in stored["chunks"]) != math.prod(stored["shape"]):
+                raise self._misfit(name)
+            self._rows[name] = piece
+        return self._rows[name]
+
+    def _misfit(self, name: str) -> UsageError:
+        return damaged(self._folder / NAME, f"the chunks of {name!r} do not make up its shape")
 
     def view(self, name: str) -> Tensor:
         """The checked tensor, which may be a view into a shard. Clone it to keep it."""
@@ -108,17 +130,17 @@ class Reader:
         parts = [self._read(chunk, stored["dtype"]) for chunk in chunks]
         if len(chunks) == 1 and chunks[0]["shape"] == shape and not any(chunks[0]["offset"]):
             return parts[0]
-        misfit = damaged(self._folder / NAME, f"the chunks of {name!r} do not make up its shape")
+        misfit = self._misfit(name)
         if not parts or sum(part.numel() for part in parts) != math.prod(shape):
             raise misfit
         whole = parts[0].new_empty(shape)
         filled = torch.zeros_like(whole, dtype=torch.bool)
         for chunk, part in zip(chunks, parts, strict=True):
-            box = tuple(slice(at, at + size) for at, size in zip(chunk["offset"], part.shape, strict=True))
-            if any(at < 0 for at in chunk["offset"]) or whole[box].shape != part.shape:
+            place = box(chunk["offset"], part.shape)
+            if any(at < 0 for at in chunk["offset"]) or whole[place].shape != part.shape:
                 raise misfit
-            whole[box] = part
-            filled[box] = True
+            whole[place] = part
+            filled[place] = True
         if not filled.all():
             raise misfit
         return whole

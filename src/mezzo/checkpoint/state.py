@@ -5,6 +5,7 @@ import enum
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mezzo.checkpoint import folder, manifest, modules, optimizers, tree
+from mezzo.checkpoint import folder, manifest, modules, optimizers, resharding, shards, tree
+from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import Restore, apply_all, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
 from mezzo.errors import UsageError, log, suggest
 from mezzo.names import parameter_names
+from mezzo.parallel.optimizers import is_adopted, localised
+from mezzo.parallel.world import ALONE, World, seed_from
+from mezzo.pieces import piece_of
 from mezzo.policy import Policy
 
 _OPTIONS = ("trainable_only",)
@@ -57,14 +62,29 @@ def save(
     policy: Policy,
     models: Sequence[nn.Module],
     options: Mapping[str, object] | None,
+    world: World = ALONE,
 ) -> None:
     """Replace the checkpoint in the folder `path` with `state`. `models` name the optimisers' parameters."""
-    path, trainable_only = _folder(path), _trainable_only(options)
-    if not state:
-        raise UsageError("There is nothing to save. Pass keywords, as in save(path, model=model).")
-    names, encoder = _parameter_names(state, models), tree.Encoder()
-    entries = {name: _entry(name, value, encoder, names, trainable_only) for name, value in state.items()}
-    folder.write(path, str(policy), entries, encoder.tensors)
+    common, own = tree.Encoder(), tree.Encoder()  # Apart, so that no rank's own tensor passes for a common one.
+    with world.together(), _seeing_pieces(state):
+        path, trainable_only = _folder(path), _trainable_only(options)
+        if not state:
+            raise UsageError("There is nothing to save. Pass keywords, as in save(path, model=model).")
+        names = _parameter_names(state, models)
+        entries = {
+            name: _entry(name, value, common, own, names, trainable_only, world) for name, value in state.items()
+        }
+    _join_ranks(entries, world)
+    folder.write(path, str(policy), entries, resharding.own_parts(common.tensors | own.tensors, world), world)
+
+
+def _join_ranks(entries: dict[str, Entry], world: World) -> None:
+    every = world.exchange({name: entry["per_rank"] for name, entry in entries.items()})
+    for rank, own in enumerate(every):
+        if {name: not part for name, part in own.items()} != {name: not part for name, part in every[0].items()}:
+            raise UsageError(f"Rank {rank} saves {listing(own)}, but rank 0 {listing(every[0])}. Save the same on all.")
+    for name, entry in entries.items():
+        entry["per_rank"] = entry["per_rank"] and [part for own in every for part in own[name] or ()]
 
 
 def load(
@@ -74,31 +94,58 @@ def load(
     policy: Policy,
     models: Sequence[nn.Module],
     options: Mapping[str, object] | None,
+    world: World = ALONE,
 ) -> dict[str, Any]:
     """Restore all of the objects in `state` or none, and return the checkpoint's plain values."""
-    path, trainable_only = _folder(path), _trainable_only(options)
-    contents, reader = folder.read(path)
-    entries = contents["entries"]
-    for name, target in state.items():
-        _check_entry(path, entries, name, target)
+    with _seeing_pieces(state):
+        with world.together():
+            path, trainable_only = _folder(path), _trainable_only(options)
+            contents, reader = folder.read(path)
+            values, restores = _plan_all(path, contents["entries"], reader, state, models, trainable_only, world)
+        if len({frozenset(shards) for shards in world.exchange(list(contents["shards"]))}) > 1:
+            raise UsageError(f"The ranks found different checkpoints at {path}. Give all one path, and load again.")
+        apply_all(restores, path, world)
 
+    if contents["precision"] != str(policy):
+        log.warning("%s was saved under %s, and is loaded under %s.", path, contents["precision"], policy)
+    return values
+
+
+def _plan_all(
+    path: Path,
+    entries: Mapping[str, Entry],
+    reader: shards.Reader,
+    state: Mapping[str, object],
+    models: Sequence[nn.Module],
+    trainable_only: bool,
+    world: World,
+) -> tuple[dict[str, Any], dict[str, Restore]]:
+    for name, target in state.items():
+        _check_entry(path, entries, name, target, world)
     owned = functools.cache(lambda name: reader.view(name).clone())
-    values = {name: _decode(path, name, entry, owned) for name, entry in entries.items() if entry["kind"] == Kind.VALUE}
+    values = {
+        name: _decode(path, name, entry, owned)[0] for name, entry in entries.items() if entry["kind"] == Kind.VALUE
+    }
     names, restores = _parameter_names(state, models), {}
     objects = [name for name in state if name not in values]
     for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
         # A module copies its weights in, so it can read them straight from the mapped files.
         fetch = reader.view if entries[name]["kind"] == Kind.MODULE else owned
-        saved = _decode(path, name, entries[name], fetch)
+        defer = functools.partial(Deferred, reader, fetch=fetch) if any(map(piece_of, names)) else None
+        saved, per_rank = _decode(path, name, entries[name], fetch, defer, world)
         try:
-            restores[name] = _plan(state[name], saved, names, trainable_only)
+            restores[name] = _plan(state[name], _with_own(saved, per_rank, state[name], world), names, trainable_only)
         except UsageError as error:
             raise refusal(name, path, error) from None
-    apply_all(restores, path)
+    return values, restores
 
-    if contents["precision"] != str(policy):
-        log.warning("%s was saved under %s, and is loaded under %s.", path, contents["precision"], policy)
-    return values
+
+def _seeing_pieces(state: Mapping[str, object]) -> ExitStack:
+    stack = ExitStack()
+    for optimizer in dict.fromkeys(value for value in state.values() if isinstance(value, Optimizer)):
+        if is_adopted(optimizer):
+            stack.enter_context(localised(optimizer))
+    return stack
 
 
 def _folder(path: object) -> Path:
@@ -125,7 +172,15 @@ def _parameter_names(state: Mapping[str, object], models: Sequence[nn.Module]) -
     return parameter_names([*models, *(item for item in state.values() if isinstance(item, nn.Module))])
 
 
-def _entry(name: str, value: Any, encoder: tree.Encoder, names: Mapping[Tensor, str], trainable_only: bool) -> Entry:
+def _entry(
+    name: str,
+    value: Any,
+    encoder: tree.Encoder,
+    own: tree.Encoder,
+    names: Mapping[Tensor, str],
+    trainable_only: bool,
+    world: World,
+) -> Entry:
     kind, per_rank = Kind.of(value), None
     state: Any = value
     match kind:
@@ -135,16 +190,17 @@ def _entry(name: str, value: Any, encoder: tree.Encoder, names: Mapping[Tensor, 
             state = optimizers.capture(value, names)
         case Kind.GENERATOR:
             state = value.get_state()
+            per_rank = [own.encode(state, (name, _PER_RANK, world.rank))] if world.size > 1 else None
         case Kind.OBJECT:
             state = value.state_dict()
             if isinstance(state, dict) and _PER_RANK in state:
-                per_rank = [encoder.encode(state[_PER_RANK], (name, _PER_RANK, 0))]
+                per_rank = [own.encode(state[_PER_RANK], (name, _PER_RANK, world.rank))]
                 state = copy.copy(state)
                 state[_PER_RANK] = None
     return Entry(kind=kind, type=type(value).__name__, state=encoder.encode(state, (name,)), per_rank=per_rank)
 
 
-def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: object) -> None:
+def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: object, world: World) -> None:
     if name not in entries:
         held = listing(entries, limit=50)
         raise UsageError(f"The checkpoint {path} has no {name!r}.{suggest(name, entries)} It holds {held}.")
@@ -155,22 +211,45 @@ def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: ob
         raise refusal(name, path, "it was saved as a plain value. Leave it out, and take it from the returned dict.")
     if entry["kind"] != Kind.of(target) or not same_class:
         raise refusal(name, path, f"it was saved from {entry['type']}, not {given}. Pass what was saved.")
-    if entry["per_rank"] is not None and (ranks := len(entry["per_rank"])) != 1:
-        raise refusal(name, path, f"it holds the state of {ranks} processes, and this is one. Leave it out.")
+    adapts = isinstance(target, torch.Generator) or hasattr(target, "for_other_ranks")
+    if entry["per_rank"] is not None and (ranks := len(entry["per_rank"])) != world.size and not (adapts and ranks):
+        raise refusal(name, path, f"it holds the state of {ranks} processes, not {world.size}. Leave it out.")
 
 
-def _decode(path: Path, name: str, entry: Entry, fetch: Callable[[str], Tensor]) -> Any:
+def _decode(
+    path: Path,
+    name: str,
+    entry: Entry,
+    fetch: Callable[[str], Tensor],
+    defer: Callable[[str], Deferred] | None = None,
+    world: World | None = None,
+) -> tuple[Any, list[Any]]:
+    """The common state, and each rank's own. If the number of ranks is the same, only this rank's is read."""
     try:
-        state = tree.decode(entry["state"], fetch)
-        if entry["per_rank"]:
-            state[_PER_RANK] = tree.decode(entry["per_rank"][0], fetch)
+        state, nodes = tree.decode(entry["state"], fetch, defer), entry["per_rank"] or []
+        wanted = [world.rank] if world and len(nodes) == world.size else range(len(nodes))
+        per_rank = [tree.decode(node, fetch) if rank in wanted else None for rank, node in enumerate(nodes)]
+        if per_rank and entry["kind"] != Kind.GENERATOR:
+            state[_PER_RANK] = None
     except UsageError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
         raise manifest.damaged(path / manifest.NAME, f"{name!r} cannot be decoded ({error!r:.200})") from None
     if not manifest.conforms(state, _SCHEMAS.get(entry["kind"], Any)):
         raise manifest.damaged(path / manifest.NAME, f"{name!r} is not laid out as a saved {entry['kind']}")
-    return state
+    return state, per_rank
+
+
+def _with_own(saved: Any, per_rank: Sequence[Any], target: Any, world: World) -> Any:
+    if isinstance(target, torch.Generator):
+        states = per_rank or [resolve(saved, None)]
+        if len(states) == world.size:
+            return states[world.rank]
+        return torch.Generator(target.device).manual_seed(seed_from(states[0], world.rank)).get_state()
+    if per_rank:
+        same = len(per_rank) == world.size
+        saved[_PER_RANK] = per_rank[world.rank] if same else target.for_other_ranks(per_rank, world.rank)
+    return saved
 
 
 def _plan(target: Any, saved: Any, names: Mapping[Tensor, str], trainable_only: bool) -> Restore:
@@ -183,4 +262,5 @@ def _plan(target: Any, saved: Any, names: Mapping[Tensor, str], trainable_only: 
             earlier, restore = target.get_state(), target.set_state
         case _:
             earlier, restore = map_tensors(target.state_dict(), torch.clone), target.load_state_dict
+    saved = resolve(saved, earlier)
     return Restore(lambda: restore(placed_like(saved, earlier)), lambda: restore(earlier))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from mezzo.errors import UsageError
+from mezzo.pieces import held, is_spread, spread_as
 
 
 def is_dense(value: object) -> bool:
@@ -24,6 +25,8 @@ def is_dense(value: object) -> bool:
 
 def identity(tensor: Tensor) -> Hashable:
     """A key that tied tensors share. `state_dict` detaches each one, so `id` cannot tell."""
+    if is_spread(tensor):
+        return identity(held(tensor)), tensor.shape
     if not is_dense(tensor):
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
@@ -51,12 +54,12 @@ def _tensors_in(state: object) -> Iterator[Tensor]:
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True)
+    return spread_as(tensor, cpu_copy(held(tensor))) if is_spread(tensor) else tensor.to("cpu", copy=True)
 
 
 def placed_like(saved: Any, live: object) -> Any:
     """Move each tensor in `saved` to the device of the one at the same place in `live`, if there is one."""
-    if isinstance(saved, Tensor) and isinstance(live, Tensor) and not is_lazy(saved):
+    if isinstance(saved, Tensor) and isinstance(live, Tensor) and not (is_lazy(saved) or is_spread(saved)):
         return saved.to(live.device)
     if isinstance(saved, dict) and isinstance(live, dict):
         for key in saved.keys() & live.keys():
@@ -72,7 +75,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     """Refuse a finite value that the floating or complex `dtype` cannot hold."""
-    limit = torch.finfo(dtype).max
+    tensor, limit = held(tensor), torch.finfo(dtype).max
     if limit >= torch.finfo(tensor.dtype).max:
         return
     if tensor.layout != torch.strided:

@@ -16,6 +16,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from mezzo.checkpoint.shards import DTYPES
 from mezzo.checkpoint.tensors import dtype_name, identity
 from mezzo.errors import UsageError
+from mezzo.pieces import is_spread
 
 Json = Any
 Where = tuple[object, ...]
@@ -87,7 +88,7 @@ class Encoder:
         return [[self.encode(part, (*where, item[0])) for part in item] for item in mapping.items()]
 
     def _tensor(self, tensor: Tensor, where: Where) -> Json:
-        if type(tensor) is not Tensor:
+        if type(tensor) is not Tensor and not (is_spread(tensor) and tensor.dtype in DTYPES):
             raise _refusal(where, f"a tensor of the subclass {type(tensor).__name__}")
         if tensor.is_meta:
             raise _refusal(where, "a meta tensor, with no values")
@@ -132,16 +133,19 @@ def _refusal(where: Where, what: str) -> UsageError:
     )
 
 
-def decode(node: Json, fetch: Callable[[str], Tensor]) -> Any:
-    """Invert `Encoder.encode`, taking tensors from `fetch`. A malformed node raises a built-in error."""
+def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], object] | None = None) -> Any:
+    """Invert `Encoder.encode`, taking tensors from `fetch`. A malformed node raises a built-in error.
+
+    `defer` takes its place for the dense tensors that lie in nothing but dicts, lists and tuples.
+    """
     if isinstance(node, list):
-        return [decode(item, fetch) for item in node]
+        return [decode(item, fetch, defer) for item in node]
     if not isinstance(node, dict):
         return node
     [(tag, content)] = node.items()
-    match tag, decode(content, fetch):
+    match tag, decode(content, fetch, defer if tag in ("dict", "OrderedDict", "state_dict", "tuple") else None):
         case "tensor", str(name):
-            return fetch(name)
+            return (defer or fetch)(name)
         case "int", str(digits):
             return int(digits, 16)
         case "float", str(text):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mezzo.errors import UsageError
 from mezzo.names import parameter_names
 from mezzo.optim import weights
+from mezzo.pieces import local, piece_of, spread_like, whole_shape
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _EXPONENT = 0x7F800000
@@ -30,9 +31,17 @@ class Average:
         self._include_trainable()
 
     def _include_trainable(self) -> None:
-        for parameter in self._model.parameters():
-            if parameter.requires_grad and parameter not in self._averages and not nn.parameter.is_lazy(parameter):
-                self._averages[parameter] = weights.read(parameter).to(self._device or parameter.device, copy=True)
+        for shown in self._model.parameters():
+            if shown.requires_grad and not nn.parameter.is_lazy(shown):
+                if (parameter := local(shown)) not in self._averages:
+                    self._averages[parameter] = self._own(parameter, weights.read(parameter))
+                elif self._averages[parameter].shape != parameter.shape or self._averages[parameter].is_meta:
+                    raise UsageError(
+                        "The model was prepared after this average was made. Call rt.ema after rt.prepare."
+                    )
+
+    def _own(self, parameter: Tensor, value: Tensor) -> Tensor:
+        return value.to(self._device or parameter.device, copy=True)
 
     def update(self) -> None:
         """Move towards the present weights. An updater that was given this average calls it after each step."""
@@ -74,20 +83,20 @@ class Average:
 
     def state_dict(self) -> dict[str, Any]:
         names = parameter_names([self._model])
-        averages = {names[p]: average for p, average in self._averages.items() if p in names}
+        averages = {names[p]: spread_like(p, average) for p, average in self._averages.items() if p in names}
         return {"weights": averages, "updates": self._updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parameters = {name: parameter for parameter, name in parameter_names([self._model]).items()}
         for name, saved in state["weights"].items():
-            if name not in parameters or parameters[name].shape != saved.shape:
+            if name not in parameters or whole_shape(parameters[name]) != saved.shape:
                 raise UsageError(
                     f"The saved average has {name!r} of shape {list(saved.shape)}, which this model lacks. "
                     "Build the model as it was when saved."
                 )
         self._updates = int(state["updates"])
-        self._averages = {
-            parameters[name]: saved.to(self._device or parameters[name].device, copy=True)
-            for name, saved in state["weights"].items()
-        }
+        self._averages = {}
+        for name, saved in state["weights"].items():
+            piece = piece_of(parameters[name])
+            self._averages[parameters[name]] = self._own(parameters[name], piece.cut(saved) if piece else saved)
         self._include_trainable()

@@ -17,6 +17,7 @@ from mezzo.compiling import never_traced
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
 from mezzo.optim import borrowing, fused_route, general_route, moments, weights
+from mezzo.pieces import piece_of
 from mezzo.policy import Policy
 
 _LEAN = "_mezzo_lean"
@@ -37,7 +38,9 @@ class Lean:
         ]
 
     def key_of(self, parameter: Tensor, step: int) -> steps.Key:
-        return steps.Key(_SEED, step, self._numbers.setdefault(parameter, len(self._numbers)))
+        # The pieces of a sharded weight are different elements, and so get different bits.
+        seed = _SEED + (piece.rows.start if (piece := piece_of(parameter)) else 0)
+        return steps.Key(seed, step, self._numbers.setdefault(parameter, len(self._numbers)))
 
     def remove_hooks(self) -> None:
         for handle in self._handles:

@@ -54,6 +54,16 @@ def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key 
         _put(state, name, moment if wide is None else _narrow(wide, name, dtype, key))
 
 
+def unpack_exactly(state: State) -> list[str]:
+    """Turn 8-bit moments into bf16, which holds the value of every code, and return their names."""
+    packed = {
+        name: moment for name in _SIGNED if name in state and isinstance(moment := get(state, name), steps.Packed)
+    }
+    for name, moment in packed.items():
+        _put(state, name, steps.unpack(moment, _SIGNED[name]).bfloat16())
+    return list(packed)
+
+
 def _is_moment(state: State, name: Any, parameter: Tensor) -> bool:
     value = state[name]
     if name in SCALARS or not isinstance(value, Tensor) or value.layout is not torch.strided:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mezzo.errors import UsageError
 from mezzo.optim.weights import set_grad
+from mezzo.pieces import piece_of
 from mezzo.update import gradients
 
 Number = float | Tensor
@@ -46,7 +47,7 @@ class Group:
         alone: bool,
     ) -> None:
         """Run backward. `alone` says that this micro-batch is the whole group."""
-        share = self._share(weight)
+        share = self.share(weight)
         counted, hooks = loss.detach(), []
         if isinstance(weight, Tensor):
             # A negative weight must show in the total, where it is refused, and not cancel another.
@@ -67,7 +68,17 @@ class Group:
         self.total = self.total + weight
         self.loss_sum = self.loss_sum + counted
 
-    def _share(self, weight: Number) -> Number:
+    def add_nothing(self, loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool, alone: bool) -> None:
+        """Run backward for a batch with no weight, because other ranks need this one's part in their messages."""
+        pieces = [parameter for parameter in parameters if piece_of(parameter)]
+        self.attach(pieces)
+        try:
+            (loss * 0).backward(retain_graph=retain_graph)
+        finally:
+            self.sums |= gradients.take(pieces, as_sums=not alone)
+            gradients.clear(parameters)
+
+    def share(self, weight: Number) -> Number:
         """Count `weight` towards the largest, rescale the sums to match, and return its ratio to the largest."""
         previous = self.largest
         if isinstance(previous, Tensor):

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mezzo.parallel.world import seed_from
+
 
 def capture(device: torch.device) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -19,7 +21,17 @@ def capture(device: torch.device) -> dict[str, Any]:
     return state
 
 
+def derive(state: dict[str, Any], rank: int) -> dict[str, Any]:
+    """New streams for one rank, which depend on the saved ones alone."""
+    return {"seed": seed_from(state["cpu"], rank)}
+
+
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    if "seed" in state:
+        random.seed(state["seed"])
+        np.random.seed(state["seed"] % 2**32)
+        torch.manual_seed(state["seed"])
+        return
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(state["numpy"])

@@ -1,10 +1,11 @@
 """The updater: backward on every call, and the optimiser step when a group is complete."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,10 +22,12 @@ from mezzo.optim import lean
 from mezzo.optim.average import Average
 from mezzo.optim.borrowing import parameters_of
 from mezzo.optim.storage import loses_updates
+from mezzo.parallel.optimizers import local_parameter, localised
 from mezzo.policy import Policy
 from mezzo.update import arguments, gradients, random_state, releasing
 from mezzo.update.group import Group
 from mezzo.update.loss_scale import LossScale
+from mezzo.update.ranks import Ranks
 from mezzo.update.skips import Skips
 from mezzo.update.statistics import RunningStatistics
 
@@ -58,13 +61,14 @@ class Updater:
         device: torch.device,
         models: Iterable[nn.Module],
         statistics: RunningStatistics,
+        ranks: Ranks | None,
     ) -> None:
         arguments.check_optimizers(optimizers)
         arguments.check_schedulers(schedulers, optimizers)
         arguments.check_settings(accumulate, clip_norm, before_step)
         arguments.check_averages(averages)
         if release_gradients:
-            arguments.check_release(optimizers, accumulate, clip_norm, before_step)
+            arguments.check_release(optimizers, accumulate, clip_norm, before_step, alone=ranks is None)
         for optimizer in optimizers:
             lean.check(optimizer, policy)
             if policy.weights in HALF and lean.of(optimizer) is None:
@@ -76,7 +80,7 @@ class Updater:
         self._rules = Rules(device, policy.compute, policy.tf32)
         self._skips = Skips(LossScale() if policy.scale_loss else None)
         self._group = Group()
-        self._statistics = statistics
+        self._statistics, self._ranks = statistics, ranks
         statistics.remember()
         self._check_parameters(self._parameters())
 
@@ -88,7 +92,12 @@ class Updater:
             weight = arguments.checked_weight(weight, self._device)
             if self._release_gradients:
                 return self._release(loss, arguments.checked_weight(float(weight), self._device), retain_graph)
-            if isinstance(weight, Tensor) or weight > 0:
+            if self._ranks:
+                weight = float(arguments.checked_weight(float(weight), self._device))
+                backward = functools.partial(self._backward, loss, weight, parameters, retain_graph)
+                alone, last = self._accumulate == 1, self._group.calls + 1 >= self._accumulate
+                self._ranks.add(self._group, loss, weight, parameters, backward, alone=alone, last=last)
+            elif isinstance(weight, Tensor) or weight > 0:
                 self._backward(loss, weight, parameters, retain_graph)
             self._group.calls += 1
             return self._finish(parameters) if self._group.calls >= self._accumulate else Step()
@@ -97,7 +106,8 @@ class Updater:
     def flush(self) -> Step:
         """Step on a group that is still short of `accumulate` calls. Without one, do nothing."""
         with self._updating() as parameters:
-            return self._finish(parameters) if self._group.calls else Step()
+            begun = self._ranks.has_calls(self._group) if self._ranks else self._group.calls
+            return self._finish(parameters) if begun else Step()
 
     @never_traced
     def grad(
@@ -110,6 +120,8 @@ class Updater:
         **options: Any,
     ) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under the loss scale. It builds a graph by default, as a penalty needs."""
+        if self._ranks and self._ranks.sharding:
+            raise UsageError("FSDP frees weights that a second derivative needs. Use strategy='ddp' for update.grad.")
         scale = self._skips.scale
         self._group.scaled_in_forward = True
         with updating(self._rules):
@@ -118,7 +130,8 @@ class Updater:
             return tuple(grad if grad is None else widen(grad) / scale for grad in found)
 
     def _parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys(p for optimizer in self._optimizers for p in parameters_of(optimizer)))
+        found = dict.fromkeys(p for optimizer in self._optimizers for p in parameters_of(optimizer))
+        return list(map(local_parameter, found) if self._ranks else found)
 
     @contextmanager
     def _updating(self) -> Iterator[list[Tensor]]:
@@ -141,9 +154,12 @@ class Updater:
 
     @torch.enable_grad()
     def _backward(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain: bool) -> None:
-        loss = arguments.checked_loss(loss)
+        loss, alone = arguments.checked_loss(loss), self._accumulate == 1
         try:
-            self._group.add(loss, weight, self._skips.scale, parameters, retain, alone=self._accumulate == 1)
+            if isinstance(weight, Tensor) or weight > 0:
+                self._group.add(loss, weight, self._skips.scale, parameters, retain, alone)
+            else:
+                self._group.add_nothing(loss, parameters, retain, alone)
         except BaseException:
             self._group = Group()  # Part of this gradient is in the sums, and cannot be taken out again.
             raise
@@ -151,6 +167,8 @@ class Updater:
     def _finish(self, parameters: Sequence[Tensor]) -> Step:
         group, self._group = self._group, Group()
         try:
+            if self._ranks:
+                self._ranks.close(group, parameters)
             group.coalesce()
             group.attach(parameters)
             return self._apply(group, parameters)
@@ -164,16 +182,20 @@ class Updater:
             gradients.multiply(_gradients(parameters), factor)
             factor = 1.0
         if self._before_step is not None and (isinstance(group.total, Tensor) or group.total > 0):
-            self._before_step()
+            with self._ranks.showing_gradients(parameters) if self._ranks else nullcontext():
+                self._before_step()
 
         grads, buffers = _gradients(parameters), self._statistics.buffers()
+        measured = _gradients(self._ranks.part_of_norm(parameters)) if self._ranks else grads
         norm, statistics_norm, loss_sum, total = _read(
             self._device,
-            gradients.total_norm(grads, self._device),
+            gradients.total_norm(measured, self._device),
             gradients.total_norm((buffer.live for buffer in buffers), self._device),
             group.loss_sum,
             group.total,
         )
+        if self._ranks:
+            norm, loss_sum, group.scaled_in_forward = self._ranks.combine(norm, loss_sum, group.scaled_in_forward)
         norm *= factor
         self._statistics.settle(buffers, statistics_norm, dropped=not (total > 0 and math.isfinite(norm)))
         if not 0 <= total < math.inf:
@@ -202,7 +224,7 @@ class Updater:
         if self._policy.weights not in HALF:
             gradients.multiply(grads, factor)
         for optimizer in self._optimizers:
-            with lean.scaling_gradients(optimizer, factor):
+            with lean.scaling_gradients(optimizer, factor), localised(optimizer) if self._ranks else nullcontext():
                 optimizer.step()
 
     def _release(self, loss: Tensor, weight: float | Tensor, retain_graph: bool) -> Step:
@@ -238,10 +260,24 @@ class Updater:
             **self._skips.state_dict(),
             "per_rank": {
                 "group": self._group.state_dict(self._labels(), self._skips.scale),
+                "sharded": self._is_sharded,
                 "statistics": self._statistics.state_dict(),
                 "random": random_state.capture(self._device),
             },
         }
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._ranks is not None and self._ranks.sharding and self._ranks.world.size > 1
+
+    def for_other_ranks(self, saved: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
+        """This rank's state, from that of another number of ranks. `rt.load` calls it."""
+        if calls := max(own["group"]["calls"] for own in saved):
+            raise UsageError(
+                f"its {len(saved)} ranks were {calls} calls into an accumulation group, which cannot be dealt anew. "
+                f"Load on {len(saved)} ranks and save after a step, or leave the updater out of rt.load."
+            )
+        return saved[0] | {"random": random_state.derive(saved[0]["random"], rank)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = [scheduler["kind"] for scheduler in state["schedulers"]]
@@ -258,6 +294,11 @@ class Updater:
                 "Load into an updater without ema=, or leave the updater out of rt.load."
             )
         skips, own = self._skips.restored(state), state["per_rank"]
+        if own["group"]["calls"] and own.get("sharded", False) != self._is_sharded:
+            raise UsageError(
+                "The saved updater is part of the way through an accumulation group, under another strategy. "
+                "Load with that strategy and save after a step, or leave the updater out of rt.load."
+            )
         group = Group.from_state_dict(own["group"], self._labels(), skips.scale, self._device)
         if group.calls >= self._accumulate:
             raise UsageError(

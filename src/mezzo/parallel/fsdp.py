@@ -1,0 +1,99 @@
+"""Sharding a prepared model with FSDP2."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from mezzo.casting.carry import kept_parameters
+from mezzo.casting.offloading import move
+from mezzo.errors import UsageError
+from mezzo.kernels.operands import HALF
+from mezzo.names import parameter_names
+from mezzo.optim import weights
+from mezzo.parallel import units
+from mezzo.parallel.layout import Layout, modules_outside, only_multiplied
+from mezzo.parallel.world import World
+from mezzo.pieces import local, piece_of, rows_of
+from mezzo.policy import Policy
+
+
+def shard(
+    model: nn.Module,
+    layout: Layout,
+    already_cut: Collection[Tensor],
+    policy: Policy,
+    device: torch.device,
+    world: World,
+    offload: bool,
+) -> None:
+    """Each of the user's parameter objects becomes its own piece, so that whoever holds one holds no whole copy."""
+    rows = {parameter: rows_of(shape, world.rank, world.size) for parameter, shape in layout.shapes.items()}
+    narrowed = _gathered_narrow(model, policy)
+    for parameter in rows:
+        _cut(parameter, slice(None) if parameter in already_cut else rows[parameter])
+    move(model, device, staying=rows if offload else ())
+
+    originals = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p in rows}
+    empty = {
+        p: nn.Parameter(torch.empty(shape, dtype=p.dtype, device="meta"), p.requires_grad)
+        for p, shape in layout.shapes.items()
+    }
+    for (module, name), parameter in originals.items():
+        module._parameters[name] = empty[parameter]
+    options: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), device.type),
+        "mp_policy": MixedPrecisionPolicy(policy.compute, policy.reduce, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+    }
+    for unit, members in layout.units.items():
+        fully_shard(unit, ignored_params={*unit.parameters()} - {empty[p] for p in members}, **options)
+    for unit in layout.units:
+        units.adopt(unit, originals, rows, narrowed, is_model=unit is model)
+
+    blocks = layout.units.keys() - {model}
+    layers = {*modules_outside(model, blocks), *blocks} - {model}
+    units.enter_at_any_layer(model, [layer for layer in layers if next(layer.parameters(), None) is not None])
+    for module in {module for module, _ in originals}:
+        module.register_load_state_dict_pre_hook(_load_pieces)
+    vars(model)["_apply"] = functools.partial(_refuse_changes, model)
+
+
+def _gathered_narrow(model: nn.Module, policy: Policy) -> dict[Tensor, str]:
+    """The fp32 weights that travel in 16 bits, by name. fp8 rounds from fp32, and would round those twice."""
+    if policy.compute not in HALF or policy.fp8:
+        return {}
+    chosen = only_multiplied(model) - kept_parameters(model)
+    return {p: name for p, name in parameter_names([model]).items() if p in chosen and p.dtype is torch.float32}
+
+
+def _cut(parameter: Tensor, rows: slice) -> None:
+    remainder, parameter.grad = weights.remainder_of(parameter), None
+    parameter.data = parameter.data[rows].clone(memory_format=torch.contiguous_format)
+    weights.set_remainder(parameter, None if remainder is None else remainder[rows].clone(), initial=True)
+
+
+def _load_pieces(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take whole tensors as well as sharded ones, and keep all 32 bits of a split weight."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        piece, value = piece_of(parameter), state.get(prefix + name)
+        if piece and isinstance(value, Tensor) and value.shape == piece.whole.shape:
+            rows = piece.cut(value)
+            if rows.device != piece.local.device or not rows.is_set_to(piece.local):
+                weights.write(piece.local, rows)
+            state[prefix + name] = piece.whole
+
+
+def _refuse_changes(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """Stands in for the method beneath `to`, `cuda` and `half`, which would part the model from its pieces."""
+    if any(convert(t) is not t for t in itertools.chain(map(local, model.parameters()), model.buffers())):
+        raise UsageError(
+            "A sharded model cannot be moved or cast. Do that before rt.prepare, or export it with rt.full_state_dict."
+        )
+    return model

@@ -1,0 +1,111 @@
+"""The user's optimiser under several ranks. It lists the model's parameters, and for each step it sees their pieces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mezzo.errors import UsageError, log
+from mezzo.optim import storage, weights
+from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.parallel.replicas import average_by_hand
+from mezzo.parallel.world import World
+from mezzo.pieces import held, local, piece_of
+from mezzo.policy import Policy
+
+_HAND_STEPS = "_mezzo_hand_steps"
+_LOCALISED = "_mezzo_localised"
+_NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+
+
+def check_shardable(optimizer: Optimizer) -> None:
+    kind = type(optimizer).__name__
+    if isinstance(optimizer, _NEED_WHOLE_TENSORS):
+        raise UsageError(
+            f"{kind}'s step mixes the rows of a weight, and under FSDP a rank has only some of them. "
+            "Use strategy='ddp', or an optimiser that works element by element, such as AdamW."
+        )
+    if not steps_each_parameter_alone(optimizer):
+        log.warning("Under FSDP, %s sees only this rank's rows. That is exact if it works element by element.", kind)
+
+
+def is_adopted(optimizer: Optimizer) -> bool:
+    return _HAND_STEPS in vars(optimizer)
+
+
+def adopt(optimizer: Optimizer, policy: Policy, world: World) -> None:
+    for parameter in parameters_of(optimizer):
+        if piece := piece_of(parameter):
+            if storage.loses_updates(local_parameter(parameter), policy):
+                raise UsageError(f"A weight was sharded frozen in {parameter.dtype}. Unfreeze it before rt.prepare.")
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.shape == piece.whole.shape:
+                    state[name] = piece.cut(value).clone()
+    _rebind(optimizer, _shown)
+    if not is_adopted(optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        hand_steps = vars(optimizer)[_HAND_STEPS] = _HandSteps(world)
+        handle = optimizer.register_step_pre_hook(hand_steps.before)
+        vars(optimizer)["_optimizer_step_pre_hooks"].move_to_end(handle.id, last=False)
+        optimizer.register_step_post_hook(hand_steps.after)
+
+
+def local_parameter(parameter: Tensor) -> Tensor:
+    """Its piece if it has one, frozen or not as the model's parameter now is."""
+    piece = piece_of(parameter)
+    return parameter if piece is None else piece.local.requires_grad_(piece.whole.requires_grad)
+
+
+@contextmanager
+def localised(optimizer: Optimizer) -> Iterator[None]:
+    """Have the optimiser hold pieces in place of sharded parameters. Its steps here take the gradients as reduced."""
+    _rebind(optimizer, local_parameter)
+    vars(optimizer)[_LOCALISED] = True
+    try:
+        yield
+    finally:
+        del vars(optimizer)[_LOCALISED]
+        _rebind(optimizer, _shown)
+
+
+def _shown(parameter: Tensor) -> Tensor:
+    piece = piece_of(parameter)
+    return parameter if piece is None else piece.whole
+
+
+def _rebind(optimizer: Optimizer, replace: Callable[[Tensor], Tensor]) -> None:
+    for group in optimizer.param_groups:
+        for place, old in enumerate(group["params"]):
+            if (new := replace(old)) is not old:
+                group["params"][place] = new
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+
+
+class _HandSteps:
+    """Makes a plain `loss.backward(); optimizer.step()` a step on the mean gradient of all ranks."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if _LOCALISED in vars(optimizer):
+            return
+        if any((*args[1:], *kwargs.values())):
+            raise UsageError("The gradients of step(closure) would not be shared among ranks. Call backward first.")
+        whole = [p for p in parameters_of(optimizer) if piece_of(p) is None and p.requires_grad]
+        own = {p: p.grad for p in whole if p.grad is not None}
+        for parameter, mean in average_by_hand(whole, own, self._world).items():
+            weights.set_grad(parameter, mean)
+        for piece in filter(None, map(piece_of, parameters_of(optimizer))):
+            weights.set_grad(piece.local, None if piece.whole.grad is None else held(piece.whole.grad))
+        _rebind(optimizer, local_parameter)
+
+    def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if _LOCALISED not in vars(optimizer):
+            _rebind(optimizer, _shown)
+            for parameter in filter(piece_of, parameters_of(optimizer)):
+                local(parameter).grad = None

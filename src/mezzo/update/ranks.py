@@ -1,0 +1,145 @@
+"""What an updater does so that the groups of all ranks make one group."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.errors import UsageError
+from mezzo.parallel import arrivals, replicas
+from mezzo.parallel.ddp import Reducer
+from mezzo.parallel.world import World
+from mezzo.pieces import Piece, piece_of
+from mezzo.update.group import Group
+
+
+class _Tally(NamedTuple):
+    """Of all ranks, counting the present call."""
+
+    total: float
+    calls: float
+    any_weight: bool
+    all_weights: bool
+    all_graphs: bool
+
+
+class Ranks:
+    """Sharded gradients are reduced in every backward pass, so no rank holds a whole one. The others, in the last."""
+
+    def __init__(self, world: World, sharding: bool, dtype: torch.dtype, models: Iterable[nn.Module]) -> None:
+        self.world, self.sharding, self._dtype, self._models = world, sharding, dtype, models
+        self._reducer: Reducer | None = None
+        self._under_way: Reducer | None = None
+        self._tally: _Tally | None = None
+
+    def add(
+        self,
+        group: Group,
+        loss: Any,
+        weight: float,
+        parameters: Sequence[Tensor],
+        backward: Callable[[], None],
+        *,
+        alone: bool,
+        last: bool,
+    ) -> None:
+        """Run `backward` among whatever it has to send and receive."""
+        has_graph = isinstance(loss, Tensor) and loss.requires_grad
+        tally = self._count(group, weight, has_graph) if last or self.sharding else None
+        self._tally = tally if last else None
+        if tally and self.sharding:
+            if tally.any_weight:
+                self._add_sharded(group, weight, _pieces(parameters), backward, tally, alone)
+            return
+        with ExitStack() as stack:
+            # A rank with no weight sends only after its backward, which must not cross a SyncBatchNorm's messages.
+            if tally and tally.all_weights and (reducer := self._begin(parameters)):
+                stack.enter_context(reducer.overlapping())
+            if weight > 0 or has_graph:
+                backward()
+
+    def _add_sharded(
+        self,
+        group: Group,
+        weight: float,
+        pieces: Sequence[Piece],
+        backward: Callable[[], None],
+        tally: _Tally,
+        alone: bool,
+    ) -> None:
+        if not tally.all_graphs:
+            raise UsageError(
+                "Under FSDP every rank takes part in every backward pass, but one rank's loss depends on no weight. "
+                "Compute it from the model there too, and pass weight=0 if the batch is not to count."
+            )
+        had = set(group.sums)
+        with arrivals.receiving(pieces, muted=weight == 0, alone=alone) as arrived:
+            backward()
+        reached = torch.tensor([piece.local in arrived.reached for piece in pieces], dtype=torch.int32)
+        for piece, ranks in zip(pieces, self.world.sum(reached).tolist(), strict=True):
+            if not ranks and piece.local not in had:  # Zeros would let weight decay and momentum move it.
+                group.sums.pop(piece.local, None)
+
+    def _count(self, group: Group, weight: float, has_graph: bool, calls: int = 1) -> _Tally:
+        """Also brings every rank's sums to one unit, that of the largest weight anywhere."""
+        largest, totals, counts, weights, graphs = self.world.gather(
+            max(float(group.largest), weight), float(group.total) + weight, group.calls + calls, weight, has_graph
+        )
+        if max(largest):
+            group.share(max(largest))
+        return _Tally(math.fsum(totals), max(counts), any(weights), all(weights), all(graphs))
+
+    def has_calls(self, group: Group) -> bool:
+        """For `flush`: whether any rank has begun a group. One that has not still takes part in the step."""
+        self._tally = self._count(group, 0.0, has_graph=False, calls=0)
+        return self._tally.calls > 0
+
+    def _begin(self, parameters: Sequence[Tensor]) -> Reducer | None:
+        whole = [parameter for parameter in parameters if parameter.requires_grad and piece_of(parameter) is None]
+        if not whole:
+            return None
+        stale = self._under_way is not None  # An error left its last round unfinished.
+        if stale or self._reducer is None or list(map(id, self._reducer.parameters)) != list(map(id, whole)):
+            self._reducer = self._under_way = None  # Frees the old buckets first.
+            self._reducer = Reducer(whole, self._dtype)
+        self._reducer.begin()
+        self._under_way = self._reducer
+        return self._reducer
+
+    def close(self, group: Group, parameters: Sequence[Tensor]) -> None:
+        """Turn this rank's group into the mean of all ranks' groups."""
+        tally, self._tally = self._tally, None
+        assert tally is not None
+        if tally.total:
+            begun = tally.all_weights and not self.sharding
+            if reducer := self._under_way if begun else self._begin(parameters):
+                self._reduce(reducer, group)
+            replicas.merge_buffers(self._models, float(group.total) / tally.total, self.world)
+        group.total = tally.total / self.world.size
+
+    def _reduce(self, reducer: Reducer, group: Group) -> None:
+        means, self._under_way = reducer.finish(group.sums), None
+        left = {p: group.sums.pop(p) for p in reducer.parameters if p in group.sums}
+        if any(*self.world.gather(len(left))):
+            for parameter, mean in replicas.average_by_hand(reducer.parameters, left, self.world).items():
+                means[parameter] = means[parameter] + mean if parameter in means else mean
+        group.sums |= means
+
+    def showing_gradients(self, parameters: Sequence[Tensor]) -> AbstractContextManager[None]:
+        return arrivals.showing(_pieces(parameters))
+
+    def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Those whose gradients this rank measures: its pieces, and its turn of what all ranks hold."""
+        turn = self.world.rank
+        return [p for place, p in enumerate(parameters) if piece_of(p) or place % self.world.size == turn]
+
+    def combine(self, norm: float, loss_sum: float, scaled_in_forward: bool) -> tuple[float, float, bool]:
+        norms, loss_sums, scaled = self.world.gather(norm, loss_sum, scaled_in_forward)
+        return math.sqrt(sum(norm * norm for norm in norms)), sum(loss_sums), any(scaled)
+
+
+def _pieces(parameters: Sequence[Tensor]) -> list[Piece]:
+    return list(filter(None, map(piece_of, parameters)))
