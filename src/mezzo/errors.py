@@ -7,6 +7,8 @@ from collections.abc import Iterable
 # With logging left unconfigured, Python prints a warning as one plain line on standard error.
 log = logging.getLogger("mezzo")
 
+_SHARED = "_mezzo_shared"
+
 
 class MezzoError(Exception):
     """The base of every error raised on purpose. The message names the cause and the fix."""
@@ -14,6 +16,16 @@ class MezzoError(Exception):
 
 class UsageError(MezzoError, ValueError):
     """An argument, setting or file is wrong. The command line exits with 2 for these, and 1 for the rest."""
+
+
+def shared(error: Exception) -> Exception:
+    """Mark an error that every rank is raising, so that one of them can print it."""
+    vars(error)[_SHARED] = True
+    return error
+
+
+def is_shared(error: BaseException) -> bool:
+    return _SHARED in vars(error)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -63,7 +63,9 @@ def sgd(parameters):
 
 
 class Job:
-    def __init__(self, strategy, precision="fp32", keep=(), build=Network, stepper=adamw, seed=0, ema=False, **updating):
+    def __init__(
+        self, strategy, precision="fp32", keep=(), build=Network, stepper=adamw, seed=0, ema=False, **updating
+    ):
         self.rt = rt = Runtime(Policy.parse(precision).replace(keep_fp32=keep), "cpu", strategy)
         torch.manual_seed(seed + rt.rank)  # Rank 0's weights must win.
         model = build()

@@ -25,7 +25,9 @@ UNEVEN = {
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("size", UNEVEN)
-@pytest.mark.parametrize("options", [{"stepper": sgd, "accumulate": 3, "clip_norm": 0.5}, {"stepper": adamw}], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(
+    "options", [{"stepper": sgd, "accumulate": 3, "clip_norm": 0.5}, {"stepper": adamw}], ids=["sgd", "adamw"]
+)
 def test_fp32_makes_the_steps_of_one_process(on_ranks, strategy, size, options):
     alone, runs = train("single", UNEVEN[size], **options), on_ranks(size, train, strategy, UNEVEN[size], **options)
     assert_identical(alone[0], *(before for before, _, _ in runs))
@@ -34,12 +36,15 @@ def test_fp32_makes_the_steps_of_one_process(on_ranks, strategy, size, options):
     assert_identical(runs[0][1]["unused.weight"], alone[0]["unused.weight"])  # Not even decayed.
     assert all(steps == runs[0][2] for _, _, steps in runs)
     for step, reference in zip(runs[0][2], alone[2], strict=True):
-        assert (step.stepped, step.grad_norm) == (reference.stepped, pytest.approx(reference.grad_norm, rel=1e-4))
+        assert step.stepped == reference.stepped
+        assert (step.grad_norm or -1) == pytest.approx(reference.grad_norm or -1, rel=1e-4)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("precision", ALL_PRESETS)
-@pytest.mark.parametrize(("keep", "accumulate"), [((), 1), (("head", "*.norm", "blocks.1.up"), 2)], ids=["plain", "kept"])
+@pytest.mark.parametrize(
+    ("keep", "accumulate"), [((), 1), (("head", "*.norm", "blocks.1.up"), 2)], ids=["plain", "kept"]
+)
 def test_every_preset_follows_one_process_and_replicas_stay_identical(on_ranks, strategy, precision, keep, accumulate):
     batches = [(8, 24, 16), (32, 0, 16)] * 3
     options = {"precision": precision, "keep": keep, "stepper": sgd, "accumulate": accumulate}
@@ -77,7 +82,12 @@ def plain_sgd(parameters):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     "build",
-    [functools.partial(checkpointed, True), functools.partial(checkpointed, False), with_sparse_table, tied_between_blocks],
+    [
+        functools.partial(checkpointed, True),
+        functools.partial(checkpointed, False),
+        with_sparse_table,
+        tied_between_blocks,
+    ],
     ids=["reentrant", "checkpointed", "sparse", "tied between blocks"],
 )
 def test_awkward_models(on_ranks, strategy, build):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from mezzo.errors import MezzoError, UsageError
-from mezzo.parallel.world import World, is_lost_peer, is_shared, shared
+from mezzo.errors import MezzoError, UsageError, is_shared, shared
+from mezzo.parallel.world import World, is_lost_peer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import typer
 
 from mezzo.cli.commands import app
-from mezzo.cli.terminal import showing_notices, warn
-from mezzo.errors import MezzoError, UsageError
+from mezzo.cli.terminal import leads, showing_notices, warn
+from mezzo.errors import MezzoError, UsageError, is_shared
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,8 +17,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         with showing_notices():
             return app(arguments or ["--help"], prog_name="mezzo", standalone_mode=False) or 0
     except typer.TyperException as error:
-        warn(f"error: {error.format_message()} See --help.")
+        if leads():
+            warn(f"error: {error.format_message()} See --help.")
         return 2
     except (MezzoError, OSError) as error:
-        warn(f"error: {error}")
+        if leads() or not is_shared(error):
+            warn(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
+    except RuntimeError as error:
+        from mezzo.parallel.world import is_lost_peer
+
+        if not is_lost_peer(error):
+            raise
+        warn("error: Another process has died or stopped answering. Add --resume to go on from the last checkpoint.")
+        return 1

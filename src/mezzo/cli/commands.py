@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from mezzo.cli.terminal import say, warn
+from mezzo.cli.terminal import leads, say, warn
 from mezzo.recipes import RECIPES
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ RecipeName = Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join
 Data = Annotated[str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings, or `original`. Flags win over it.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
+Strategy = Annotated[
+    str | None, Option(metavar="NAME", help="ddp replicates the model on each process, and fsdp shards it.")
+]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
 
 
@@ -48,6 +51,7 @@ def train(
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")] = None,
     precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: auto.")] = None,
     device: Device = None,
+    strategy: Strategy = None,
     steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
     seed: Seed = None,
     config: Config = None,
@@ -59,13 +63,14 @@ def train(
     from mezzo.recipes.loop import Stopped
 
     out = out or Path("runs", recipe)
-    flags = _given(data=data, precision=precision, device=device, steps=steps, seed=seed)
+    flags = _given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
     try:
         with showing_progress() as display:
             summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
     except Stopped as stopped:
         whose = f" of the {stopped.stage}" if stopped.stage else ""
-        warn(f"Stopped at step {stopped.step}{whose} and saved in {out}. Add --resume to continue.")
+        if leads():
+            warn(f"Stopped at step {stopped.step}{whose} and saved in {out}. Add --resume to continue.")
         raise typer.Exit(128 + stopped.signal) from None
     quality = summary["quality"]
     say(
@@ -83,6 +88,7 @@ def sample(
     ] = None,
     precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the run's.")] = None,
     device: Device = None,
+    strategy: Strategy = None,
     seed: Seed = None,
     tokens: Annotated[int | None, Option(metavar="N", help="gpt: how many to generate. Default: 500.")] = None,
     temperature: Annotated[
@@ -108,7 +114,7 @@ def sample(
     from mezzo.recipes import runs
 
     flags = _given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
-    flags |= _given(tokens=tokens, temperature=temperature, top_k=top_k)
+    flags |= _given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
     flags |= _given(guidance=guidance, sampler=sampler, offload=offload or None)
     say(runs.sample(run, flags, out))
 
@@ -124,13 +130,15 @@ def memory(
     fit: Annotated[
         str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
     ] = None,
+    strategy: Strategy = None,
+    ranks: Annotated[int, Option(metavar="N", help="How many processes. The figures are each one's.")] = 1,
 ) -> None:
     """Predict a recipe's memory in each preset, without allocating it."""
     from mezzo.memory.sizes import parse_size
     from mezzo.recipes import runs
 
     budget = None if fit is None else parse_size(fit)
-    say(runs.size(recipe, config, _given(data=data), precision or (), budget))
+    say(runs.size(recipe, config, _given(data=data, strategy=strategy), precision or (), budget, ranks))
 
 
 def _given(**flags: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mezzo import Runtime
-from mezzo.cli.terminal import say
+from mezzo.cli.terminal import leads, say
 from mezzo.recipes.loop import Progress
 from mezzo.recipes.recipe import Evaluation
 
@@ -25,8 +25,9 @@ class Display:
     def begin(self, rt: Runtime, stage: str | None, parameters: int, step: int, steps: int) -> None:
         self._steps = steps
         resumed = f", from step {step}" if step else ""
+        ranks = f", as {rt.world_size} processes" if rt.world_size > 1 else ""
         whose = f"the {stage}'s " if stage else ""
-        say(f"Training {whose}{parameters:,} parameters in {rt.policy} on {rt.device}{resumed}.")
+        say(f"Training {whose}{parameters:,} parameters in {rt.policy} on {rt.device}{ranks}{resumed}.")
         if self._bar is not None:
             for earlier in self._bar.task_ids:
                 self._bar.remove_task(earlier)
@@ -47,7 +48,7 @@ class Display:
 @contextmanager
 def showing_progress() -> Iterator[Display]:
     console = Console()
-    if not (sys.stdout.isatty() and console.is_interactive):
+    if not (leads() and sys.stdout.isatty() and console.is_interactive):
         yield Display(None)
         return
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), "{task.description}", bars.TimeRemainingColumn())

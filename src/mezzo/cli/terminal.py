@@ -1,6 +1,7 @@
 """Printing text that may have come from a user's files, arguments or model."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -13,8 +14,14 @@ from mezzo.errors import log
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def leads() -> bool:
+    """Whether this is the only process, or the first of those that torchrun started."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
 def say(text: str) -> None:
-    _write(sys.stdout, text)
+    if leads():
+        _write(sys.stdout, text)
 
 
 def warn(text: str) -> None:
@@ -31,7 +38,8 @@ def _write(stream: TextIO, text: str) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(f"note: {record.getMessage()}")
+        if leads():
+            warn(f"note: {record.getMessage()}")
 
 
 @contextmanager

@@ -18,10 +18,11 @@ from mezzo.memory.report import Footprint, Prediction
 from mezzo.memory.search import largest_batch
 from mezzo.memory.shapes import CPU
 from mezzo.memory.sizes import parse_size
+from mezzo.parallel.joining import Strategy
 from mezzo.policy import PRESETS, Policy
 from mezzo.runtime import Runtime
 from mezzo.update import random_state
-from mezzo.update.arguments import as_list
+from mezzo.update.arguments import as_list, check_release
 
 Precision = str | os.PathLike[str] | torch.dtype | Policy
 
@@ -37,19 +38,27 @@ def predict_memory(
     release_gradients: bool = False,
     ema: bool = False,
     fit: str | float | None = None,
+    strategy: str = "auto",
+    ranks: int = 1,
 ) -> Prediction:
     """Predict a training step's memory in each precision, without allocating it. Print the result for a table.
 
     `model` may be real, on the meta device, or a function that builds one. `loss(model, batch_size)` makes a batch
     and returns its loss. `optimizer` makes one from parameters, or is None for inference. `fit` is a budget such as
     "24GiB", for which the largest batch is found. `result["bf16"].peak` and the other columns are in bytes.
+    With several `ranks`, they are each rank's under `strategy`, and so is the batch.
     """
-    _check(loss, optimizer, batch_size=batch_size, accumulate=accumulate)
+    _check(loss, optimizer, batch_size=batch_size, accumulate=accumulate, ranks=ranks)
+    chosen = Strategy.parse(strategy, ranks)
+    if chosen is Strategy.SINGLE and ranks > 1:
+        raise UsageError(f"The strategy 'single' is one process, not {ranks}. Use ddp or fsdp.")
+    if release_gradients:
+        check_release([], accumulate, None, None, alone=chosen is Strategy.SINGLE)
     budget = None if fit is None else parse_size(fit)
     asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
     rows: dict[str, Footprint | str] = {}
     with _keeping_random_state(), torch.inference_mode(False), dry_running() as dry_run:
-        workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema)
+        workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
                 rows[str(policy)] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
@@ -58,7 +67,8 @@ def predict_memory(
                 if asked or not rows:
                     raise
                 rows[str(policy)] = str(refusal)
-    return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget)
+    where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
+    return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
 
 
 def _footprint(rehearsal: Rehearsal, batch_size: int, budget: int | None) -> Footprint:

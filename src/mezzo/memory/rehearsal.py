@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from mezzo.memory.dry_run import DryRun
 from mezzo.memory.ledger import Ledger, Use
+from mezzo.memory.ranks import per_rank
 from mezzo.memory.report import Footprint
 from mezzo.memory.twin import hollow_twin
+from mezzo.parallel.joining import Strategy
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 
@@ -25,6 +27,8 @@ class Workload:
     accumulate: int
     release_gradients: bool
     ema: bool
+    strategy: Strategy
+    ranks: int
 
 
 class Rehearsal:
@@ -68,7 +72,8 @@ class Rehearsal:
             ledger.forget_peaks()
             self._step(batch_size)
         most = {use.name.lower(): ledger.most[use] for use in Use if use is not Use.TEMPORARIES}
-        return Footprint(**most, peak=ledger.peak, trains=self._update is not None)
+        alone, workload = Footprint(**most, peak=ledger.peak, trains=self._update is not None), self._workload
+        return per_rank(alone, self._model, self._rt.policy, workload.strategy, workload.ranks, workload.accumulate > 1)
 
     def _step(self, batch_size: int) -> None:
         for _ in range(self._micro_batches if self._update else 1):

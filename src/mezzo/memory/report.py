@@ -16,6 +16,8 @@ class Footprint:
     ema: int
     cast_copies: int
     activations: int
+    messages: int = 0
+    """Under DDP, the gradients' buckets. Under FSDP, gathered weights and gradients on their way to other ranks."""
     peak: int
     trains: bool
     largest_batch: int | None = None
@@ -29,14 +31,19 @@ _COLUMNS = {
     "ema": "average",
     "cast_copies": "cast copies",
     "activations": "activations",
+    "messages": "messages",
     "peak": "peak",
 }
+_OPTIONAL = ("ema", "messages")
 
 
 class Prediction(Mapping[str, Footprint]):
     """Maps each precision's name to its footprint. One that cannot run here is in the table only, with the reason."""
 
-    def __init__(self, rows: Mapping[str, Footprint | str], parameters: int, batch: int, budget: int | None) -> None:
+    def __init__(
+        self, rows: Mapping[str, Footprint | str], parameters: int, batch: int, budget: int | None, ranks: str = ""
+    ) -> None:
+        self._ranks = ranks
         self._rows, self._parameters, self._batch, self._budget = rows, parameters, batch, budget
         self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
 
@@ -50,7 +57,9 @@ class Prediction(Mapping[str, Footprint]):
         return len(self._footprints)
 
     def __repr__(self) -> str:
-        fields = [field for field in _COLUMNS if field != "ema" or any(row.ema for row in self.values())]
+        fields = [
+            field for field in _COLUMNS if field not in _OPTIONAL or any(getattr(r, field) for r in self.values())
+        ]
         headings = [_COLUMNS[field] for field in fields]
         cells = {name: [_cell(getattr(row, field)) for field in fields] for name, row in self.items()}
         if self._budget is not None:
@@ -71,7 +80,7 @@ class Prediction(Mapping[str, Footprint]):
         margin = max(map(len, lines))
         return "\n".join(
             [
-                f"{self._parameters:,} parameters, a batch of {self._batch}",
+                f"{self._parameters:,} parameters, a batch of {self._batch}{self._ranks}",
                 *(f"{name:<{margin}}  {text}" for name, text in lines.items()),
                 "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context.",
             ]

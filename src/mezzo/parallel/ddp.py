@@ -33,6 +33,7 @@ class _StandIns(nn.Module):
         self.leaves = nn.ParameterList(
             p.new_empty((), dtype=torch.promote_types(p.dtype, least)).expand(p.shape) for p in parameters
         )
+        self.spare = nn.ParameterList([parameters[0].new_empty(1, dtype=least)])  # DDP warns unless one is unused.
 
     def forward(self) -> Tensor:
         reached: Tensor = _Reach.apply(*self.leaves)

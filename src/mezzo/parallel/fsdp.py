@@ -11,14 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from mezzo.casting.carry import kept_parameters
 from mezzo.casting.offloading import move
 from mezzo.errors import UsageError
-from mezzo.kernels.operands import HALF
-from mezzo.names import parameter_names
 from mezzo.optim import weights
 from mezzo.parallel import units
-from mezzo.parallel.layout import Layout, modules_outside, only_multiplied
+from mezzo.parallel.layout import Layout, gathered_narrow, modules_outside
 from mezzo.parallel.world import World
 from mezzo.pieces import local, piece_of, rows_of
 from mezzo.policy import Policy
@@ -35,7 +32,7 @@ def shard(
 ) -> None:
     """Each of the user's parameter objects becomes its own piece, so that whoever holds one holds no whole copy."""
     rows = {parameter: rows_of(shape, world.rank, world.size) for parameter, shape in layout.shapes.items()}
-    narrowed = _gathered_narrow(model, policy)
+    narrowed = gathered_narrow(model, policy)
     for parameter in rows:
         _cut(parameter, slice(None) if parameter in already_cut else rows[parameter])
     move(model, device, staying=rows if offload else ())
@@ -63,14 +60,6 @@ def shard(
     for module in {module for module, _ in originals}:
         module.register_load_state_dict_pre_hook(_load_pieces)
     vars(model)["_apply"] = functools.partial(_refuse_changes, model)
-
-
-def _gathered_narrow(model: nn.Module, policy: Policy) -> dict[Tensor, str]:
-    """The fp32 weights that travel in 16 bits, by name. fp8 rounds from fp32, and would round those twice."""
-    if policy.compute not in HALF or policy.fp8:
-        return {}
-    chosen = only_multiplied(model) - kept_parameters(model)
-    return {p: name for p, name in parameter_names([model]).items() if p in chosen and p.dtype is torch.float32}
 
 
 def _cut(parameter: Tensor, rows: slice) -> None:

@@ -53,7 +53,7 @@ def join(device: torch.device) -> World:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not _joined():
-        _make_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl")
+        _make_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
     has_cpu = "cpu" in dist.get_backend_config()
     if device.type == "cpu" and not has_cpu:
         raise UsageError(f"The process group's backend, {dist.get_backend()}, cannot serve the cpu. Use gloo.")

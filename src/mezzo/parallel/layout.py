@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from mezzo.casting.carry import own_modules
+from mezzo.casting.carry import kept_parameters, own_modules
 from mezzo.casting.keep import matches
 from mezzo.errors import UsageError, suggest
 from mezzo.kernels.operands import HALF
-from mezzo.names import plain_name
+from mezzo.names import parameter_names, plain_name
 from mezzo.parallel.replicas import is_plain
+from mezzo.policy import Policy
 
 Blocks = Sequence[str | type[nn.Module]]
 
@@ -49,11 +50,18 @@ def modules_outside(module: nn.Module, blocks: Collection[nn.Module]) -> Iterato
             yield from modules_outside(child, blocks)
 
 
-def only_multiplied(model: nn.Module) -> set[Tensor]:
-    """The weights that nothing but products read. Gathering those in the compute dtype changes no result."""
+def gathered_narrow(model: nn.Module, policy: Policy) -> dict[Tensor, str]:
+    """The fp32 weights that only 16-bit products read, by name. Sending those in 16 bits changes no result."""
+    if policy.compute not in HALF or policy.fp8:  # fp8 rounds from fp32, and would round them twice.
+        return {}
     kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
-    owners = [(p, isinstance(module, kinds)) for module in model.modules() for p in module.parameters(False)]
-    return {p for p, _ in owners if p.ndim > 1} - {p for p, multiplies in owners if not multiplies}  # type: ignore[return-value]
+    others = {p for module in model.modules() if not isinstance(module, kinds) for p in module.parameters(False)}
+    wide = kept_parameters(model) | others
+    return {
+        p: name
+        for p, name in parameter_names([model]).items()
+        if p.ndim > 1 and p.dtype is torch.float32 and p not in wide
+    }
 
 
 def _is_shardable(parameter: Tensor, owner: nn.Module) -> bool:

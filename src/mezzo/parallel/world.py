@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mezzo.errors import MezzoError, UsageError
+from mezzo.errors import MezzoError, UsageError, is_shared, shared
 
 Value = TypeVar("Value")
 
-_SHARED = "_mezzo_shared"
 _BROADCAST_BYTES = 2**26
 
 
@@ -42,11 +41,11 @@ class World:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, shares: type[Exception] = Exception) -> Iterator[None]:
         """Wait for every rank at the end of this block, and fail on all if it failed on any."""
         try:
             yield
-        except Exception as error:
+        except shares as error:
             if self.size == 1 or is_shared(error) or is_lost_peer(error):
                 raise
             kind = UsageError if isinstance(error, UsageError) else MezzoError
@@ -114,16 +113,6 @@ def _batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def shared(error: Exception) -> Exception:
-    vars(error)[_SHARED] = True
-    return error
-
-
-def is_shared(error: BaseException) -> bool:
-    """Whether every rank is raising this error or a copy of it."""
-    return _SHARED in vars(error)
 
 
 def is_lost_peer(error: BaseException) -> bool:

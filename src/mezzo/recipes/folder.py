@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from mezzo import Policy, files
 from mezzo.errors import UsageError
+from mezzo.parallel.world import World
 from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings, format_config
 
@@ -62,7 +63,7 @@ class RunFolder:
         """Hold the folder for a new run. One that fails before its first step leaves nothing behind."""
         self._refuse_if_taken()
         missing = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
-        with self._locked():
+        with self.locked():
             self._refuse_if_taken()  # Another run may have come and gone since the first look.
             try:
                 yield
@@ -78,13 +79,6 @@ class RunFolder:
                             folder.rmdir()
                 raise
 
-    @contextmanager
-    def reopen(self) -> Iterator[Manifest]:
-        """Hold the folder to continue its run."""
-        manifest = self.read_manifest()
-        with self._locked():
-            yield manifest
-
     def _refuse_if_taken(self) -> None:
         if os.path.lexists(self.manifest):
             raise UsageError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
@@ -93,7 +87,7 @@ class RunFolder:
                 raise UsageError(f"A new run would overwrite {path}. Move it, or choose another --out.")
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         # The system drops this lock when its process dies, so even `kill -9` leaves no stale one.
         lock = FileLock(self._lock)
         try:
@@ -109,14 +103,16 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def saving_checkpoint(self) -> Iterator[Path]:
+    def saving_checkpoint(self, world: World) -> Iterator[Path]:
         """Where to save. The first goes under another name, so that `checkpoint` is whole if it exists."""
-        if self.checkpoint.exists():
+        if world.exchange(self.checkpoint.exists())[0]:
             yield self.checkpoint
         else:
             draft = self.path / ".checkpoint.draft"
             yield draft
-            draft.rename(self.checkpoint)
+            with world.together():
+                if world.rank == 0:
+                    draft.rename(self.checkpoint)
 
     def sample_paths(self, suffix: str) -> Iterator[Path]:
         return (self.samples / f"sample-{number}{suffix}" for number in itertools.count(1))
@@ -148,33 +144,6 @@ class RunFolder:
         files.write_text(self.config, format_config(recipe, settings))
 
 
-class MetricsLog:
-    """One JSON line a step, appended to those of the first `kept_steps` steps."""
-
-    def __init__(self, path: Path, kept_steps: int) -> None:
-        path.parent.mkdir(exist_ok=True)
-        self._file = path.open("a+b")
-        # Lines past the checkpoint are about to be written again, and a kill may have torn the last.
-        self._file.seek(0)
-        kept_bytes = 0
-        with suppress(ValueError, LookupError, TypeError):
-            for line in self._file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > kept_steps:
-                    break
-                kept_bytes += len(line)
-        self._file.truncate(kept_bytes)
-
-    def append(self, row: Mapping[str, Any]) -> None:
-        self._file.write(json.dumps(_finite(row)).encode() + b"\n")
-        self._file.flush()
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-
 def read_json(path: Path) -> dict[str, Any]:
     text = files.read_text(path, "run file", MANIFEST_LIMIT)
     with suppress(ValueError, RecursionError):
@@ -184,15 +153,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:
-    files.write_text(path, json.dumps(_finite(fields), indent=2) + "\n")
+    files.write_text(path, json.dumps(finite(fields), indent=2) + "\n")
 
 
 def damaged(path: Path) -> UsageError:
     return UsageError(f"{path} is damaged. Restore it from a copy, or train again in another folder.")
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,8 +15,9 @@ from torch import nn
 from mezzo import MezzoError, Runtime, files
 from mezzo.errors import log
 from mezzo.recipes import find_recipe
-from mezzo.recipes.folder import MetricsLog, RunFolder, write_json
-from mezzo.recipes.plot import LossPlot
+from mezzo.recipes.folder import RunFolder, write_json
+from mezzo.recipes.journal import Journal
+from mezzo.recipes.ranks import everyone
 from mezzo.recipes.recipe import Evaluation, Task
 from mezzo.recipes.settings import TrainSettings
 from mezzo.recipes.signals import deferred_stop
@@ -29,6 +30,8 @@ class Progress:
     """How far a run has come. It is saved with the checkpoint."""
 
     step: int = 0
+    batches: int = 0
+    """Over all ranks."""
     skipped: int = 0
     seconds: float = 0.0
     recent_losses: list[float] = dataclasses.field(default_factory=list)
@@ -78,7 +81,7 @@ class Trainer:
         self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder, stage: str | None = None
     ) -> None:
         self.recipe, self.task, self.settings, self.rt, self.folder = recipe, task, settings, rt, folder
-        self.stage = stage
+        self.stage, self.world = stage, everyone()
         self.model, self.optimizer = rt.prepare(task.model, adamw(task.model, settings))
         self.update = rt.updater(
             self.optimizer,
@@ -97,35 +100,42 @@ class Trainer:
         self.task.begin()
         parameters = sum(p.numel() for p in self.model.parameters())
         watcher.begin(self.rt, self.stage, parameters, progress.step, settings.steps)
-        plot = LossPlot(self.folder.plot, self.folder.metrics, f"{self.stage or self.recipe} in {self.rt.policy.name}")
         evaluation = None
-        with deferred_stop() as stop, closing(MetricsLog(self.folder.metrics, progress.step)) as metrics:
+        with deferred_stop() as stop, self._journal() as journal:
             while progress.step < settings.steps:
                 row = self.train_step()
                 final = progress.step == settings.steps
                 evaluation = self.evaluate(final) if final or progress.step % settings.eval_every == 0 else None
-                metrics.append(row | {"val_loss": evaluation.loss} if evaluation else row)
                 watcher.advance(progress, evaluation)
 
-                signal = stop.signal  # Read once: one that arrives after this line is seen next step.
-                if final or signal or progress.step % settings.checkpoint_every == 0:
-                    metrics.sync()  # The log may run ahead of the checkpoint, never behind it.
+                signal = self._agree_on(stop.signal)  # Read once: one that arrives after this line is seen next step.
+                saving = bool(final or signal or progress.step % settings.checkpoint_every == 0)
+                if journal:  # The log may run ahead of the checkpoint, never behind it.
+                    journal.record(row, evaluation, durably=saving, last=bool(final or signal))
+                if saving:
                     self.save()
-                if evaluation or signal:
-                    plot.refresh(last=final or bool(signal))
                 if signal and not final:
                     raise Stopped(signal, self.stage, progress.step)
             self.summarize(evaluation or self.evaluate(final=True))
-        if stop.signal and self.stage:  # This stage is done, but the run is not.
-            raise Stopped(stop.signal, self.stage, progress.step)
+        if self.stage and (signal := self._agree_on(stop.signal)):  # This stage is done, but the run is not.
+            raise Stopped(signal, self.stage, progress.step)
+
+    def _journal(self) -> AbstractContextManager[Journal | None]:
+        title = f"{self.stage or self.recipe} in {self.rt.policy.name}"
+        return closing(Journal(self.folder, self.progress.step, title)) if self.rt.rank == 0 else nullcontext()
+
+    def _agree_on(self, signal: int | None) -> int:
+        """A signal that reached any rank stops all of them after the same step."""
+        return int(max(self.world.gather(signal or 0)[0]))
 
     def train_step(self) -> dict[str, Any]:
         """Run one group of micro-batches. A group that the updater skips still counts as a step."""
         started = time.perf_counter()
         rate = float(self.optimizer.param_groups[0]["lr"])
-        first_batch = self.progress.step * self.settings.accumulate
+        first_batch, ranks = self.progress.batches, self.rt.world_size
+        self.progress.batches += self.settings.accumulate * ranks
         total, items = torch.zeros((), device=self.rt.device), 0
-        for batch in range(first_batch, first_batch + self.settings.accumulate):
+        for batch in range(first_batch + self.rt.rank, self.progress.batches, ranks):
             with self.rt.autocast():
                 loss, weight = self.task.loss(self.forward, batch)
             outcome = self.update(loss, weight=weight)
@@ -144,13 +154,15 @@ class Trainer:
         }
 
     def evaluate(self, final: bool) -> Evaluation:
-        """Measure held-out data, and write a preview."""
+        """Measure held-out data, and write a preview. Every rank does the same, since a sharded model needs all."""
         # The uncompiled model, since batches of other shapes would each be compiled afresh.
         with self._inferring():
             evaluation = self.task.evaluate(self.model, final=final)
             name = f"step-{self.progress.step:06}{find_recipe(self.recipe).suffix}"
             try:
-                files.write_bytes(self.folder.samples / name, self.task.preview(self.model))
+                preview = self.task.preview(self.model)
+                if self.rt.rank == 0:
+                    files.write_bytes(self.folder.samples / name, preview)
             except MezzoError as error:  # No reason to lose the run.
                 log.warning("No samples at step %d. %s", self.progress.step, error)
         return evaluation
@@ -163,11 +175,12 @@ class Trainer:
         self.model.train()
 
     def save(self) -> None:
-        with self.folder.saving_checkpoint() as path:
+        with self.folder.saving_checkpoint(self.world) as path:
             self.rt.save(path, **self._state(), progress=dataclasses.asdict(self.progress))
 
     def load(self) -> None:
-        self.progress = Progress(**self.rt.load(self.folder.checkpoint, **self._state())["progress"])
+        saved = self.rt.load(self.folder.checkpoint, **self._state())["progress"]
+        self.progress = Progress(**{"batches": saved["step"] * self.settings.accumulate, **saved})
 
     def _state(self) -> dict[str, Any]:
         state = {"model": self.model, "optimizer": self.optimizer, "update": self.update}
@@ -178,6 +191,7 @@ class Trainer:
             "recipe": self.recipe,
             "precision": self.rt.policy.name,
             "device": str(self.rt.device),
+            "ranks": self.rt.world_size,
             "steps": self.progress.step,
             "skipped_steps": self.progress.skipped,
             "train_loss": self.progress.train_loss,
@@ -185,4 +199,6 @@ class Trainer:
             "seconds": round(self.progress.seconds, 3),
             "quality": {"name": evaluation.measure, "value": evaluation.quality},
         }
-        write_json(self.folder.summary, summary)
+        with self.world.together():
+            if self.rt.rank == 0:
+                write_json(self.folder.summary, summary)

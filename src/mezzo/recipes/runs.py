@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mezzo.errors import UsageError
 from mezzo.recipes import RECIPES, find_recipe
 from mezzo.recipes.folder import Manifest, RunFolder, damaged, read_json
 from mezzo.recipes.loop import Trainer, Watcher
+from mezzo.recipes.ranks import everyone, may_restart, runtime
 from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings, read_config
 
@@ -23,17 +24,21 @@ PICTURE_SUFFIXES = (".png", ".gif", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".
 
 
 def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
-    """Train a new run in `out`, and return its summary."""
-    settings = find_recipe(name).train_settings.for_new_run(_given(name, config, flags))
-    folder = RunFolder(out)
-    with folder.create(), _explain_memory_errors():
-        trainer = _trainer(name, settings, folder, assets=None)
-        task = trainer.task
-        stage = folder.stage(task.earlier.name, new=True) if task.earlier else None
-        folder.write_config(name, settings, trainer.rt.policy)
-        folder.write_manifest(
-            Manifest(recipe=name, settings=settings.fixed(), data_digest=task.data_digest, assets=task.assets)
-        )
+    """Train a new run in `out`, and return its summary. Of several processes, rank 0 alone holds and writes it."""
+    world, folder = everyone(), RunFolder(out)
+    with ExitStack() as holding, _explain_memory_errors():
+        with world.together():
+            settings = find_recipe(name).train_settings.for_new_run(_given(name, config, flags))
+            holding.enter_context(folder.create() if world.rank == 0 else nullcontext())
+        with world.together():
+            trainer = _trainer(name, settings, folder, assets=None)
+            task = trainer.task
+            stage = folder.stage(task.earlier.name, new=True) if task.earlier else None
+            if world.rank == 0:  # The manifest first: with it, even a run that is killed here can be resumed.
+                folder.write_manifest(
+                    Manifest(recipe=name, settings=settings.fixed(), data_digest=task.data_digest, assets=task.assets)
+                )
+                folder.write_config(name, settings, trainer.rt.policy)
         _finish_earlier_stage(trainer, stage, watcher)
         trainer.run(watcher)
         return read_json(folder.summary)
@@ -41,36 +46,51 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
 
 def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Continue the run in `out` from its checkpoint, and return its summary."""
-    kind = find_recipe(name).train_settings
-    folder = RunFolder(out)
-    with folder.reopen() as manifest, _explain_memory_errors():
-        settings = kind.parse(read_config(folder.config, name, kind) | _given(name, config, flags))
-        _refuse_changes(kind.parse(manifest.settings), settings)
-        # A run that was killed before its first checkpoint begins again.
-        saved = folder.checkpoint.exists()
-        trainer = _trainer(name, settings, folder, manifest.assets if saved else None)
-        if trainer.task.data_digest != manifest.data_digest:
-            raise UsageError(
-                f"The data in {settings.data or 'the embedded default'} is not what {out} was trained on. "
-                "Point --data at the original, or start a new run with another --out."
-            )
-        if saved:
-            trainer.load()
-        if settings.steps < (done := trainer.progress.step):
-            raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
-        if settings.steps > done or not folder.summary.exists():
+    world, folder = everyone(), RunFolder(out)
+    if may_restart() and not world.exchange(os.path.lexists(folder.manifest))[0]:
+        return start(name, out, config, flags, watcher)
+    with ExitStack() as holding, _explain_memory_errors():
+        with world.together():
+            kind, manifest = find_recipe(name).train_settings, folder.read_manifest()
+            holding.enter_context(folder.locked() if world.rank == 0 else nullcontext())
+            # A run that was killed before its first checkpoint begins again.
+            saved = folder.checkpoint.exists()
+            has_config = saved or folder.config.exists() or manifest.recipe != name
+            stored = read_config(folder.config, name, kind) if has_config else manifest.settings
+            settings = kind.parse(stored | _given(name, config, flags))
+            _refuse_changes(kind.parse(manifest.settings), settings)
+        with world.together():
+            trainer = _trainer(name, settings, folder, manifest.assets if saved else None)
+            if trainer.task.data_digest != manifest.data_digest:
+                raise UsageError(
+                    f"The data in {settings.data or 'the embedded default'} is not what {out} was trained on. "
+                    "Point --data at the original, or start a new run with another --out."
+                )
+            if saved:
+                trainer.load()
+            if settings.steps < (done := trainer.progress.step):
+                raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
+            if world.exchange(settings.steps == done and folder.summary.exists())[0]:
+                return read_json(folder.summary)
             stage = folder.stage(trainer.task.earlier.name, new=False) if trainer.task.earlier else None
             if stage and saved and not stage.checkpoint.exists():
                 raise damaged(stage.path)  # One trained afresh would not be what the model learned from.
-            folder.summary.unlink(missing_ok=True)
-            folder.write_config(name, settings, trainer.rt.policy)
-            _finish_earlier_stage(trainer, stage, watcher)
-            trainer.run(watcher)
+            if world.rank == 0:
+                folder.summary.unlink(missing_ok=True)
+                folder.write_config(name, settings, trainer.rt.policy)
+        _finish_earlier_stage(trainer, stage, watcher)
+        trainer.run(watcher)
         return read_json(folder.summary)
 
 
 def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     """Sample from the checkpoint in `run` into `out`, and return what to print. A picture always gets a file."""
+    # Only errors raised on purpose are shared: after any other, the rest may be waiting in FSDP's messages.
+    with _explain_memory_errors(), everyone().together(shares=MezzoError):
+        return _sample(run, flags, out)
+
+
+def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     folder = RunFolder(run)
     manifest = folder.read_manifest()
     recipe = find_recipe(manifest.recipe)
@@ -86,17 +106,19 @@ def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
         _check_destination(out, folder)
         if is_picture and out.suffix.lower() in set(PICTURE_SUFFIXES) - {recipe.suffix}:
             raise UsageError(f"A sample of {manifest.recipe} is a {recipe.suffix} file. End --out with that.")
-    rt = Runtime(settings.precision or trained.precision, settings.device)
-    with _explain_memory_errors():
-        result = recipe.sample(trained, settings, rt, run, manifest.assets)
+    sharding = settings.strategy == "auto" and everyone().size > 1  # Replicas would only repeat each other's work.
+    rt = runtime(settings.precision or trained.precision, settings.device, "fsdp" if sharding else settings.strategy)
+    result = recipe.sample(trained, settings, rt, run, manifest.assets)
     if out is None and is_picture:
         out = next(itertools.filterfalse(os.path.lexists, folder.sample_paths(recipe.suffix)))
-    if out is not None:
+    if out is not None and rt.rank == 0:
         files.write_bytes(out.resolve(), result.content)
     return f"{result.text} Saved in {out}." if is_picture else result.text
 
 
-def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None) -> str:
+def size(
+    name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None, ranks: int
+) -> str:
     """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
     recipe = find_recipe(name)
     settings = recipe.train_settings.for_new_run(_given(name, config, flags))
@@ -109,6 +131,8 @@ def size(name: str, config: Path | None, flags: Mapping[str, Any], precisions: S
         accumulate=settings.accumulate,
         ema=bool(settings.ema_decay),
         fit=fit,
+        strategy=settings.strategy,
+        ranks=ranks,
     )
     return str(prediction)
 
@@ -123,9 +147,17 @@ def _given(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str
 
 
 def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Assets | None) -> Trainer:
-    rt = Runtime(settings.precision, settings.device)
+    rt = runtime(settings.precision, settings.device, settings.strategy)
     torch.manual_seed(settings.seed)
-    return Trainer(name, find_recipe(name).task(settings, rt, folder.path, assets), settings, rt, folder)
+    task = find_recipe(name).task(settings, rt, folder.path, assets)
+    if len(set(everyone().exchange(task.data_digest))) > 1:
+        raise UsageError(
+            f"The ranks found different data in {settings.data}. Put the same at that path on each machine."
+        )
+    trainer = Trainer(name, task, settings, rt, folder)
+    if rt.rank:  # Or every rank would drop the same units.
+        torch.manual_seed(settings.seed + rt.rank)
+    return trainer
 
 
 def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watcher) -> None:
@@ -134,7 +166,7 @@ def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watc
         return
     # Whether this trains or loads must leave no trace on the main model's draws, loss scale or statistics.
     with torch.random.fork_rng(devices=[]):
-        rt = Runtime(main.rt.policy, main.rt.device)
+        rt = Runtime(main.rt.policy, main.rt.device)  # Replicated at most, since it is small.
         trainer = Trainer(main.recipe, stage.task, stage.settings, rt, folder, stage.name)
         if folder.checkpoint.exists():
             trainer.load()

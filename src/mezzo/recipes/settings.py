@@ -82,6 +82,7 @@ class TrainSettings(Settings):
     data: OptionalName = None
     precision: Name = "auto"
     device: Name = "auto"
+    strategy: Name = "auto"
     compile: Switch = False
     seed: Seed = 0
     steps: Count = 2000
@@ -102,6 +103,7 @@ class TrainSettings(Settings):
         "data",
         "precision",
         "device",
+        "strategy",
         "compile",
         "steps",
         "eval_every",
@@ -142,6 +144,7 @@ class SampleSettings(Settings):
     prompt: Text = ""
     precision: OptionalName = None
     device: Name = "auto"
+    strategy: Name = "auto"
     seed: Seed = 0
 
     @classmethod

@@ -13,6 +13,7 @@ from torch import Tensor
 from mezzo import MezzoError, Runtime, files
 from mezzo.recipes.latent.settings import LatentSettings
 from mezzo.recipes.latent.text import build_text_encoder
+from mezzo.recipes.ranks import everyone
 
 Embed = Callable[[Sequence[str]], list[Tensor]]
 
@@ -28,9 +29,12 @@ def embed_all(captions: Iterable[str], settings: LatentSettings, rt: Runtime, ca
     # Not keyed by precision: a run that resumes in another goes on with the embeddings that it has learned from.
     key = hashlib.sha256(json.dumps([settings.text_encoder, settings.text_length, distinct]).encode()).hexdigest()
     rows, index = cache / f"text-{key[:16]}.bin", cache / f"text-{key[:16]}.json"
+    with everyone().together():
+        if rt.rank == 0 and _read_index(index, rows, len(distinct), settings.text_width) is None:
+            written = _write_rows(rows, distinct, settings, Runtime(rt.policy, rt.device, "single"))
+            files.write_text(index, json.dumps(written))  # Last, so that a kill leaves no index to half the rows.
     if (ends := _read_index(index, rows, len(distinct), settings.text_width)) is None:
-        ends = _write_rows(rows, distinct, settings, rt)
-        files.write_text(index, json.dumps(ends))  # Last, so that a kill leaves no index to half the rows.
+        raise MezzoError(f"Cannot read the embeddings in {cache}. Put the run's folder on a disk that all ranks share.")
     table = np.memmap(rows, _STORED, "r").reshape(-1, settings.text_width)
     spans = dict(zip(distinct, map(slice, [0, *ends], ends), strict=True))
     return lambda wanted: [torch.tensor(table[spans[caption]]) for caption in wanted]
