@@ -14,11 +14,13 @@ from torch import Tensor
 _PIECE = "_mezzo_piece"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Piece:
     local: Tensor
     whole: Tensor
     rows: slice
+    reached: bool = False
+    """Whether this rank has sent a real gradient for it, and not zeros, since anyone last asked."""
 
     def attach(self, *parameters: Tensor) -> None:
         for parameter in parameters:

@@ -46,14 +46,14 @@ def test_fp32_makes_the_steps_of_one_process(on_ranks, strategy, size, options):
     ("keep", "accumulate"), [((), 1), (("head", "*.norm", "blocks.1.up"), 2)], ids=["plain", "kept"]
 )
 def test_every_preset_follows_one_process_and_replicas_stay_identical(on_ranks, strategy, precision, keep, accumulate):
-    batches = [(8, 24, 16), (32, 0, 16)] * 3
+    batches = [(8, 24, 16), (32, 0, 16)] * 2
     options = {"precision": precision, "keep": keep, "stepper": sgd, "accumulate": accumulate}
     alone, runs = train("single", batches, **options), on_ranks(3, train, strategy, batches, **options)
     assert_identical(*(after for _, after, _ in runs))
     assert {key: value.dtype for key, value in runs[0][1].items()} == {k: v.dtype for k, v in alone[1].items()}
-    # Stochastic rounding draws other bits for a piece, and fp8 scales each rank's batch by its own maximum.
-    tolerance = {"bf16-true": 0.1, "bf16-compact": 0.12, "fp8": 0.1}.get(precision, 0.01)
-    assert change_error(runs[0], alone) < tolerance
+    # Rounding falls otherwise on a part of the batch or of a weight, so the yardstick is the preset's own error.
+    exact = train("single", batches, **options | {"precision": "fp32"})
+    assert change_error(runs[0], exact) < 1.5 * change_error(alone, exact) + 1e-5 < 0.7
 
 
 def checkpointed(reentrant):

@@ -1,42 +1,47 @@
 """Taking the gradients that FSDP reduces during one backward pass into the pieces' `.grad`."""
 
-import dataclasses
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from mezzo.optim import weights
+from mezzo.parallel.world import World
 from mezzo.pieces import Piece, held
 
 
-@dataclasses.dataclass
-class Arrivals:
-    muted: bool
-    """This rank's batch has no weight. It sends zeros, since a mean over no items is NaN."""
-    reached: set[Tensor] = dataclasses.field(default_factory=set)
-    """The pieces for which this rank sent a real gradient."""
+_muted = threading.Event()  # Not thread-local: an accelerator's backward runs on a thread of its own.
 
-    # Not thread-local: an accelerator's backward runs on a thread of its own.
-    current: ClassVar["Arrivals | None"] = None
+
+def is_muted() -> bool:
+    """Whether this rank's batch has no weight. It then sends zeros, since a mean over no items is NaN."""
+    return _muted.is_set()
 
 
 @contextmanager
-def receiving(pieces: Sequence[Piece], muted: bool, alone: bool) -> Iterator[Arrivals]:
+def receiving(pieces: Sequence[Piece], muted: bool, alone: bool) -> Iterator[None]:
     """If this pass is `alone` in its group, nothing more is added, so a gradient may take its weight's dtype."""
-    with ExitStack() as hooks:
+    with ExitStack() as stack:
         for piece in pieces:
-            piece.whole.grad = None
+            piece.whole.grad, piece.reached = None, False
             if piece.whole.requires_grad:
                 arrive = functools.partial(_arrive, piece, alone)
-                hooks.enter_context(piece.whole.register_post_accumulate_grad_hook(arrive))
-        Arrivals.current = Arrivals(muted)
-        try:
-            yield Arrivals.current
-        finally:
-            Arrivals.current = None
+                stack.enter_context(piece.whole.register_post_accumulate_grad_hook(arrive))
+        stack.callback(_muted.clear)
+        if muted:
+            _muted.set()
+        yield
+
+
+def unreached(pieces: Sequence[Piece], world: World) -> list[Piece]:
+    """Those for which every rank sent zeros. Stepping on them would let weight decay and momentum move the weight."""
+    counts = world.sum(torch.tensor([0, *(piece.reached for piece in pieces)], dtype=torch.int32)).tolist()[1:]
+    for piece in pieces:
+        piece.reached = False
+    return [piece for piece, count in zip(pieces, counts, strict=True) if not count]
 
 
 def _arrive(piece: Piece, alone: bool, whole: Tensor) -> None:

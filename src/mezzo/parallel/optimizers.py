@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from mezzo.errors import UsageError, log
 from mezzo.optim import storage, weights
 from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.parallel.arrivals import unreached
 from mezzo.parallel.replicas import average_by_hand
 from mezzo.parallel.world import World
 from mezzo.pieces import held, local, piece_of
@@ -100,7 +101,10 @@ class _HandSteps:
         own = {p: p.grad for p in whole if p.grad is not None}
         for parameter, mean in average_by_hand(whole, own, self._world).items():
             weights.set_grad(parameter, mean)
-        for piece in filter(None, map(piece_of, parameters_of(optimizer))):
+        pieces = list(filter(None, map(piece_of, parameters_of(optimizer))))
+        for piece in unreached(pieces, self._world):
+            piece.whole.grad = None
+        for piece in pieces:
             weights.set_grad(piece.local, None if piece.whole.grad is None else held(piece.whole.grad))
         _rebind(optimizer, local_parameter)
 

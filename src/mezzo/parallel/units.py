@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from mezzo.casting import keep, rounded_weights, weight_cache
 from mezzo.compiling import never_traced
 from mezzo.optim import weights
-from mezzo.parallel.arrivals import Arrivals
+from mezzo.parallel.arrivals import is_muted
 from mezzo.pieces import Piece, held
 
 
@@ -75,18 +75,23 @@ class Unit(FSDPParamGroup):
 
     @never_traced
     def post_backward(self, *unused: Any) -> None:
-        arrivals = Arrivals.current
         trained = [(piece, gathered) for piece, gathered in self._gathered() if gathered.requires_grad]
         dtypes = {gathered.dtype for _, gathered in trained}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         for piece, gathered in trained:
-            if gathered.grad is None or (arrivals and arrivals.muted):
+            if gathered.grad is None or is_muted():
                 weights.set_grad(gathered, gathered.new_zeros(gathered.shape, dtype=dtype))
             else:
                 weights.set_grad(gathered, gathered.grad.to(dtype))
-                if arrivals:
-                    arrivals.reached.add(piece.local)
+                piece.reached = True
         super().post_backward(*unused)
+
+    def finalize_backward(self) -> None:
+        # A block that reentrant checkpointing ran twice is gathered again, with a gradient that FSDP would not send.
+        if self.is_unsharded:
+            self.post_backward()
+            self._training_state = TrainingState.IDLE
+        super().finalize_backward()
 
     def _gathered(self) -> Iterator[tuple[Piece, nn.Parameter]]:
         if self._is_dressed:

@@ -76,11 +76,10 @@ class Ranks:
                 "Compute it from the model there too, and pass weight=0 if the batch is not to count."
             )
         had = set(group.sums)
-        with arrivals.receiving(pieces, muted=weight == 0, alone=alone) as arrived:
+        with arrivals.receiving(pieces, muted=weight == 0, alone=alone):
             backward()
-        reached = torch.tensor([piece.local in arrived.reached for piece in pieces], dtype=torch.int32)
-        for piece, ranks in zip(pieces, self.world.sum(reached).tolist(), strict=True):
-            if not ranks and piece.local not in had:  # Zeros would let weight decay and momentum move it.
+        for piece in arrivals.unreached(pieces, self.world):
+            if piece.local not in had:
                 group.sums.pop(piece.local, None)
 
     def _count(self, group: Group, weight: float, has_graph: bool, calls: int = 1) -> _Tally:
