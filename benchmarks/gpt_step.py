@@ -60,8 +60,8 @@ def fabric(model):
     return loop(*launcher.setup(model, fused_adamw(model)), backward=launcher.backward)
 
 
-def with_mezzo(precision, model):
-    rt = mezzo.Runtime(precision, device="cpu")
+def with_mezzo(precision, model, strategy="auto"):
+    rt = mezzo.Runtime(precision, device="cpu", strategy=strategy)
     model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
     update = rt.updater(optimizer)
 

@@ -32,7 +32,6 @@ def test_a_missing_unit_is_announced_once(monkeypatch, caplog):
     [
         ({"device": "cuda:99"}, "not available on this machine.*cpu"),
         ({"device": "gpu"}, "Unknown device 'gpu'.*cpu"),
-        ({"strategy": "fsdp"}, "not available in this release"),
         ({"strategy": "singel"}, "Did you mean 'single'"),
     ],
 )

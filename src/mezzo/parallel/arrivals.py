@@ -12,7 +12,6 @@ from mezzo.optim import weights
 from mezzo.parallel.world import World
 from mezzo.pieces import Piece, held
 
-
 _muted = threading.Event()  # Not thread-local: an accelerator's backward runs on a thread of its own.
 
 

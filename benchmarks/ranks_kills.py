@@ -1,0 +1,106 @@
+"""Kill a random rank of a sharded run at random moments, and check what is left each time. Linux only.
+
+python benchmarks/ranks_kills.py --kills 20
+"""
+
+import argparse
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+import mezzo
+from mezzo.recipes.folder import RunFolder
+from mezzo.recipes.gpt import build_model
+from mezzo.recipes.gpt.settings import GPTSettings
+from mezzo.recipes.gpt.vocabulary import from_json
+from mezzo.recipes.loop import adamw
+
+# A save after every step of a small batch, so that about half of all moments fall inside one.
+SETTINGS = """
+strategy = "fsdp"
+precision = "bf16-true"
+device = "cpu"
+batch_size = 2
+dropout = 0.1
+checkpoint_every = 1
+eval_every = 100000
+eval_tokens = 1000
+"""
+STEPS_A_KILL = 8
+
+
+def launch(run, steps, restarts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    (config := run.with_suffix(".toml")).write_text(SETTINGS)
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts {restarts} --master-port {port}".split()
+    train = ["-m", "mezzo", "train", "gpt", "--config", config, "--out", run, "--steps", str(steps), "--resume"]
+    return subprocess.Popen([sys.executable, *torchrun, *train], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def read(run):
+    """The checkpoint's step and weights. Loading checks every byte of them and of the optimiser's state."""
+    rt = mezzo.Runtime("bf16-true", "cpu")
+    model = build_model(settings := GPTSettings(), from_json(RunFolder(run).read_manifest().assets))
+    model, optimizer = rt.prepare(model, adamw(model, settings))
+    return rt.load(run / "checkpoint", model=model, optimizer=optimizer)["progress"]["step"], model.state_dict()
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def kill_once(torchrun, run, chance):
+    """Return whether a save was under way, and how long the other rank lived on."""
+    manifest = run / "checkpoint" / "mezzo-manifest.json"
+    seen = manifest.exists() and manifest.read_bytes()
+    while (manifest.exists() and manifest.read_bytes()) == seen:  # Until this attempt has saved once.
+        if torchrun.poll() is not None:
+            sys.exit("The run ended before its last kill.")
+        time.sleep(0.01)
+    time.sleep(chance.uniform(0, 0.5))
+    workers = list(map(int, Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split()))
+    complete = (run / "metrics.jsonl").read_bytes().count(b"\n") - 1  # A step is logged before it is saved.
+    os.kill(chance.choice(workers), signal.SIGKILL)
+    killed, saving = time.monotonic(), len(list(manifest.parent.glob("*.safetensors"))) > 2
+    while any(map(is_running, workers)):
+        time.sleep(0.01)
+    lived = time.monotonic() - killed
+    if (step := read(run)[0]) < complete:
+        sys.exit(f"Step {complete} had been saved, but the checkpoint holds step {step}.")
+    return saving, lived
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=20)
+    kills, chance = parser.parse_args().kills, random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        disturbed, straight = Path(folder, "disturbed"), Path(folder, "straight")
+        with launch(disturbed, STEPS_A_KILL * kills, restarts=kills) as torchrun:
+            try:
+                saving, lived = zip(*(kill_once(torchrun, disturbed, chance) for _ in range(kills)), strict=True)
+                torchrun.wait()
+            finally:
+                torchrun.terminate()
+        launch(straight, STEPS_A_KILL * kills, restarts=1).wait()
+        print(f"{kills} kills, {sum(saving)} while shards were being written: no checkpoint lost.")
+        print(f"The other rank was gone after at most {max(lived):.1f} s.")
+        torch.testing.assert_close(read(disturbed), read(straight), rtol=0, atol=0)
+        print("The final weights equal an undisturbed run's, bit for bit.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Time a GPT training step on several ranks under mezzo, hand-written DDP and FSDP2, and Fabric, interleaved.
+
+torchrun --nproc-per-node 2 benchmarks/ranks_step.py --precision fp32
+"""
+
+import argparse
+import contextlib
+import functools
+import logging
+
+import torch
+import torch.distributed as dist
+from gpt_step import fused_adamw, loop, measure, report, with_mezzo
+from lightning_fabric import Fabric
+from lightning_fabric.strategies import ModelParallelStrategy
+from plain_gpt import BATCH, CONTEXT, Block, PlainGPT
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def by_hand_ddp(precision, model):
+    region = functools.partial(torch.autocast, "cpu", torch.bfloat16) if precision == "bf16" else contextlib.nullcontext
+    return loop(DistributedDataParallel(model, gradient_as_bucket_view=True), fused_adamw(model), region)
+
+
+def shard(precision, model, mesh):
+    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(DTYPES[precision], torch.float32)}
+    for block in [module for module in model.modules() if isinstance(module, Block)]:
+        fully_shard(block, **options)
+    return fully_shard(model, **options)
+
+
+def by_hand_fsdp(precision, model):
+    model = shard(precision, model, init_device_mesh("cpu", (dist.get_world_size(),)))
+    return loop(model, fused_adamw(model))
+
+
+def fabric(strategy, precision, model):
+    word = "bf16-mixed" if precision == "bf16" and strategy == "ddp" else "32-true"
+    if strategy == "fsdp":
+        strategy = ModelParallelStrategy(
+            lambda module, mesh: shard(precision, module, mesh["data_parallel"]), dist.get_world_size(), 1
+        )
+    launcher = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy, precision=word)
+    launcher.launch()
+    model = launcher.setup_module(model)
+    return loop(model, launcher.setup_optimizers(fused_adamw(model)), backward=launcher.backward)
+
+
+def in_step(step):
+    """A step ends when the last rank has finished it."""
+
+    def waiting(*batch):
+        loss = step(*batch)
+        dist.barrier()
+        return loss
+
+    return waiting
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--precision", choices=DTYPES, default="fp32")
+    parser.add_argument("--rounds", type=int, default=30)
+    options = parser.parse_args()
+    logging.getLogger("lightning_fabric").setLevel(logging.ERROR)
+    dist.init_process_group("gloo")
+    for strategy, by_hand in (("ddp", by_hand_ddp), ("fsdp", by_hand_fsdp)):
+        peers = {f"{strategy} by hand": by_hand, f"Fabric {strategy}": functools.partial(fabric, strategy)}
+        steps = {}
+        for name, setup in (peers | {f"mezzo {strategy}": functools.partial(with_mezzo, strategy=strategy)}).items():
+            torch.manual_seed(0)
+            steps[name] = in_step(setup(options.precision, PlainGPT()))
+        warm_up = min(2, options.rounds // 2)
+        results = measure(steps, options.rounds, warm_up, shape=(BATCH // dist.get_world_size(), CONTEXT))
+        if dist.get_rank() == 0:
+            report(*results, peers)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
