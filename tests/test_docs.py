@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ def run_code(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/checkpoints.md", "docs/ranks.md"])
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_code(page)
@@ -23,6 +24,11 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_the_code_on_the_sampling_page_runs():
     assert run_code("docs/sampling.md")["latents"].isfinite().all()
+
+
+def test_the_computed_table_is_what_its_script_prints():
+    table = runpy.run_path(ROOT / "benchmarks/ranks_table.py")["table"]()
+    assert "\n".join(table) in (ROOT / "docs/ranks.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -42,7 +42,7 @@ def test_what_cannot_run_is_refused(settings, message):
 
 def test_several_processes_do_not_train_apart_unasked(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(MezzoError, match="several processes"):
+    with pytest.raises(MezzoError, match="Start the processes with torchrun"):
         Runtime()
     assert Runtime(device="cpu", strategy="single").device == torch.device("cpu")
 
