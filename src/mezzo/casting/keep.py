@@ -58,7 +58,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
             warnings.warn(
                 f"keep_fp32: {glob!r} matches no module or parameter of {type(model).__name__}."
                 f"{suggest(glob, names)} The names are those of model.named_parameters().",
-                stacklevel=4,
+                stacklevel=5,
             )
         matched.update(hits)
     for prefix, module in modules.items():

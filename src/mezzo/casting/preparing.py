@@ -114,11 +114,11 @@ def _warn_of_surprises(model: nn.Module, kept: Kept) -> None:
         warnings.warn(
             f"keep_fp32 does not reach {elsewhere[0]!r}, which was prepared as a model of its own. "
             "Put the glob in that model's policy.",
-            stacklevel=4,
+            stacklevel=5,
         )
     if narrow:
         warnings.warn(
             f"The running statistics of {narrow[0]!r} arrived in 16 bits, where an average stalls short of its "
             "target, and buffers are never cast. Call .float() on the norm layers before rt.prepare.",
-            stacklevel=4,
+            stacklevel=5,
         )

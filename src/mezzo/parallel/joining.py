@@ -25,7 +25,7 @@ class Strategy(enum.StrEnum):
 
     @classmethod
     def parse(cls, text: object, ranks: int | None = None) -> "Strategy":
-        name, names = str(text).strip().lower(), ["auto", *cls]
+        name, names = str(text).strip().lower(), ["auto", *map(str, cls)]
         if name not in names:
             raise UsageError(f"Unknown strategy {text!r}.{suggest(name, names)} Use one of {', '.join(names)}.")
         if name == "auto":

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ class RunFolder:
         """Hold the folder for a new run. One that fails before its first step leaves nothing behind."""
         self._refuse_if_taken()
         missing = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
-        with self.locked():
+        with self._locked():
             self._refuse_if_taken()  # Another run may have come and gone since the first look.
             try:
                 yield
@@ -79,6 +79,10 @@ class RunFolder:
                             folder.rmdir()
                 raise
 
+    def reopen(self) -> AbstractContextManager[None]:
+        """Hold the folder to continue its run."""
+        return self._locked()
+
     def _refuse_if_taken(self) -> None:
         if os.path.lexists(self.manifest):
             raise UsageError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
@@ -87,7 +91,7 @@ class RunFolder:
                 raise UsageError(f"A new run would overwrite {path}. Move it, or choose another --out.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         # The system drops this lock when its process dies, so even `kill -9` leaves no stale one.
         lock = FileLock(self._lock)
         try:

@@ -52,7 +52,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
     with ExitStack() as holding, _explain_memory_errors():
         with world.together():
             kind, manifest = find_recipe(name).train_settings, folder.read_manifest()
-            holding.enter_context(folder.locked() if world.rank == 0 else nullcontext())
+            holding.enter_context(folder.reopen() if world.rank == 0 else nullcontext())
             # A run that was killed before its first checkpoint begins again.
             saved = folder.checkpoint.exists()
             has_config = saved or folder.config.exists() or manifest.recipe != name
