@@ -21,6 +21,7 @@ from mezzo.optim.average import Average
 from mezzo.parallel.joining import Strategy
 from mezzo.parallel.layout import Blocks
 from mezzo.parallel.optimizers import is_adopted
+from mezzo.parallel.replicas import is_marked
 from mezzo.pieces import piece_of
 from mezzo.policy import Policy
 from mezzo.update import Updater
@@ -174,6 +175,11 @@ class Runtime:
 
         With `warmup`, the nth step's decay is at most n / (n + 9), so that a short run forgets its initial weights.
         """
+        unprepared = isinstance(model, nn.Module) and not all(map(is_marked, model.parameters()))
+        if unprepared and self._plan.strategy is not Strategy.SINGLE:
+            raise UsageError(
+                "The ranks share this model's weights only once it is prepared. Call rt.ema after rt.prepare."
+            )
         return Average(model, decay, None if device is None else hardware.find_device(device), warmup)
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:

@@ -51,10 +51,8 @@ def _gathered(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     """Make each sharded weight whole, one at a time, so that the device never holds them all."""
     wholes: dict[Tensor, Tensor] = {}
     parameters = modules.parameters_by_key(model, values)
-    for (
-        key,
-        parameter,
-    ) in parameters.items():  # Ties go by parameter, since a rank with no rows has no address to go by.
+    # Ties go by parameter, since a rank with no rows has no address to go by.
+    for key, parameter in parameters.items():
         if is_spread(value := values[key]) and parameter not in wholes:
             on_device: Any = spread_as(value, held(value).to(value.device_mesh.device_type))
             wholes[parameter] = on_device.full_tensor().cpu()

@@ -32,13 +32,9 @@ class Average:
 
     def _include_trainable(self) -> None:
         for shown in self._model.parameters():
-            if shown.requires_grad and not nn.parameter.is_lazy(shown):
-                if (parameter := local(shown)) not in self._averages:
-                    self._averages[parameter] = self._own(parameter, weights.read(parameter))
-                elif self._averages[parameter].shape != parameter.shape or self._averages[parameter].is_meta:
-                    raise UsageError(
-                        "The model was prepared after this average was made. Call rt.ema after rt.prepare."
-                    )
+            parameter = local(shown)
+            if shown.requires_grad and parameter not in self._averages and not nn.parameter.is_lazy(parameter):
+                self._averages[parameter] = self._own(parameter, weights.read(parameter))
 
     def _own(self, parameter: Tensor, value: Tensor) -> Tensor:
         return value.to(self._device or parameter.device, copy=True)

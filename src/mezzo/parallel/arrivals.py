@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from mezzo.errors import UsageError
 from mezzo.optim import weights
 from mezzo.parallel.world import World
 from mezzo.pieces import Piece, held
@@ -32,7 +33,15 @@ def receiving(pieces: Sequence[Piece], muted: bool, alone: bool) -> Iterator[Non
         stack.callback(_muted.clear)
         if muted:
             _muted.set()
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if "storage of size 0" not in str(error):
+                raise
+            raise UsageError(
+                "Backward reached a weight that FSDP had freed. Return every part of the loss from its block's forward "
+                "as a tensor, and take no second derivatives; or name other blocks, or use strategy='ddp'."
+            ) from error
 
 
 def unreached(pieces: Sequence[Piece], world: World) -> list[Piece]:

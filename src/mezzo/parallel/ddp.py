@@ -80,7 +80,7 @@ class Reducer:
         for parameter in reversed(list(self._unsent)):
             taken = self._takes(parameter, gradients.get(parameter))
             self._send(parameter, gradients.pop(parameter) if taken else None)
-        means = {parameter: leaf.grad for parameter, leaf in self._stand_ins.items() if leaf.grad is not None}
+        means = {p: _laid_out_as(p, leaf.grad) for p, leaf in self._stand_ins.items() if leaf.grad is not None}
         for leaf in self._stand_ins.values():
             leaf.grad = None
         return means
@@ -93,3 +93,8 @@ class Reducer:
         leaf = self._unsent.pop(parameter)
         leaf.grad = None if gradient is None else gradient.to(leaf.dtype).contiguous()
         _Reach.apply(leaf).backward()
+
+
+def _laid_out_as(parameter: Tensor, mean: Tensor) -> Tensor:
+    """Fused steps walk raw memory, so a channels-last weight needs a channels-last gradient."""
+    return mean if parameter.is_contiguous() else torch.empty_like(parameter, dtype=mean.dtype).copy_(mean)

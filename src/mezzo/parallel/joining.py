@@ -40,7 +40,10 @@ def count_processes() -> int:
 def own_device(request: str | torch.device) -> str | torch.device:
     """Each process on a machine takes a GPU of its own, unless it names one."""
     if str(request).strip().lower() in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        if (index := _from_launcher("LOCAL_RANK", 0)) >= (present := torch.cuda.device_count()):
+        index, present = _from_launcher("LOCAL_RANK", 0), torch.cuda.device_count()
+        if present == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:  # A scheduler may show each process one GPU.
+            index = 0
+        if index >= present:
             raise UsageError(f"This machine has {present} GPUs and more processes. Lower --nproc-per-node.")
         return torch.device("cuda", index)
     return "cpu" if str(request).strip().lower() == "auto" and torch.backends.mps.is_available() else request

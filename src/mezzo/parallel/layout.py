@@ -55,7 +55,12 @@ def gathered_narrow(model: nn.Module, policy: Policy) -> dict[Tensor, str]:
     if policy.compute not in HALF or policy.fp8:  # fp8 rounds from fp32, and would round them twice.
         return {}
     kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
-    others = {p for module in model.modules() if not isinstance(module, kinds) for p in module.parameters(False)}
+    others = {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if not (isinstance(module, kinds) and name.endswith("weight"))  # Not `weight_v`, which is normalised first.
+    }
     wide = kept_parameters(model) | others
     return {
         p: name

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,19 @@ from torch import Tensor, nn
 from mezzo.errors import UsageError, log
 from mezzo.names import plain_name
 from mezzo.parallel.world import World
+
+
+@contextmanager
+def replacing_values(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers watch their weights through weak references, which would forbid a change of device."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()
 
 
 def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping[Tensor, slice]) -> set[Tensor]:
@@ -79,19 +93,20 @@ def initialise(
     # Everything outside the batch is on the meta device meanwhile, where an initialiser changes nothing.
     shadows = {tensor: _like(tensor, "meta") for *_, tensor in places} if empty else {}
     for batch in filter(None, [[tensor for tensor in batch if tensor in empty] for batch in (*batches, rest)]):
-        # Whatever is still NaN afterwards was set by nobody.
+        # Whatever is still NaN afterwards was set by nobody, and nor was an integer that was never written to.
         fresh = {t: _like(shadows[t], "cpu", torch.nan if t.is_floating_point() else 0) for t in batch}
         try:
             for _, table, name, tensor in places:
                 table[name] = fresh.get(tensor, shadows[tensor])  # type: ignore[assignment]
             with torch.no_grad():
-                ran = _run_initialisers(model, {module for module, _, _, tensor in places if tensor in fresh})
-            values = {tensor: (table[name], module) for module, table, name, tensor in places if tensor in fresh}
+                _run_initialisers(model, {module for module, _, _, tensor in places if tensor in fresh})
+            values = {tensor: table[name] for _, table, name, tensor in places if tensor in fresh}
         finally:
             for _, table, name, tensor in places:
                 table[name] = tensor  # type: ignore[assignment]
-        for tensor, (value, module) in values.items():
-            if value is None or value.is_meta or value.isnan().any() or module not in ran:
+        for tensor, value in values.items():
+            untouched = value is fresh[tensor] and not (value.is_floating_point() or value._version)
+            if value is None or value.is_meta or value.isnan().any() or untouched:
                 raise UsageError(
                     f"{names[tensor]} is on the meta device, and nothing initialises it. Set it in its module's "
                     "reset_parameters(), or create it with device='cpu'."
@@ -101,20 +116,16 @@ def initialise(
     return set(empty)
 
 
-def _run_initialisers(model: nn.Module, owners: set[nn.Module]) -> set[nn.Module]:
-    """Children before parents, as constructors go, and then any `_init_weights(module)`. Return who was covered."""
+def _run_initialisers(model: nn.Module, owners: set[nn.Module]) -> None:
+    """Children before parents, as constructors go, and then any `_init_weights(module)`."""
     involved = list(_leading_to(model, owners))
-    covered: set[nn.Module] = set()
     for module in involved:
         for reset in filter(None, (_method(module, name, 0) for name in ("reset_parameters", "_reset_parameters"))):
             reset()
-            covered.update(module.modules())
     for module in involved:
         if init_weights := _method(module, "_init_weights", 1):
             for inner in _leading_to(module, owners):
                 init_weights(inner)
-                covered.add(inner)
-    return covered
 
 
 def _leading_to(module: nn.Module, owners: set[nn.Module]) -> Iterator[nn.Module]:

@@ -1,25 +1,28 @@
 """The user's optimiser under several ranks. It lists the model's parameters, and for each step it sees their pieces."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mezzo.errors import UsageError, log
 from mezzo.optim import storage, weights
 from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.parallel import replicas
 from mezzo.parallel.arrivals import unreached
-from mezzo.parallel.replicas import average_by_hand
 from mezzo.parallel.world import World
 from mezzo.pieces import held, local, piece_of
 from mezzo.policy import Policy
 
 _HAND_STEPS = "_mezzo_hand_steps"
-_LOCALISED = "_mezzo_localised"
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+# Those that are localised now. Any step meanwhile is theirs, or that of an optimiser which they wrap.
+_driven: list[Optimizer] = []
 
 
 def check_shardable(optimizer: Optimizer) -> None:
@@ -37,7 +40,7 @@ def is_adopted(optimizer: Optimizer) -> bool:
     return _HAND_STEPS in vars(optimizer)
 
 
-def adopt(optimizer: Optimizer, policy: Policy, world: World) -> None:
+def adopt(optimizer: Optimizer, policy: Policy, world: World, models: Iterable[nn.Module]) -> None:
     for parameter in parameters_of(optimizer):
         if piece := piece_of(parameter):
             if storage.loses_updates(local_parameter(parameter), policy):
@@ -48,10 +51,23 @@ def adopt(optimizer: Optimizer, policy: Policy, world: World) -> None:
                     state[name] = piece.cut(value).clone()
     _rebind(optimizer, _shown)
     if not is_adopted(optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        hand_steps = vars(optimizer)[_HAND_STEPS] = _HandSteps(world)
+        hand_steps = vars(optimizer)[_HAND_STEPS] = _HandSteps(world, models)
         handle = optimizer.register_step_pre_hook(hand_steps.before)
         vars(optimizer)["_optimizer_step_pre_hooks"].move_to_end(handle.id, last=False)
         optimizer.register_step_post_hook(hand_steps.after)
+
+
+@functools.cache
+def refuse_unprepared_steps() -> None:
+    """An optimiser that mezzo has never seen would let replicas drift, or leave pieces unmoved, without a word."""
+
+    def check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not (_driven or is_adopted(optimizer)) and any(map(replicas.is_marked, parameters_of(optimizer))):
+            raise UsageError(
+                f"This {type(optimizer).__name__} would step on one rank's gradients alone. Give it to rt.prepare."
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def local_parameter(parameter: Tensor) -> Tensor:
@@ -64,11 +80,11 @@ def local_parameter(parameter: Tensor) -> Tensor:
 def localised(optimizer: Optimizer) -> Iterator[None]:
     """Have the optimiser hold pieces in place of sharded parameters. Its steps here take the gradients as reduced."""
     _rebind(optimizer, local_parameter)
-    vars(optimizer)[_LOCALISED] = True
+    _driven.append(optimizer)
     try:
         yield
     finally:
-        del vars(optimizer)[_LOCALISED]
+        _driven.remove(optimizer)
         _rebind(optimizer, _shown)
 
 
@@ -89,17 +105,19 @@ def _rebind(optimizer: Optimizer, replace: Callable[[Tensor], Tensor]) -> None:
 class _HandSteps:
     """Makes a plain `loss.backward(); optimizer.step()` a step on the mean gradient of all ranks."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, models: Iterable[nn.Module]) -> None:
+        self._world, self._owners = world, replicas.Owners(models)
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if _LOCALISED in vars(optimizer):
+        if _driven:
             return
         if any((*args[1:], *kwargs.values())):
             raise UsageError("The gradients of step(closure) would not be shared among ranks. Call backward first.")
+        replicas.share_new(parameters_of(optimizer), self._world)
+        replicas.merge_buffers(self._owners.of(parameters_of(optimizer)), 1 / self._world.size, self._world)
         whole = [p for p in parameters_of(optimizer) if piece_of(p) is None and p.requires_grad]
         own = {p: p.grad for p in whole if p.grad is not None}
-        for parameter, mean in average_by_hand(whole, own, self._world).items():
+        for parameter, mean in replicas.average_by_hand(whole, own, self._world).items():
             weights.set_grad(parameter, mean)
         pieces = list(filter(None, map(piece_of, parameters_of(optimizer))))
         for piece in unreached(pieces, self._world):
@@ -109,7 +127,7 @@ class _HandSteps:
         _rebind(optimizer, local_parameter)
 
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if _LOCALISED not in vars(optimizer):
+        if not _driven:
             _rebind(optimizer, _shown)
             for parameter in filter(piece_of, parameters_of(optimizer)):
                 local(parameter).grad = None

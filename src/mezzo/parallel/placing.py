@@ -44,12 +44,7 @@ class Placement:
         layouts = self._lay_out(fresh, blocks)
         for model in fresh:
             layout = layouts.get(model, Layout({}, {}))
-            rows = {p: rows_of(shape, self.world.rank, self.world.size) for p, shape in layout.shapes.items()}
-            filled: set[Tensor] = set()
-            with self.world.together():
-                filled |= materialising.read_weights(model, weights, rows) if weights else set()
-            if weights or model in layouts:
-                filled |= materialising.initialise(model, list(layout.units.values()), rows, self.world)
+            filled = self._fill(model, layout, weights) if weights or model in layouts else set()
             with self.world.together():
                 # Until it is cut, a model waits on the CPU, since it may not fit the device.
                 prepare_model(model, self.policy, self.device, offload or model in layouts)
@@ -69,12 +64,18 @@ class Placement:
         if self.strategy is Strategy.SINGLE:
             storage.prepare_optimizer(optimizer, self.policy, self.device)
             return
-        optimizers.adopt(optimizer, self.policy, self.world)
+        optimizers.adopt(optimizer, self.policy, self.world, models)
         with optimizers.localised(optimizer):
             storage.prepare_optimizer(optimizer, self.policy, self.device)
-        known = {parameter for model in models for parameter in model.parameters()}
-        loose = (p for p in parameters_of(optimizer) if p not in known and piece_of(p) is None)
-        replicas.copy_from_rank_0(loose, self.world)
+        replicas.share_new(parameters_of(optimizer), self.world)
+
+    def _fill(self, model: nn.Module, layout: Layout, weights: str | os.PathLike[str] | None) -> set[Tensor]:
+        """Give values to what has none, or what the file has. Of a sharded tensor, that is this rank's rows alone."""
+        rows = {p: rows_of(shape, self.world.rank, self.world.size) for p, shape in layout.shapes.items()}
+        with materialising.replacing_values(model):
+            with self.world.together():
+                read = materialising.read_weights(model, weights, rows) if weights else set()
+            return read | materialising.initialise(model, list(layout.units.values()), rows, self.world)
 
     def _is_sharded(self, model: nn.Module, weights: object) -> bool:
         """Whether that was done by an earlier call with the same policy. Sharding cannot be redone or undone."""
@@ -100,6 +101,9 @@ class Placement:
     def _spread(self, model: nn.Module, layout: Layout | None, filled: Collection[Tensor], offload: bool) -> None:
         tensors = itertools.chain(model.parameters(), model.buffers())
         replicas.copy_from_rank_0((tensor for tensor in tensors if tensor not in filled), self.world)
+        replicas.mark(model.parameters(), shared=self.strategy is not Strategy.SINGLE)
+        if self.strategy is not Strategy.SINGLE:
+            optimizers.refuse_unprepared_steps()
         if layout is not None:
             from mezzo.parallel import fsdp  # Half a second to import.
 

@@ -9,7 +9,30 @@ from torch import Tensor, nn
 from mezzo.errors import UsageError
 from mezzo.optim import weights
 from mezzo.parallel.world import World
+from mezzo.pieces import local
 from mezzo.policy import Policy
+
+_SHARED = "_mezzo_among_ranks"
+
+
+def mark(parameters: Iterable[Tensor], shared: bool) -> None:
+    for parameter in parameters:
+        if shared:
+            vars(parameter)[_SHARED] = True
+        else:
+            vars(parameter).pop(_SHARED, None)
+
+
+def is_marked(parameter: Tensor) -> bool:
+    """Whether the ranks hold this parameter in common, whole or in pieces."""
+    return _SHARED in vars(local(parameter))
+
+
+def share_new(parameters: Iterable[Tensor], world: World) -> None:
+    """Give rank 0's values to those that no `prepare` has seen, such as a group that was added to an optimiser."""
+    new = list(itertools.filterfalse(is_marked, parameters))
+    copy_from_rank_0(new, world)
+    mark(new, shared=True)
 
 
 def check_alike(models: Sequence[nn.Module], policy: Policy, world: World) -> None:
@@ -43,6 +66,21 @@ def _parts(tensor: Tensor) -> Iterator[Tensor]:
     yield tensor
     if (remainder := weights.remainder_of(tensor)) is not None:
         yield remainder
+
+
+class Owners:
+    """The models that hold some parameters. They are kept alive, since ranks collect garbage at different times."""
+
+    def __init__(self, candidates: Iterable[nn.Module]) -> None:
+        self._candidates = candidates
+        self._parameters: set[Tensor] = set()
+        self._models: list[nn.Module] = []
+
+    def of(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        if (wanted := set(map(local, parameters))) != self._parameters:
+            self._parameters = wanted
+            self._models = [m for m in self._candidates if not wanted.isdisjoint(map(local, m.parameters()))]
+        return self._models
 
 
 def merge_buffers(models: Iterable[nn.Module], share: float, world: World) -> None:

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from mezzo.casting import keep, rounded_weights, weight_cache
 from mezzo.compiling import never_traced
+from mezzo.errors import MezzoError
 from mezzo.optim import weights
 from mezzo.parallel.arrivals import is_muted
 from mezzo.pieces import Piece, held
@@ -24,7 +25,8 @@ from mezzo.pieces import Piece, held
 class Unit(FSDPParamGroup):
     _pieces: list[Piece]
     _narrowed: Mapping[Tensor, str]
-    _is_model: bool
+    _model_state: Any
+    """FSDP's state of the whole model, if this unit holds the model's own weights."""
     _is_dressed: bool
 
     def _init_mp_dtypes(self) -> None:
@@ -35,9 +37,13 @@ class Unit(FSDPParamGroup):
 
     def pre_forward(self, *arguments: Any) -> Any:
         # The model's own weights stay gathered until backward. If none came, they may be a step old by now.
-        if self._is_model and self._training_state is TrainingState.IDLE:
+        if self._model_state and self._training_state is TrainingState.IDLE:
             self._to_sharded()
         return super().pre_forward(*arguments)
+
+    def wait_for_unshard(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # The gathered weights are made once, and must train later.
+            super().wait_for_unshard()
 
     def _to_unsharded(self) -> None:
         super()._to_unsharded()
@@ -47,15 +53,27 @@ class Unit(FSDPParamGroup):
                 piece.attach(gathered)
                 keep.mark_matrices([gathered], keep.is_kept_matrix(piece.local))
                 rounded_weights.inherit(gathered, piece.local, self._narrowed.get(piece.local))
+                if self._model_state and gathered.requires_grad:
+                    # FSDP learns of backward from the outputs' hooks, and sets none on a distribution or the like.
+                    gathered.register_hook(lambda _: self._model_state._register_root_post_backward_final_callback())
 
     def post_forward(self, module: nn.Module, input: Any, output: Any) -> Any:
         weight_cache.clear()  # Or a region would come to hold a 16-bit copy of the whole model.
         if any(map(self._is_borrowed, pytree.tree_leaves(output))):
             output = pytree.tree_map_only(self._is_borrowed, self._make_own, output)
         output = super().post_forward(module, input, output)
-        if self._is_model and not torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
-            self._to_sharded()
+        if self._model_state and torch._C._current_graph_task_id() == -1:
+            if not torch.is_grad_enabled():
+                self._to_sharded()
+            for parameter in self.fsdp_params:  # Or a freeze or an edit before backward would reach only the copy.
+                parameter._setattr_on_modules(parameter.sharded_param)
         return output
+
+    @never_traced
+    def pre_backward(self, *arguments: Any) -> None:
+        for parameter in self.fsdp_params if self._model_state and self.is_unsharded else ():
+            parameter._setattr_on_modules(parameter.unsharded_param)
+        super().pre_backward(*arguments)
 
     def _is_borrowed(self, value: object) -> bool:
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
@@ -98,6 +116,12 @@ class Unit(FSDPParamGroup):
             yield from zip(self._pieces, (parameter.unsharded_param for parameter in self.fsdp_params), strict=True)
 
 
+if missing := [
+    name for name in ("_init_mp_dtypes", "_to_unsharded", "finalize_backward") if not hasattr(FSDPParamGroup, name)
+]:
+    raise MezzoError(f"The FSDP of torch {torch.__version__} has no {missing[0]}. Use torch 2.13, or strategy='ddp'.")
+
+
 def adopt(
     module: Any,
     originals: Mapping[tuple[nn.Module, str], Tensor],
@@ -109,7 +133,8 @@ def adopt(
     if (group := module._get_fsdp_state()._fsdp_param_group) is None:
         return
     group.__class__ = Unit
-    group._pieces, group._narrowed, group._is_model, group._is_dressed = [], narrowed, is_model, False
+    group._pieces, group._narrowed, group._is_dressed = [], narrowed, False
+    group._model_state = module._get_fsdp_state() if is_model else None
     for parameter in group.fsdp_params:
         local = originals[parameter._module_info.module, parameter._module_info.param_name]
         whole = nn.Parameter(parameter.to_sharded_dtensor(local.detach()), local.requires_grad)

@@ -30,7 +30,7 @@ class Ranks:
     """Sharded gradients are reduced in every backward pass, so no rank holds a whole one. The others, in the last."""
 
     def __init__(self, world: World, sharding: bool, dtype: torch.dtype, models: Iterable[nn.Module]) -> None:
-        self.world, self.sharding, self._dtype, self._models = world, sharding, dtype, models
+        self.world, self.sharding, self._dtype, self._owners = world, sharding, dtype, replicas.Owners(models)
         self._reducer: Reducer | None = None
         self._under_way: Reducer | None = None
         self._tally: _Tally | None = None
@@ -116,13 +116,15 @@ class Ranks:
             begun = tally.all_weights and not self.sharding
             if reducer := self._under_way if begun else self._begin(parameters):
                 self._reduce(reducer, group)
-            replicas.merge_buffers(self._models, float(group.total) / tally.total, self.world)
+            replicas.share_new(parameters, self.world)
+            replicas.merge_buffers(self._owners.of(parameters), float(group.total) / tally.total, self.world)
         group.total = tally.total / self.world.size
 
     def _reduce(self, reducer: Reducer, group: Group) -> None:
         means, self._under_way = reducer.finish(group.sums), None
         left = {p: group.sums.pop(p) for p in reducer.parameters if p in group.sums}
-        if any(*self.world.gather(len(left))):
+        (left_on_each_rank,) = self.world.gather(len(left))
+        if any(left_on_each_rank):
             for parameter, mean in replicas.average_by_hand(reducer.parameters, left, self.world).items():
                 means[parameter] = means[parameter] + mean if parameter in means else mean
         group.sums |= means
