@@ -19,7 +19,7 @@ def per_rank(
     """`model` is prepared under `policy`."""
     if strategy is Strategy.SINGLE:
         return alone
-    trained = [p for p in model.parameters() if p.requires_grad and alone.trains]
+    trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad and alone.trains]
     if strategy is Strategy.DDP:
         # Without accumulation, a gradient is freed as soon as it is in its bucket.
         gradients = alone.gradients if accumulates else max((p.nbytes for p in trained), default=0)
