@@ -111,12 +111,12 @@ def sample(
     ] = None,
 ) -> None:
     """Sample from a run's folder, in any precision."""
-    from mezzo.recipes import runs
+    from mezzo.recipes import samples
 
     flags = _given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
     flags |= _given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
     flags |= _given(guidance=guidance, sampler=sampler, offload=offload or None)
-    say(runs.sample(run, flags, out))
+    say(samples.sample(run, flags, out))
 
 
 @app.command()

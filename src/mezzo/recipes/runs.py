@@ -1,7 +1,5 @@
-"""Starting a run, resuming one, sampling from one and sizing one: from flags and files to a recipe at work."""
+"""Starting a run, resuming one and sizing one: from flags and files to a recipe at work."""
 
-import dataclasses
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mezzo import MezzoError, Runtime, files, predict_memory
+from mezzo import MezzoError, Runtime, predict_memory
 from mezzo.errors import UsageError
 from mezzo.recipes import RECIPES, find_recipe
 from mezzo.recipes.folder import Manifest, RunFolder, damaged, read_json
@@ -20,13 +18,11 @@ from mezzo.recipes.ranks import everyone, may_restart, runtime
 from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings, read_config
 
-PICTURE_SUFFIXES = (".png", ".gif", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".mp4", ".webm", ".svg", ".pdf")
-
 
 def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Train a new run in `out`, and return its summary. Of several processes, rank 0 alone holds and writes it."""
     world, folder = everyone(), RunFolder(out)
-    with ExitStack() as holding, _explain_memory_errors():
+    with ExitStack() as holding, explain_memory_errors():
         with world.together():
             settings = find_recipe(name).train_settings.for_new_run(_given(name, config, flags))
             holding.enter_context(folder.create() if world.rank == 0 else nullcontext())
@@ -49,7 +45,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
     world, folder = everyone(), RunFolder(out)
     if may_restart() and not world.exchange(os.path.lexists(folder.manifest))[0]:
         return start(name, out, config, flags, watcher)
-    with ExitStack() as holding, _explain_memory_errors():
+    with ExitStack() as holding, explain_memory_errors():
         with world.together():
             kind, manifest = find_recipe(name).train_settings, folder.read_manifest()
             holding.enter_context(folder.reopen() if world.rank == 0 else nullcontext())
@@ -81,39 +77,6 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
         _finish_earlier_stage(trainer, stage, watcher)
         trainer.run(watcher)
         return read_json(folder.summary)
-
-
-def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
-    """Sample from the checkpoint in `run` into `out`, and return what to print. A picture always gets a file."""
-    # Only errors raised on purpose are shared: after any other, the rest may be waiting in FSDP's messages.
-    with _explain_memory_errors(), everyone().together(shares=MezzoError):
-        return _sample(run, flags, out)
-
-
-def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
-    folder = RunFolder(run)
-    manifest = folder.read_manifest()
-    recipe = find_recipe(manifest.recipe)
-    kind = recipe.train_settings
-    trained = kind.parse(read_config(folder.config, manifest.recipe, kind) | manifest.settings)
-    if foreign := sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)}):
-        raise UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {manifest.recipe}. Leave it out.")
-    settings = recipe.sample_settings.for_run(trained, flags)
-    if not folder.checkpoint.exists():
-        raise UsageError(f"{run} has no checkpoint yet. Wait for one, or continue training with --resume.")
-    is_picture = recipe.suffix in PICTURE_SUFFIXES
-    if out is not None:
-        _check_destination(out, folder)
-        if is_picture and out.suffix.lower() in set(PICTURE_SUFFIXES) - {recipe.suffix}:
-            raise UsageError(f"A sample of {manifest.recipe} is a {recipe.suffix} file. End --out with that.")
-    sharding = settings.strategy == "auto" and everyone().size > 1  # Replicas would only repeat each other's work.
-    rt = runtime(settings.precision or trained.precision, settings.device, "fsdp" if sharding else settings.strategy)
-    result = recipe.sample(trained, settings, rt, run, manifest.assets)
-    if out is None and is_picture:
-        out = next(itertools.filterfalse(os.path.lexists, folder.sample_paths(recipe.suffix)))
-    if out is not None and rt.rank == 0:
-        files.write_bytes(out.resolve(), result.content)
-    return f"{result.text} Saved in {out}." if is_picture else result.text
 
 
 def size(
@@ -174,14 +137,6 @@ def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watc
             trainer.run(watcher)
 
 
-def _check_destination(out: Path, folder: RunFolder) -> None:
-    if out.exists() and not out.is_file():
-        raise UsageError(f"{out} is not a regular file. Give --out the path of a file to write.")
-    stages = (RunFolder(metrics.parent) for metrics in folder.path.glob(f"*/{folder.metrics.name}"))
-    if any(out.resolve().is_relative_to(path.resolve()) for run in (folder, *stages) for path in run.contents):
-        raise UsageError(f"{out} belongs to the run. Choose another --out.")
-
-
 def _refuse_changes(before: TrainSettings, after: TrainSettings) -> None:
     old, new = before.fixed(), after.fixed()
     if changes := [f"{name!r} from {old[name]} to {new[name]}" for name in old if old[name] != new[name]]:
@@ -191,7 +146,7 @@ def _refuse_changes(before: TrainSettings, after: TrainSettings) -> None:
 
 
 @contextmanager
-def _explain_memory_errors() -> Iterator[None]:
+def explain_memory_errors() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,11 +1,8 @@
-"""`save` and `load`: from keywords to a checkpoint's entries, and back into the live objects."""
+"""`load`: from a checkpoint's entries back into the live objects."""
 
-import copy
-import enum
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,77 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mezzo.checkpoint import folder, manifest, modules, optimizers, resharding, shards, tree
+from mezzo.checkpoint import folder, manifest, modules, optimizers, shards, tree
+from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_pieces, trainable_only_in
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import Restore, apply_all, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
 from mezzo.errors import UsageError, log, suggest
-from mezzo.names import parameter_names
-from mezzo.parallel.optimizers import is_adopted, localised
 from mezzo.parallel.world import ALONE, World, seed_from
 from mezzo.pieces import piece_of
 from mezzo.policy import Policy
 
-_OPTIONS = ("trainable_only",)
-_PER_RANK = "per_rank"
-
-
-class Kind(enum.StrEnum):
-    """What a keyword holds, in the order of restoring: each kind may depend on those above it."""
-
-    MODULE = "module"
-    OPTIMIZER = "optimizer"
-    OBJECT = "object"
-    GENERATOR = "generator"
-    VALUE = "value"
-
-    @classmethod
-    def of(cls, value: object) -> "Kind":
-        if isinstance(value, nn.Module):
-            return cls.MODULE
-        # Wrappers that skip Optimizer.__init__ lay out their state in their own way.
-        if isinstance(value, Optimizer) and "_optimizer_load_state_dict_pre_hooks" in vars(value):
-            return cls.OPTIMIZER
-        if isinstance(value, torch.Generator):
-            return cls.GENERATOR
-        stateful = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
-        return cls.OBJECT if stateful and not isinstance(value, type) else cls.VALUE
-
-
 _SCHEMAS: dict[str, object] = {Kind.MODULE: modules.ModuleState, Kind.OPTIMIZER: optimizers.OptimizerState}
-
-
-def save(
-    path: str | os.PathLike[str],
-    state: Mapping[str, object],
-    *,
-    policy: Policy,
-    models: Sequence[nn.Module],
-    options: Mapping[str, object] | None,
-    world: World = ALONE,
-) -> None:
-    """Replace the checkpoint in the folder `path` with `state`. `models` name the optimisers' parameters."""
-    common, own = tree.Encoder(), tree.Encoder()  # Apart, so that no rank's own tensor passes for a common one.
-    with world.together(), _seeing_pieces(state):
-        path, trainable_only = _folder(path), _trainable_only(options)
-        if not state:
-            raise UsageError("There is nothing to save. Pass keywords, as in save(path, model=model).")
-        names = _parameter_names(state, models)
-        entries = {
-            name: _entry(name, value, common, own, names, trainable_only, world) for name, value in state.items()
-        }
-    _join_ranks(entries, world)
-    folder.write(path, str(policy), entries, resharding.own_parts(common.tensors | own.tensors, world), world)
-
-
-def _join_ranks(entries: dict[str, Entry], world: World) -> None:
-    every = world.exchange({name: entry["per_rank"] for name, entry in entries.items()})
-    for rank, own in enumerate(every):
-        if {name: not part for name, part in own.items()} != {name: not part for name, part in every[0].items()}:
-            raise UsageError(f"Rank {rank} saves {listing(own)}, but rank 0 {listing(every[0])}. Save the same on all.")
-    for name, entry in entries.items():
-        entry["per_rank"] = entry["per_rank"] and [part for own in every for part in own[name] or ()]
 
 
 def load(
@@ -97,9 +35,9 @@ def load(
     world: World = ALONE,
 ) -> dict[str, Any]:
     """Restore all of the objects in `state` or none, and return the checkpoint's plain values."""
-    with _seeing_pieces(state):
+    with seeing_pieces(state):
         with world.together():
-            path, trainable_only = _folder(path), _trainable_only(options)
+            path, trainable_only = checked_folder(path), trainable_only_in(options)
             contents, reader = folder.read(path)
             values, restores = _plan_all(path, contents["entries"], reader, state, models, trainable_only, world)
         if len({frozenset(shards) for shards in world.exchange(list(contents["shards"]))}) > 1:
@@ -126,7 +64,7 @@ def _plan_all(
     values = {
         name: _decode(path, name, entry, owned)[0] for name, entry in entries.items() if entry["kind"] == Kind.VALUE
     }
-    names, restores = _parameter_names(state, models), {}
+    names, restores = names_in(state, models), {}
     objects = [name for name in state if name not in values]
     for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
         # A module copies its weights in, so it can read them straight from the mapped files.
@@ -138,66 +76,6 @@ def _plan_all(
         except UsageError as error:
             raise refusal(name, path, error) from None
     return values, restores
-
-
-def _seeing_pieces(state: Mapping[str, object]) -> ExitStack:
-    stack = ExitStack()
-    for optimizer in dict.fromkeys(value for value in state.values() if isinstance(value, Optimizer)):
-        if is_adopted(optimizer):
-            stack.enter_context(localised(optimizer))
-    return stack
-
-
-def _folder(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise UsageError(f"A checkpoint's path must name a folder, such as 'runs/last', not {path!r:.80}.")
-    return Path(path).expanduser()
-
-
-def _trainable_only(options: object) -> bool:
-    if options is None:
-        return False
-    if not isinstance(options, Mapping):
-        raise UsageError(f"options must be a dict such as {{'trainable_only': True}}, not {options!r:.80}.")
-    for key, value in options.items():
-        if key not in _OPTIONS:
-            raise UsageError(f"Unknown option {key!r}.{suggest(str(key), _OPTIONS)} Use {listing(_OPTIONS)}.")
-        if not isinstance(value, bool):
-            raise UsageError(f"The option {key!r} must be True or False, not {value!r:.80}.")
-    return bool(options.get("trainable_only"))
-
-
-def _parameter_names(state: Mapping[str, object], models: Sequence[nn.Module]) -> dict[Tensor, str]:
-    # Prepared models come first, so that names do not depend on which keywords a call has.
-    return parameter_names([*models, *(item for item in state.values() if isinstance(item, nn.Module))])
-
-
-def _entry(
-    name: str,
-    value: Any,
-    encoder: tree.Encoder,
-    own: tree.Encoder,
-    names: Mapping[Tensor, str],
-    trainable_only: bool,
-    world: World,
-) -> Entry:
-    kind, per_rank = Kind.of(value), None
-    state: Any = value
-    match kind:
-        case Kind.MODULE:
-            value, state = modules.unwrap(value), modules.capture(value, trainable_only)
-        case Kind.OPTIMIZER:
-            state = optimizers.capture(value, names)
-        case Kind.GENERATOR:
-            state = value.get_state()
-            per_rank = [own.encode(state, (name, _PER_RANK, world.rank))] if world.size > 1 else None
-        case Kind.OBJECT:
-            state = value.state_dict()
-            if isinstance(state, dict) and _PER_RANK in state:
-                per_rank = [own.encode(state[_PER_RANK], (name, _PER_RANK, world.rank))]
-                state = copy.copy(state)
-                state[_PER_RANK] = None
-    return Entry(kind=kind, type=type(value).__name__, state=encoder.encode(state, (name,)), per_rank=per_rank)
 
 
 def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: object, world: World) -> None:
@@ -230,7 +108,7 @@ def _decode(
         wanted = [world.rank] if world and len(nodes) == world.size else range(len(nodes))
         per_rank = [tree.decode(node, fetch) if rank in wanted else None for rank, node in enumerate(nodes)]
         if per_rank and entry["kind"] != Kind.GENERATOR:
-            state[_PER_RANK] = None
+            state[PER_RANK] = None
     except UsageError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
@@ -248,7 +126,7 @@ def _with_own(saved: Any, per_rank: Sequence[Any], target: Any, world: World) ->
         return torch.Generator(target.device).manual_seed(seed_from(states[0], world.rank)).get_state()
     if per_rank:
         same = len(per_rank) == world.size
-        saved[_PER_RANK] = per_rank[world.rank] if same else target.for_other_ranks(per_rank, world.rank)
+        saved[PER_RANK] = per_rank[world.rank] if same else target.for_other_ranks(per_rank, world.rank)
     return saved
 
 
