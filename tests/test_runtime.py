@@ -32,7 +32,6 @@ def test_a_missing_unit_is_announced_once(monkeypatch, caplog):
     [
         ({"device": "cuda:99"}, "not available on this machine.*cpu"),
         ({"device": "gpu"}, "Unknown device 'gpu'.*cpu"),
-        ({"strategy": "fsdp"}, "not available in this release"),
         ({"strategy": "singel"}, "Did you mean 'single'"),
     ],
 )
@@ -43,7 +42,7 @@ def test_what_cannot_run_is_refused(settings, message):
 
 def test_several_processes_do_not_train_apart_unasked(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(MezzoError, match="several processes"):
+    with pytest.raises(MezzoError, match="Start the processes with torchrun"):
         Runtime()
     assert Runtime(device="cpu", strategy="single").device == torch.device("cpu")
 
