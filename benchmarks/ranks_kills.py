@@ -24,7 +24,6 @@ from mezzo.recipes.gpt.settings import GPTSettings
 from mezzo.recipes.gpt.vocabulary import from_json
 from mezzo.recipes.loop import adamw
 
-# A save after every step of a small batch, so that about half of all moments fall inside one.
 SETTINGS = """
 strategy = "fsdp"
 precision = "bf16-true"
@@ -62,6 +61,10 @@ def is_running(pid):
     return False
 
 
+def is_saving(run):
+    return len(list(run.glob("checkpoint/*.safetensors"))) > 2  # Each rank has one in a checkpoint at rest.
+
+
 def kill_once(torchrun, run, chance):
     """Return whether a save was under way, and how long the other rank lived on."""
     manifest = run / "checkpoint" / "mezzo-manifest.json"
@@ -72,9 +75,12 @@ def kill_once(torchrun, run, chance):
         time.sleep(0.01)
     time.sleep(chance.uniform(0, 0.5))
     workers = list(map(int, Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split()))
+    if chance.random() < 0.5:  # Writing is a small part of a step, so half of the kills wait for it.
+        while not is_saving(run) and torchrun.poll() is None:
+            time.sleep(0.001)
     complete = (run / "metrics.jsonl").read_bytes().count(b"\n") - 1  # A step is logged before it is saved.
     os.kill(chance.choice(workers), signal.SIGKILL)
-    killed, saving = time.monotonic(), len(list(manifest.parent.glob("*.safetensors"))) > 2
+    killed, saving = time.monotonic(), is_saving(run)
     while any(map(is_running, workers)):
         time.sleep(0.01)
     lived = time.monotonic() - killed

@@ -11,9 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 # N tiles, C colour channels, F frames, H height, W width. Pixels are bytes.
 
 PAPER, INK = (24, 24, 27), (228, 228, 231)
-GAP, LINE, LETTER = 8, 15, 6
+GAP, LINE, NARROW_LETTER = 8, 15, 5
 SMALLEST_TILE = 128
 FRAME_MILLISECONDS = 120
+_FONT = ImageFont.load_default(12)
 
 
 def png(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> bytes:
@@ -32,14 +33,23 @@ def _lay_out(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> Image.Image:
     tiles_NHWC = np.moveaxis(tiles_NCHW, 1, -1).repeat(zoom, 1).repeat(zoom, 2)
     count, height, width, _ = tiles_NHWC.shape
     columns = min(count, max(4, math.isqrt(count)))
-    wrapped = [textwrap.wrap(label, width // LETTER, max_lines=3, placeholder="...") for label in labels]
+    wrapped = [_wrap(label, width) for label in labels]
     across, down = width + GAP, height + GAP + LINE * max(map(len, wrapped))
 
     sheet = Image.new("RGB", (GAP + columns * across, GAP + math.ceil(count / columns) * down), PAPER)
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    pen = ImageDraw.Draw(sheet)
     for place, (tile_HWC, lines) in enumerate(zip(tiles_NHWC, wrapped, strict=True)):
         left, top = GAP + place % columns * across, GAP + place // columns * down
         sheet.paste(Image.fromarray(tile_HWC), (left, top))
         for number, line in enumerate(lines):
-            pen.text((left, top + height + 2 + number * LINE), line, INK, font)
+            pen.text((left, top + height + 2 + number * LINE), line, INK, _FONT)
     return sheet
+
+
+def _wrap(label: str, width: int) -> list[str]:
+    """Up to three lines that fit. A label is cut first, since measuring a long one is slow."""
+    for letters in range(width // NARROW_LETTER, 3, -1):
+        lines = textwrap.wrap(label[: 4 * letters], letters, max_lines=3, placeholder="...")
+        if all(_FONT.getlength(line) <= width for line in lines):
+            return lines
+    return []
