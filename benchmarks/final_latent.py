@@ -17,6 +17,7 @@ from mezzo import Runtime
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.latent.text import Text, build_text_encoder
 from mezzo.recipes.restoring import restore
+from mezzo.recipes.settings import read_config
 from mezzo.recipes.video.model import VideoTransformer
 from mezzo.recipes.video.sampler import linear_quadratic_sigmas
 from mezzo.recipes.video.settings import VideoSettings
@@ -54,7 +55,8 @@ def main():
     manifest = RunFolder(options.run).read_manifest()
     if manifest.recipe != "video":
         parser.error(f"{options.run} is a run of {manifest.recipe}, not of video")
-    settings, prompts, rt = VideoSettings.parse(manifest.settings), manifest.assets["prompts"], Runtime("fp32", "cpu")
+    settings = VideoSettings.parse(read_config(RunFolder(options.run).config, "video", VideoSettings))
+    prompts, rt = manifest.assets["prompts"], Runtime("fp32", "cpu")
     weights = rt.full_state_dict(restore(rt, VideoTransformer(settings), options.run, averaged=settings.ema_decay > 0))
     encoder = build_text_encoder(settings.text_encoder, settings.text_width, settings.text_length)
     text, empty = (Text.pad(encoder(captions), rt.device) for captions in (prompts, [""] * len(prompts)))

@@ -12,6 +12,7 @@ from PIL import Image
 
 from mezzo import MezzoError
 from mezzo.recipes import find_recipe
+from mezzo.recipes.latent.autoencoder import Autoencoder
 from mezzo.recipes.loop import Trainer
 from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
 from tests.support import TRAINING_PRESETS
@@ -172,3 +173,19 @@ def test_a_real_t5_is_read_once_and_then_only_to_sample(cli, train, before_step,
         patch.setitem(sys.modules, "transformers", None)
         assert cli("train", recipe, "--out", "run", "--resume").code == 0
     assert cli("sample", "run", "--prompt", "a crimson seven", "--count", "1", "--offload").code == 0
+
+
+def test_a_diverged_autoencoder_ends_the_run(train, monkeypatch):
+    monkeypatch.setattr(Autoencoder, "_standard", lambda self, axes: (0, 0))
+    result = train("video")
+    assert result.code == 1
+    assert "lower 'autoencoder_learning_rate'" in result.err
+
+
+@pytest.mark.parametrize("recipe", ["masked-diffusion", "video"])
+def test_damaged_assets_are_named(cli, train, recipe):
+    train(recipe)
+    manifest = json.loads(Path("run/run.json").read_text())
+    for assets in ({}, {"questions": 3, "prompts": 3}, {"questions": [["a", [[1]]]]}, {"questions": [["a", "b"]]}):
+        Path("run/run.json").write_text(json.dumps(manifest | {"assets": assets}))
+        assert cli("sample", "run").refused("run.json is damaged")

@@ -66,3 +66,11 @@ def test_an_average_evaluates_and_samples_but_does_not_touch_training(cli, train
     assert [row["train_loss"] for row in averaged] == [row["train_loss"] for row in plain]
     assert averaged[-1]["val_loss"] != plain[-1]["val_loss"]
     assert cli("sample", "run", "--tokens", "32").out == Path("run/samples/step-000012.txt").read_text()
+
+
+@pytest.mark.parametrize("out", ["book/runs/gpt", "book"])
+def test_what_a_run_writes_inside_its_data_is_not_data(train, resume, out):
+    Path("book").mkdir()
+    Path("text.txt").rename("book/text.txt")
+    assert train("--data", "book", out=out).code == 0
+    assert resume("--steps", "13", out=out)[::2] == (0, "")

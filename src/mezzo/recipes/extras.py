@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from mezzo.errors import UsageError
@@ -28,6 +29,8 @@ def import_extra(module: str, needed_by: str) -> Any:
 def from_pretrained(kind: str, source: str, **options: Any) -> Any:
     """Load one of transformers' classes from a hub name or a folder, without running its code."""
     transformers = import_extra("transformers", "A pretrained model or tokenizer")
+    if Path(source).is_absolute() and not Path(source).exists():
+        raise UsageError(f"Cannot load {source}: it does not exist. Give a hub name or a model's folder.")
     try:
         with _quiet(transformers.logging):
             return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -22,6 +23,10 @@ from mezzo.recipes.settings import TrainSettings, format_config
 
 FORMAT_VERSION = 1
 MANIFEST_LIMIT = 2**27  # Room for any tokenizer.
+_WRITTEN = re.compile(
+    r"(run|policy|summary)\.json|config\.toml|metrics\.jsonl|loss\.png|\.mezzo\.lock"
+    r"|(checkpoint|autoencoder)/.*|samples/(step|sample)-\d+\.\w+"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +122,12 @@ class RunFolder:
             with world.together():
                 if world.rank == 0:
                     draft.rename(self.checkpoint)
+
+    def is_in_use(self) -> bool:
+        return self._lock.exists() or (self.manifest.exists() and self.metrics.exists())
+
+    def wrote(self, path: Path) -> bool:
+        return path.is_relative_to(self.path) and bool(_WRITTEN.fullmatch(path.relative_to(self.path).as_posix()))
 
     def sample_paths(self, suffix: str) -> Iterator[Path]:
         return (self.samples / f"sample-{number}{suffix}" for number in itertools.count(1))

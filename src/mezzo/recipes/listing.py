@@ -6,17 +6,22 @@ from pathlib import Path
 from typing import NoReturn
 
 from mezzo.errors import UsageError, log
+from mezzo.recipes.folder import RunFolder
 
 
 def list_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     """The files below `folder` with one of `suffixes` in any case, in an order that is the same on every system.
 
-    If there are any, one notice names what was left out.
+    If there are any, one notice names what was left out. What a run wrote there is not data.
     """
-    wanted, strays = [], []
+    wanted, strays, runs = [], [], []
     for parent, subfolders, names in os.walk(folder, onerror=refuse_unreadable):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        if (here := RunFolder(Path(parent))).is_in_use():
+            runs.append(here)
         for file in (Path(parent, name) for name in names):
+            if any(run.wrote(file) for run in runs):
+                continue
             if file.suffix.lower() in suffixes and not file.name.startswith(".") and file.is_file():
                 wanted.append(file)
             else:

@@ -39,7 +39,7 @@ def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     is_picture = recipe.suffix in PICTURE_SUFFIXES
     if out is not None:
         _check_destination(out, folder)
-        if is_picture and out.suffix.lower() in set(PICTURE_SUFFIXES) - {recipe.suffix}:
+        if is_picture and out.suffix.lower() in {*PICTURE_SUFFIXES, ".txt", ".json"} - {recipe.suffix}:
             raise UsageError(f"A sample of {manifest.recipe} is a {recipe.suffix} file. End --out with that.")
     sharding = settings.strategy == "auto" and everyone().size > 1  # Replicas would only repeat each other's work.
     rt = runtime(settings.precision or trained.precision, settings.device, "fsdp" if sharding else settings.strategy)

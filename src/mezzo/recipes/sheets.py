@@ -1,10 +1,13 @@
 """Pictures and clips side by side, with their labels."""
 
+import functools
 import io
 import math
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -14,7 +17,12 @@ PAPER, INK = (24, 24, 27), (228, 228, 231)
 GAP, LINE, NARROW_LETTER = 8, 15, 5
 SMALLEST_TILE = 128
 FRAME_MILLISECONDS = 120
-_FONT = ImageFont.load_default(12)
+
+
+@functools.cache
+def font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own has no accents, Greek or Cyrillic."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
 
 
 def png(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> bytes:
@@ -42,7 +50,7 @@ def _lay_out(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> Image.Image:
         left, top = GAP + place % columns * across, GAP + place // columns * down
         sheet.paste(Image.fromarray(tile_HWC), (left, top))
         for number, line in enumerate(lines):
-            pen.text((left, top + height + 2 + number * LINE), line, INK, _FONT)
+            pen.text((left, top + height + 2 + number * LINE), line, INK, font(11))
     return sheet
 
 
@@ -50,6 +58,6 @@ def _wrap(label: str, width: int) -> list[str]:
     """Up to three lines that fit. A label is cut first, since measuring a long one is slow."""
     for letters in range(width // NARROW_LETTER, 3, -1):
         lines = textwrap.wrap(label[: 4 * letters], letters, max_lines=3, placeholder="...")
-        if all(_FONT.getlength(line) <= width for line in lines):
+        if all(font(11).getlength(line) <= width for line in lines):
             return lines
     return []

@@ -173,3 +173,14 @@ def test_a_mixed_folder_trains_and_samples_a_gif(clips):
     assert main(["sample", run, "--prompt", "a walk", "--out", str(out), "--device", "cpu", "--offload"]) == 0
     with Image.open(out) as sample:
         assert (sample.format, sample.n_frames) == ("GIF", 5)
+
+
+def test_frames_named_by_time_with_sidecars_and_a_thumbnail(clips):
+    write_frames(clips / "caf\u00e9", ("0.04.webp", "0.08.webp", "0.12.webp", "0.16.webp", "0.2.webp"))
+    for frame in list((clips / "caf\u00e9").iterdir()):
+        frame.with_suffix(".txt").write_text("a frame")
+    grey(255).save(clips / "caf\u00e9" / "thumbnail.jpg")
+    (clips / "cafe\u0301.txt").write_text("timed")
+    found = read(clips)
+    assert found.keys() == {"sound", "timed"}
+    assert found["timed"] == pytest.approx(GREYS, abs=2)

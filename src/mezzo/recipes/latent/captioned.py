@@ -1,6 +1,7 @@
 """Reading a user's folder of pictures or clips with captions."""
 
 import hashlib
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -41,16 +42,17 @@ class Folder:
             problem = "is not a folder" if self.path.exists() else "does not exist"
             raise UsageError(f"The data {data} {problem}. Give --data a folder of {wanted}.")
         found = list_files(self.path, (*IMAGE_SUFFIXES, ".txt"))
-        self.pictures = [path for path in found if path.suffix.lower() != ".txt"]
+        pictures = (path for path in found if path.suffix.lower() != ".txt")
+        self.pictures = sorted(pictures, key=lambda path: composed(path.as_posix()))
         if not self.pictures:
             raise UsageError(f"{data} holds no pictures ({', '.join(IMAGE_SUFFIXES)}). Fill it with {wanted}.")
         texts = [path for path in found if path.suffix.lower() == ".txt"]
-        self._captions = {(path.parent, path.stem.casefold()): path for path in texts}
+        self._captions = {(path.parent, composed(path.stem).casefold()): path for path in texts}
         self._captions |= {(path.parent, path.stem): path for path in texts}
 
     def caption(self, parent: Path, *stems: str) -> Path | None:
         """The first .txt file in `parent` with one of these names, in any case."""
-        spellings = (spelling for stem in stems for spelling in (stem, stem.casefold()))
+        spellings = (spelling for stem in stems for spelling in (stem, composed(stem).casefold()))
         return next(filter(None, (self._captions.get((parent, spelling)) for spelling in spellings)), None)
 
     def read(
@@ -86,6 +88,11 @@ class Folder:
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent in a file's name as a character of its own, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _read_caption(path: Path | None) -> str:

@@ -21,10 +21,10 @@ BATCH = 32
 _STORED = np.dtype("<f4")
 
 
-def embed_all(captions: Iterable[str], settings: LatentSettings, rt: Runtime, cache: Path) -> Embed:
-    """A function that looks up any of `captions`."""
+def embed_all(captions: Iterable[str], settings: LatentSettings, rt: Runtime, cache: Path) -> tuple[Embed, str]:
+    """A function that looks up any of `captions`, and the fingerprint of the encoder behind it."""
     if not settings.text_encoder:  # Quicker to compute than to read.
-        return build_text_encoder(None, settings.text_width, settings.text_length)
+        return (encoder := build_text_encoder(None, settings.text_width, settings.text_length)), encoder.fingerprint
     distinct = sorted(set(captions), key=lambda caption: (len(caption), caption))  # Neighbours need little padding.
     # Not keyed by precision: a run that resumes in another goes on with the embeddings that it has learned from.
     key = hashlib.sha256(json.dumps([settings.text_encoder, settings.text_length, distinct]).encode()).hexdigest()
@@ -33,24 +33,26 @@ def embed_all(captions: Iterable[str], settings: LatentSettings, rt: Runtime, ca
         if rt.rank == 0 and _read_index(index, rows, len(distinct), settings.text_width) is None:
             written = _write_rows(rows, distinct, settings, Runtime(rt.policy, rt.device, "single"))
             files.write_text(index, json.dumps(written))  # Last, so that a kill leaves no index to half the rows.
-    if (ends := _read_index(index, rows, len(distinct), settings.text_width)) is None:
+    if (found := _read_index(index, rows, len(distinct), settings.text_width)) is None:
         raise MezzoError(f"Cannot read the embeddings in {cache}. Put the run's folder on a disk that all ranks share.")
+    ends, fingerprint = found
     table = np.memmap(rows, _STORED, "r").reshape(-1, settings.text_width)
     spans = dict(zip(distinct, map(slice, [0, *ends], ends), strict=True))
-    return lambda wanted: [torch.tensor(table[spans[caption]]) for caption in wanted]
+    return lambda wanted: [torch.tensor(table[spans[caption]]) for caption in wanted], fingerprint
 
 
-def _read_index(index: Path, rows: Path, count: int, width: int) -> list[int] | None:
-    """Where each caption's rows end, if the cache is whole."""
+def _read_index(index: Path, rows: Path, count: int, width: int) -> tuple[list[int], str] | None:
+    """Where each caption's rows end, and the encoder's fingerprint, if the cache is whole."""
     with suppress(OSError, ValueError, TypeError):
-        ends = [int(end) for end in json.loads(index.read_bytes())]
+        listed, fingerprint = json.loads(index.read_bytes())
+        ends = [int(end) for end in listed]
         if len(ends) == count and ends[-1] * width * _STORED.itemsize == rows.stat().st_size:
-            return ends
+            return ends, str(fingerprint)
     return None
 
 
 @torch.no_grad()
-def _write_rows(rows: Path, captions: Sequence[str], settings: LatentSettings, rt: Runtime) -> list[int]:
+def _write_rows(rows: Path, captions: Sequence[str], settings: LatentSettings, rt: Runtime) -> tuple[list[int], str]:
     encoder = rt.prepare(build_text_encoder(settings.text_encoder, settings.text_width, settings.text_length))
     ends = [0]
     rows.parent.mkdir(exist_ok=True)
@@ -61,4 +63,4 @@ def _write_rows(rows: Path, captions: Sequence[str], settings: LatentSettings, r
                     raise MezzoError(f"{settings.text_encoder} overflows in {rt.policy.name}. Use bf16 or fp32.")
                 file.write(tokens.cpu().numpy().astype(_STORED).tobytes())
                 ends.append(ends[-1] + len(tokens))
-    return ends[1:]
+    return ends[1:], encoder.fingerprint

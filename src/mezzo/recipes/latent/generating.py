@@ -14,7 +14,7 @@ from mezzo.recipes.latent.autoencoder import Autoencoder
 from mezzo.recipes.latent.examples import to_pixels
 from mezzo.recipes.latent.parts import Parts
 from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
-from mezzo.recipes.latent.text import Text, build_text_encoder, words
+from mezzo.recipes.latent.text import Text, build_text_encoder, check_same_encoder, words
 from mezzo.recipes.listing import name_some
 from mezzo.recipes.randomness import generator_for
 from mezzo.recipes.recipe import Assets, Sample
@@ -65,6 +65,7 @@ def sample(
 ) -> Sample:
     prompts, offload = _prompts(settings, run, assets), settings.offload
     encoder = build_text_encoder(trained.text_encoder, trained.text_width, trained.text_length)
+    check_same_encoder(encoder.fingerprint, assets, trained.text_encoder)
     encoder = rt.prepare(encoder, offload=offload)
     denoiser = restore(rt, parts.build_denoiser(trained), run, averaged=bool(trained.ema_decay), offload=offload)
     autoencoder = restore(rt, parts.build_autoencoder(trained), run / AUTOENCODER, offload=offload)
@@ -86,7 +87,7 @@ def _prompts(settings: LatentSampleSettings, run: Path, assets: Assets) -> list[
         raise damaged(run / "run.json")
     if not (prompt := " ".join(settings.prompt.split())):
         return [examples[place % len(examples)] for place in range(settings.count)]
-    if known and (unknown := set(words(prompt)) - set(known)):
+    if known and (unknown := set(words(prompt) or [prompt]) - set(known)):
         log.warning(
             "No caption had %s, so the model knows nothing of it. One was: %s", name_some([*unknown]), examples[0]
         )

@@ -1,13 +1,14 @@
 """The settings of any text-conditioned latent model."""
 
 import dataclasses
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from mezzo.errors import log
+from mezzo.errors import UsageError, log
 from mezzo.recipes.latent.text import t5_width
 from mezzo.recipes.settings import (
     Chance,
@@ -36,6 +37,8 @@ class LatentSettings(TrainSettings, ABC):
     guidance: Real = 3.0
     eval_samples: Count = 200
 
+    # It may move, since it is known by its weights.
+    ADJUSTABLE: ClassVar = (*TrainSettings.ADJUSTABLE, "text_encoder")
     PATHS: ClassVar = TrainSettings.PATHS | {"text_encoder": os.path.isdir}
 
     @property
@@ -52,6 +55,8 @@ class LatentSettings(TrainSettings, ABC):
     def for_new_run(cls, values: Mapping[str, Any]) -> Self:
         """A T5 brings its own width, and a short trial does not wait for a long autoencoder."""
         settings = cls.parse(values)
+        if settings.autoencoder_batch_size * math.prod(settings.latent_shape[1:]) == 1:
+            raise UsageError("A batch of one latent cell has no variance. Raise 'autoencoder_batch_size'.")
         if settings.text_encoder and "text_width" not in values:
             settings = dataclasses.replace(settings, text_width=t5_width(settings.text_encoder))
         if settings.steps < settings.autoencoder_steps and "autoencoder_steps" not in values:

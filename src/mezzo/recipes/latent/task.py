@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mezzo import Runtime
+from mezzo import MezzoError, Runtime
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.latent import generating
 from mezzo.recipes.latent.autoencoder import Reconstruction
@@ -17,7 +17,7 @@ from mezzo.recipes.latent.embeddings import embed_all
 from mezzo.recipes.latent.examples import Examples, on_disk
 from mezzo.recipes.latent.parts import Parts
 from mezzo.recipes.latent.settings import LatentSettings
-from mezzo.recipes.latent.text import Text, words
+from mezzo.recipes.latent.text import Text, check_same_encoder, words
 from mezzo.recipes.randomness import batch_indices, generator_for
 from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Stage, Task
 
@@ -26,22 +26,25 @@ PREVIEW_PROMPTS = 8
 
 
 class LatentDiffusion(Task):
-    def __init__(self, parts: Parts, settings: LatentSettings, rt: Runtime, run: Path, _: Assets | None) -> None:
+    def __init__(self, parts: Parts, settings: LatentSettings, rt: Runtime, run: Path, assets: Assets | None) -> None:
         self.parts, self.settings, self.device, self.scratch = parts, settings, rt.device, run
         self.sampling = parts.sample_settings.for_run(settings, {})
         self.data = data = parts.load_data(settings, run)
-        self.data_digest = data.digest
         self.autoencoder, self.model = parts.build_autoencoder(settings), parts.build_denoiser(settings)
         reconstruction = Reconstruction(self.autoencoder, data, settings, rt.device, parts.sheet)
         self.earlier = Stage(generating.AUTOENCODER, reconstruction, settings.for_autoencoder())
 
         captions = {"", *data.train.captions, *data.held_out.captions}
         with torch.random.fork_rng(devices=[]):  # Loading a T5 may draw, and a warm cache loads none.
-            self.embed = embed_all(captions, settings, rt, RunFolder(run).cache)
+            self.embed, fingerprint = embed_all(captions, settings, rt, RunFolder(run).cache)
+        if assets:
+            check_same_encoder(fingerprint, assets, settings.text_encoder)
+        self.data_digest = data.digest + fingerprint
         known = {word for caption in set(data.train.captions) for word in words(caption)}
         self.assets = {
             "prompts": list(dict.fromkeys(data.held_out.captions))[:PREVIEW_PROMPTS],
             "words": [] if settings.text_encoder else sorted(known),
+            "text_encoder": fingerprint,
         }
 
     def begin(self) -> None:
@@ -53,6 +56,8 @@ class LatentDiffusion(Task):
         latents = on_disk((len(examples), *self.settings.latent_shape), np.float32, self.scratch)
         for indices in _batches(len(examples), self.settings.autoencoder_batch_size):
             latents[indices] = self.autoencoder.encode(examples.signals(indices, self.device)).cpu().numpy()
+            if not np.isfinite(latents[indices]).all():
+                raise MezzoError("The autoencoder diverged. Train anew with a lower 'autoencoder_learning_rate'.")
         return latents
 
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:

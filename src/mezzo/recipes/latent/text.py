@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,8 +20,8 @@ from mezzo.recipes.extras import from_pretrained, pretrained_tokenizer
 
 NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _NUMERALS = {str(number): word for number, word in enumerate(NUMBER_WORDS)}
-# Scripts without spaces are read a character at a time.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+# Over each character's kind, from `_kind`: a run of letters with their marks, or a symbol or ideograph with its own.
+_WORD = re.compile(r"L[LM]*|SM*")
 _POSITION_SCALE = 0.3  # Enough to tell word order, and little enough that a word means the same anywhere.
 
 
@@ -40,13 +40,22 @@ class Text(NamedTuple):
 
 
 def words(caption: str) -> list[str]:
-    return [_NUMERALS.get(word, word) for word in _WORD.findall(unicodedata.normalize("NFKC", caption).casefold())]
+    text = unicodedata.normalize("NFKC", caption).casefold().replace("\ufe0f", "")  # That only asks for colour.
+    found = (text[slice(*word.span())] for word in _WORD.finditer("".join(map(_kind, text))))
+    return [_NUMERALS.get(word, word) for word in found]
+
+
+def _kind(character: str) -> str:
+    if "\u3040" <= character <= "\u30ff" or "\u3400" <= character <= "\u9fff":  # Written without spaces.
+        return "S"
+    return unicodedata.category(character)[0].replace("N", "L")
 
 
 class WordEncoder(nn.Module):
     """Gives each word a fixed direction made from its hash. The denoiser learns what the directions mean."""
 
     positions_TD: Tensor
+    fingerprint = ""
 
     def __init__(self, width: int, length: int) -> None:
         super().__init__()
@@ -80,6 +89,9 @@ class T5Encoder(nn.Module):
         self.t5, report = from_pretrained("AutoModelForTextEncoding", source, output_loading_info=True)
         if report["missing_keys"]:
             raise UsageError(f"{source} lacks the weight {min(report['missing_keys'])}. Use a complete T5.")
+        # Enough of each weight to tell one T5 from another, wherever it is stored.
+        corners = torch.cat([weight.detach().flatten()[:64] for weight in self.t5.parameters()])
+        self.fingerprint = hashlib.sha256(repr(corners.tolist()).encode()).hexdigest()
 
     def forward(self, captions: Sequence[str]) -> list[Tensor]:
         tokens = self.tokenizer(
@@ -96,7 +108,15 @@ def t5_width(source: str) -> int:
     return int(config.d_model)
 
 
-def build_text_encoder(source: str | None, width: int, length: int) -> nn.Module:
+def check_same_encoder(fingerprint: str, assets: Mapping[str, object], source: str | None) -> None:
+    if fingerprint != assets.get("text_encoder", ""):
+        raise UsageError(
+            f"{source or 'The built-in encoder'} is not the text encoder that this run was trained with. "
+            "Point 'text_encoder' in the run's config.toml at that one."
+        )
+
+
+def build_text_encoder(source: str | None, width: int, length: int) -> WordEncoder | T5Encoder:
     """A module that turns captions into a matrix each, with a row for each token."""
     encoder = T5Encoder(source, width, length) if source else WordEncoder(width, length)
     return encoder.eval().requires_grad_(False)

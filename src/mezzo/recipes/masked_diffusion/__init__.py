@@ -4,6 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 from mezzo import Runtime
 from mezzo.errors import UsageError
+from mezzo.recipes.folder import RunFolder, damaged
 from mezzo.recipes.masked_diffusion.arc import read_tasks
 from mezzo.recipes.masked_diffusion.data import arc_questions, embedded_questions, load_data
-from mezzo.recipes.masked_diffusion.grids import GRIDS, Question
+from mezzo.recipes.masked_diffusion.grids import COLOURS, GRIDS, Question
 from mezzo.recipes.masked_diffusion.model import QuizTransformer
 from mezzo.recipes.masked_diffusion.objective import add_noise, choose_marks, denoising_loss
 from mezzo.recipes.masked_diffusion.settings import QuizSampleSettings, QuizSettings
@@ -74,19 +76,29 @@ class QuizSolving(Task):
         return draw_sheet(solve(model, questions, self.sampling, self.settings.batch_size, self.device))
 
 
-def choose_questions(trained: QuizSettings, settings: QuizSampleSettings, assets: Assets) -> list[Question]:
+def kept_questions(assets: Assets, size: int, run: Path) -> list[Question]:
+    with suppress(LookupError, TypeError, ValueError, RuntimeError):
+        kept = [Question(str(name), torch.tensor(quizzes)) for name, quizzes in assets["questions"]]
+        quizzes = [question.quizzes_XGHW for question in kept]
+        sound = (q.shape[1:] == (len(GRIDS), size, size) and not q.is_floating_point() for q in quizzes)
+        if all(sound) and all(0 <= q.min() <= q.max() < COLOURS for q in quizzes):
+            return kept
+    raise damaged(RunFolder(run).manifest)
+
+
+def choose_questions(trained: QuizSettings, settings: QuizSampleSettings, kept: list[Question]) -> list[Question]:
     if settings.data:
         if questions := arc_questions(read_tasks(settings.data, trained.grid_size), trained.grid_size):
             return questions[: settings.count]
         raise UsageError(f'{settings.data} has nothing to solve. Give a task that fits an "input" under "test".')
-    if assets["questions"] and not settings.words:
-        return [Question(name, torch.tensor(quizzes)) for name, quizzes in assets["questions"]][: settings.count]
+    if kept and not settings.words:
+        return kept[: settings.count]
     count = settings.count or SHEET_QUESTIONS
     return embedded_questions(count, trained.grid_size, settings.seed, settings.rules, settings.hidden)
 
 
 def sample(trained: QuizSettings, settings: QuizSampleSettings, rt: Runtime, run: Path, assets: Assets) -> Sample:
-    questions = choose_questions(trained, settings, assets)
+    questions = choose_questions(trained, settings, kept_questions(assets, trained.grid_size, run))
     model = restore(rt, build_model(trained), run, averaged=bool(trained.ema_decay))
     with rt.autocast():  # One region for the whole loop, so that each weight is cast once.
         attempts = solve(model, questions, settings, trained.batch_size, rt.device)

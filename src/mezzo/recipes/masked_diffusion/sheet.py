@@ -4,11 +4,11 @@ import io
 import math
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from mezzo.recipes.masked_diffusion.grids import GRIDS, OUTSIDE, Attempt
-from mezzo.recipes.sheets import INK, PAPER
+from mezzo.recipes.sheets import INK, PAPER, font
 
 # H rows, W columns. Lengths are in pixels.
 
@@ -48,7 +48,7 @@ class _Card:
     def __init__(self, width: int, height: int, cell: int) -> None:
         self.image, self.cell = Image.new("RGB", (width, height), CARD), cell
         self.pen = ImageDraw.Draw(self.image)
-        self.large, self.small = ImageFont.load_default(15), ImageFont.load_default(12)
+        self.large, self.small = font(14), font(11)
 
     def draw(self, attempt: Attempt) -> None:
         question, side = attempt.question, len(attempt.answer_HW) * self.cell

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from torch import Tensor
 
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, log
 from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
 from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch
 from mezzo.recipes.unet.objective import TIMESTEPS
@@ -14,6 +14,7 @@ from mezzo.sampling import ddim, plms
 
 SAMPLERS: dict[str, Callable[..., Tensor]] = {"ddim": ddim, "plms": plms}
 SIZE_LIMIT = 4096
+FEWEST_PLMS_STEPS = 15
 
 
 def _is_between(value: object, least: int, most: int) -> bool:
@@ -52,7 +53,7 @@ class UNetSettings(LatentSettings):
     ema_decay: Chance = 0.9999
     sample_steps: Steps = 25
 
-    ADJUSTABLE: ClassVar[Any] = (*LatentSettings.ADJUSTABLE, "checkpointing")
+    ADJUSTABLE: ClassVar = (*LatentSettings.ADJUSTABLE, "checkpointing")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,3 +87,8 @@ class UNetSettings(LatentSettings):
 class UNetSampleSettings(LatentSampleSettings):
     steps: Steps
     sampler: Sampler = "ddim"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampler == "plms" and self.steps < FEWEST_PLMS_STEPS:
+            log.warning("PLMS extrapolates, and overshoots in under %d steps. Use more, or ddim.", FEWEST_PLMS_STEPS)

@@ -4,12 +4,13 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
 from mezzo.errors import UsageError, log
-from mezzo.recipes.latent.captioned import BrokenPicture, Folder, Item, fit, opened
+from mezzo.recipes.latent.captioned import BrokenPicture, Folder, Item, composed, fit, opened
 from mezzo.recipes.latent.examples import Dataset
 from mezzo.recipes.listing import name_some
 from mezzo.recipes.video.moving_digits import moving_digits
@@ -34,8 +35,12 @@ def find_clips(folder: Folder) -> list[Item]:
     strays = []
     for parent, group in itertools.groupby(sorted(folder.pictures, key=_natural), lambda path: path.parent):
         pictures = [Item(path, [path], folder.caption(parent, path.stem, path.name)) for path in group]
-        animated = {item.path: item for item in pictures if _is_clip(item)}
+        is_one_clip = parent != folder.path and folder.caption(parent.parent, parent.name) is not None
+        animated = {item.path: item for item in pictures if _is_clip(item, among_frames=is_one_clip)}
         stills = [item.path for item in pictures if item.path not in animated]
+        if len(numbered := [path for path in stills if re.search("[0-9]", path.stem)]) > len(stills) / 2:
+            strays += [path.relative_to(folder.path).as_posix() for path in {*stills} - {*numbered}]  # A thumbnail.
+            stills = numbered
         clips += animated.values()
         if not stills:
             continue
@@ -51,17 +56,18 @@ def find_clips(folder: Folder) -> list[Item]:
     return clips
 
 
-def _natural(path: Path) -> tuple[str, list[str | int], str]:
-    """Folder by folder, with 2.png before 10.png."""
-    pieces = re.split(r"([0-9]+)", path.stem.casefold())
-    return path.parent.as_posix(), [int(p) if place % 2 else p for place, p in enumerate(pieces)], path.name
+def _natural(path: Path) -> tuple[str, list[str | Decimal], str]:
+    """Folder by folder, with 2.png before 10.png, and a time such as 0.16.png before 0.2.png."""
+    stem = composed(path.stem).casefold()
+    pieces = re.split(r"([0-9.]+)" if re.fullmatch(r"[0-9]+\.[0-9]+", stem) else r"([0-9]+)", stem)
+    return composed(path.parent.as_posix()), [Decimal(p) if at % 2 else p for at, p in enumerate(pieces)], path.name
 
 
-def _is_clip(picture: Item) -> bool:
+def _is_clip(picture: Item, among_frames: bool) -> bool:
     suffix = picture.path.suffix.lower()
     if suffix not in _CAN_MOVE:
         return False
-    if picture.caption and suffix != ".png":  # Savers merge identical frames, even down to one.
+    if picture.caption and suffix != ".png" and not among_frames:  # Savers merge identical frames, even down to one.
         return True
     try:
         with opened(picture.path) as image:
