@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import Policy, Runtime
+from mezzo.parallel import ddp
 from tests.support import TRAINING_PRESETS, flat, relative_error
 
 STRATEGIES = ("ddp", "fsdp")
@@ -66,6 +67,7 @@ class Job:
     def __init__(
         self, strategy, precision="fp32", keep=(), build=Network, stepper=adamw, seed=0, ema=False, **updating
     ):
+        ddp._LOT_BYTES = 2000  # So that this small model, too, sends during backward.
         self.rt = rt = Runtime(Policy.parse(precision).replace(keep_fp32=keep), "cpu", strategy)
         torch.manual_seed(seed + rt.rank)  # Rank 0's weights must win.
         model = build()

@@ -4,13 +4,16 @@ DDP wraps stand-ins for the parameters, not the model. So the model stays the us
 the loss, the choice to communicate waits until backward, and the buckets are fp32 whatever the weights are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+# Gradients go to DDP in lots of this size, since each hand-over is a small backward pass of its own.
+_LOT_BYTES = 2**22
 
 
 class _Reach(torch.autograd.Function):
@@ -41,7 +44,7 @@ class _StandIns(nn.Module):
 
 
 class Reducer:
-    """One round is `begin`, then any amount of `overlapping`, then `finish`."""
+    """One round is any amount of `overlapping`, and then `finish`."""
 
     def __init__(self, parameters: Sequence[Tensor], dtype: torch.dtype) -> None:
         self.parameters = list(parameters)
@@ -52,47 +55,60 @@ class Reducer:
         self._ddp = DistributedDataParallel(
             stand_ins, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        self._unsent: dict[Tensor, Tensor] = {}
+        self._sent: set[Tensor] = set()
 
-    @torch.enable_grad()
-    def begin(self) -> None:
-        self._ddp()
-        self._unsent = dict(self._stand_ins)
+    @property
+    def is_mid_round(self) -> bool:
+        return bool(self._sent)
 
     @contextmanager
-    def overlapping(self) -> Iterator[None]:
-        """Send each `.grad` as backward completes it."""
-        with ExitStack() as hooks:
-            for parameter in self.parameters:
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._arrive))
-            yield
+    def overlapping(self, factor: Callable[[], float | None]) -> Iterator[None]:
+        """Send `.grad`s as backward completes them, times `factor()`, unless that is None."""
+        lot: dict[Tensor, Tensor] = {}
 
-    def _arrive(self, parameter: Tensor) -> None:
-        if self._takes(parameter, parameter.grad):
-            self._send(parameter, parameter.grad)
-            parameter.grad = None
+        def arrive(parameter: Tensor) -> None:
+            if (gradient := parameter.grad) is not None and self._takes(parameter, gradient):
+                lot[parameter] = gradient
+            if sum(held.nbytes for held in lot.values()) >= _LOT_BYTES:
+                if (known := factor()) is not None:
+                    self._send(lot, known)
+                    for sent in lot:
+                        sent.grad = None
+                lot.clear()
+
+        with ExitStack() as hooks:
+            hooks.callback(lot.clear)
+            for parameter in self.parameters:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrive))
+            yield
 
     def finish(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Send what is left, and return the mean of each gradient that any rank sent.
 
         What DDP cannot take stays in `gradients`: sparse ones, and late parts from reentrant checkpointing.
         """
-        for parameter in reversed(list(self._unsent)):
-            taken = self._takes(parameter, gradients.get(parameter))
-            self._send(parameter, gradients.pop(parameter) if taken else None)
+        for parameter in reversed([p for p in self.parameters if p not in self._sent]):
+            taken = parameter in gradients and self._takes(parameter, gradients[parameter])
+            self._send({parameter: gradients.pop(parameter) if taken else None})
         means = {p: _laid_out_as(p, leaf.grad) for p, leaf in self._stand_ins.items() if leaf.grad is not None}
         for leaf in self._stand_ins.values():
             leaf.grad = None
+        self._sent.clear()
         return means
 
-    def _takes(self, parameter: Tensor, gradient: Tensor | None) -> bool:
-        return parameter in self._unsent and gradient is not None and not gradient.is_sparse
+    def _takes(self, parameter: Tensor, gradient: Tensor) -> bool:
+        return parameter not in self._sent and not gradient.is_sparse
 
     @torch.enable_grad()
-    def _send(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        leaf = self._unsent.pop(parameter)
-        leaf.grad = None if gradient is None else gradient.to(leaf.dtype).contiguous()
-        _Reach.apply(leaf).backward()
+    def _send(self, gradients: Mapping[Tensor, Tensor | None], factor: float = 1.0) -> None:
+        if not self._sent:
+            self._ddp()  # Its forward readies it for a backward.
+        self._sent.update(gradients)
+        for parameter, gradient in gradients.items():
+            if gradient is not None:
+                wide = gradient.to(self._stand_ins[parameter].dtype).contiguous()
+                self._stand_ins[parameter].grad = wide if factor == 1 else wide * factor
+        _Reach.apply(*(self._stand_ins[parameter] for parameter in gradients)).backward()
 
 
 def _laid_out_as(parameter: Tensor, mean: Tensor) -> Tensor:

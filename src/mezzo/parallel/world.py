@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -62,11 +62,21 @@ class World:
 
     def gather(self, *numbers: float) -> list[tuple[float, ...]]:
         """For each of `numbers`, its value on every rank. All ranks get the same bits, and so decide alike."""
+        return self.start_gathering(*numbers)()
+
+    def start_gathering(self, *numbers: float) -> Callable[[], list[tuple[float, ...]]]:
+        """Like `gather`, but only a call of the result waits for the other ranks."""
         if self.size == 1:
-            return [(float(number),) for number in numbers]
+            return lambda: [(float(number),) for number in numbers]
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device=self.host)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64, device=self.host)
-        return list(zip(*self.sum(table).tolist(), strict=True))
+        work: Any = dist.all_reduce(table, async_op=True)
+
+        def finish() -> list[tuple[float, ...]]:
+            work.wait()
+            return list(zip(*table.tolist(), strict=True))
+
+        return finish
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, which may take the place of `tensor`."""

@@ -1,5 +1,6 @@
 """What an updater does so that the groups of all ranks make one group."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -19,6 +20,7 @@ from mezzo.update.group import Group
 class _Tally(NamedTuple):
     """Of all ranks, counting the present call."""
 
+    largest: float
     total: float
     calls: float
     any_weight: bool
@@ -32,8 +34,7 @@ class Ranks:
     def __init__(self, world: World, sharding: bool, dtype: torch.dtype, models: Iterable[nn.Module]) -> None:
         self.world, self.sharding, self._dtype, self._owners = world, sharding, dtype, replicas.Owners(models)
         self._reducer: Reducer | None = None
-        self._under_way: Reducer | None = None
-        self._tally: _Tally | None = None
+        self._final: Callable[[], _Tally] | None = None
 
     def add(
         self,
@@ -47,17 +48,18 @@ class Ranks:
         last: bool,
     ) -> None:
         """Run `backward` among whatever it has to send and receive."""
+        if self._reducer and self._reducer.is_mid_round:  # An error cut it short.
+            self._reducer = None
         has_graph = isinstance(loss, Tensor) and loss.requires_grad
         tally = self._count(group, weight, has_graph) if last or self.sharding else None
-        self._tally = tally if last else None
+        self._final = tally if last else None
         if tally and self.sharding:
-            if tally.any_weight:
-                self._add_sharded(group, weight, _pieces(parameters), backward, tally, alone)
+            self._add_sharded(group, weight, _pieces(parameters), backward, tally(), alone)
             return
         with ExitStack() as stack:
-            # A rank with no weight sends only after its backward, which must not cross a SyncBatchNorm's messages.
-            if tally and tally.all_weights and (reducer := self._begin(parameters)):
-                stack.enter_context(reducer.overlapping())
+            if tally and weight > 0 and (reducer := self._reducer_for(parameters)):
+                # The tally is not awaited until there is something to send, so no rank waits on another's forward.
+                stack.enter_context(reducer.overlapping(lambda: _common_unit(group, tally())))
             if weight > 0 or has_graph:
                 backward()
 
@@ -70,11 +72,14 @@ class Ranks:
         tally: _Tally,
         alone: bool,
     ) -> None:
+        if not tally.any_weight:
+            return
         if not tally.all_graphs:
             raise UsageError(
                 "Under FSDP every rank takes part in every backward pass, but one rank's loss depends on no weight. "
                 "Compute it from the model there too, and pass weight=0 if the batch is not to count."
             )
+        group.share(tally.largest)
         had = set(group.sums)
         with arrivals.receiving(pieces, muted=weight == 0, alone=alone):
             backward()
@@ -82,46 +87,43 @@ class Ranks:
             if piece.local not in had:
                 group.sums.pop(piece.local, None)
 
-    def _count(self, group: Group, weight: float, has_graph: bool, calls: int = 1) -> _Tally:
-        """Also brings every rank's sums to one unit, that of the largest weight anywhere."""
-        largest, totals, counts, weights, graphs = self.world.gather(
+    def _count(self, group: Group, weight: float, has_graph: bool, calls: int = 1) -> Callable[[], _Tally]:
+        gathered = self.world.start_gathering(
             max(float(group.largest), weight), float(group.total) + weight, group.calls + calls, weight, has_graph
         )
-        if max(largest):
-            group.share(max(largest))
-        return _Tally(math.fsum(totals), max(counts), any(weights), all(weights), all(graphs))
+
+        @functools.cache
+        def tally() -> _Tally:
+            largest, totals, counts, weights, graphs = gathered()
+            return _Tally(max(largest), math.fsum(totals), max(counts), any(weights), all(weights), all(graphs))
+
+        return tally
 
     def has_calls(self, group: Group) -> bool:
         """For `flush`: whether any rank has begun a group. One that has not still takes part in the step."""
-        self._tally = self._count(group, 0.0, has_graph=False, calls=0)
-        return self._tally.calls > 0
+        self._final = self._count(group, 0.0, has_graph=False, calls=0)
+        return self._final().calls > 0
 
-    def _begin(self, parameters: Sequence[Tensor]) -> Reducer | None:
+    def _reducer_for(self, parameters: Sequence[Tensor]) -> Reducer | None:
         whole = [parameter for parameter in parameters if parameter.requires_grad and piece_of(parameter) is None]
-        if not whole:
-            return None
-        stale = self._under_way is not None  # An error left its last round unfinished.
-        if stale or self._reducer is None or list(map(id, self._reducer.parameters)) != list(map(id, whole)):
-            self._reducer = self._under_way = None  # Frees the old buckets first.
-            self._reducer = Reducer(whole, self._dtype)
-        self._reducer.begin()
-        self._under_way = self._reducer
+        if self._reducer is None or list(map(id, self._reducer.parameters)) != list(map(id, whole)):
+            self._reducer = None  # Frees the old buckets first.
+            self._reducer = Reducer(whole, self._dtype) if whole else None
         return self._reducer
 
     def close(self, group: Group, parameters: Sequence[Tensor]) -> None:
         """Turn this rank's group into the mean of all ranks' groups."""
-        tally, self._tally = self._tally, None
-        assert tally is not None
-        if tally.total:
-            begun = tally.all_weights and not self.sharding
-            if reducer := self._under_way if begun else self._begin(parameters):
+        assert self._final is not None
+        if (tally := self._final()).total:
+            group.share(tally.largest)
+            if reducer := self._reducer_for(parameters):
                 self._reduce(reducer, group)
             replicas.share_new(parameters, self.world)
             replicas.merge_buffers(self._owners.of(parameters), float(group.total) / tally.total, self.world)
         group.total = tally.total / self.world.size
 
     def _reduce(self, reducer: Reducer, group: Group) -> None:
-        means, self._under_way = reducer.finish(group.sums), None
+        means = reducer.finish(group.sums)
         left = {p: group.sums.pop(p) for p in reducer.parameters if p in group.sums}
         (left_on_each_rank,) = self.world.gather(len(left))
         if any(left_on_each_rank):
@@ -133,13 +135,28 @@ class Ranks:
         return arrivals.showing(_pieces(parameters))
 
     def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Those whose gradients this rank measures: its pieces, and its turn of what all ranks hold."""
-        turn = self.world.rank
-        return [p for place, p in enumerate(parameters) if piece_of(p) or place % self.world.size == turn]
+        """Those whose gradients this rank measures: its pieces, and its share of what all ranks hold."""
+        loads, own = [0] * self.world.size, []
+        for parameter in parameters:
+            if piece_of(parameter) is None:
+                idlest = loads.index(min(loads))
+                loads[idlest] += parameter.numel()
+                if idlest != self.world.rank:
+                    continue
+            own.append(parameter)
+        return own
 
     def combine(self, norm: float, loss_sum: float, scaled_in_forward: bool) -> tuple[float, float, bool]:
         norms, loss_sums, scaled = self.world.gather(norm, loss_sum, scaled_in_forward)
         return math.sqrt(sum(norm * norm for norm in norms)), sum(loss_sums), any(scaled)
+
+
+def _common_unit(group: Group, tally: _Tally) -> float | None:
+    """The factor from this rank's largest weight to the largest anywhere, or None if sending has to wait.
+
+    A rank with no weight sends only after its backward, and messages must not cross a SyncBatchNorm's.
+    """
+    return float(group.largest) / tally.largest if tally.all_weights else None
 
 
 def _pieces(parameters: Sequence[Tensor]) -> list[Piece]:
