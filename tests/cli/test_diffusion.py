@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+import tarfile
 import tomllib
 from pathlib import Path
 
@@ -189,3 +190,18 @@ def test_damaged_assets_are_named(cli, train, recipe):
     for assets in ({}, {"questions": 3, "prompts": 3}, {"questions": [["a", [[1]]]]}, {"questions": [["a", "b"]]}):
         Path("run/run.json").write_text(json.dumps(manifest | {"assets": assets}))
         assert cli("sample", "run").refused("run.json is damaged")
+
+
+@pytest.mark.parametrize("recipe", FORMATS)
+def test_a_run_of_format_1_still_gives_its_loss_samples_and_resumes(cli, recipe):
+    """All three are in bf16-compact. That of masked-diffusion was sharded over two ranks."""
+    with tarfile.open(TESTS / "cli/fixtures/diffusion-runs-v1.tar.xz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            Path(member.name).parent.mkdir(parents=True, exist_ok=True)
+            Path(member.name).write_bytes(archive.extractfile(member).read())
+    stored = summary(recipe)["val_loss"]
+    Path(recipe, "summary.json").unlink()
+    assert cli("train", recipe, "--out", recipe, "--resume", "--strategy", "auto").code == 0
+    assert summary(recipe)["val_loss"] == pytest.approx(stored, rel=2e-3)
+    assert cli("sample", recipe).code == 0
+    assert cli("train", recipe, "--out", recipe, "--resume", "--steps", "5").code == 0
