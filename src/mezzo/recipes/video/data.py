@@ -38,9 +38,9 @@ def find_clips(folder: Folder) -> list[Item]:
         is_one_clip = parent != folder.path and folder.caption(parent.parent, parent.name) is not None
         animated = {item.path: item for item in pictures if _is_clip(item, among_frames=is_one_clip)}
         stills = [item.path for item in pictures if item.path not in animated]
-        if len(numbered := [path for path in stills if re.search("[0-9]", path.stem)]) > len(stills) / 2:
-            strays += [path.relative_to(folder.path).as_posix() for path in {*stills} - {*numbered}]  # A thumbnail.
-            stills = numbered
+        odd = _outside_the_series(stills)
+        strays += [path.relative_to(folder.path).as_posix() for path in odd]
+        stills = [path for path in stills if path not in odd]
         clips += animated.values()
         if not stills:
             continue
@@ -54,6 +54,15 @@ def find_clips(folder: Folder) -> list[Item]:
     if strays:
         log.warning("Ignoring still pictures that belong to no clip in %s: %s.", folder.path, name_some(strays))
     return clips
+
+
+def _outside_the_series(stills: Sequence[Path]) -> set[Path]:
+    """Such as thumbnail.jpg among numbered frames. But walk.png does come before walk1.png."""
+    numbered = [path.stem.casefold() for path in stills if re.search("[0-9]", path.stem)]
+    if len(numbered) <= len(stills) / 2:
+        return set()
+    plain = (path for path in stills if not re.search("[0-9]", path.stem))
+    return {path for path in plain if not any(stem.startswith(path.stem.casefold()) for stem in numbered)}
 
 
 def _natural(path: Path) -> tuple[str, list[str | Decimal], str]:
