@@ -38,6 +38,9 @@ def by_hand_fsdp(precision, model):
     return loop(model, fused_adamw(model))
 
 
+BY_HAND = {"ddp": by_hand_ddp, "fsdp": by_hand_fsdp}
+
+
 def fabric(strategy, precision, model):
     word = "bf16-mixed" if precision == "bf16" and strategy == "ddp" else "32-true"
     if strategy == "fsdp":
@@ -65,11 +68,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--strategies", nargs="+", choices=BY_HAND, default=list(BY_HAND))
     options = parser.parse_args()
     logging.getLogger("lightning_fabric").setLevel(logging.ERROR)
     dist.init_process_group("gloo")
-    for strategy, by_hand in (("ddp", by_hand_ddp), ("fsdp", by_hand_fsdp)):
-        peers = {f"{strategy} by hand": by_hand, f"Fabric {strategy}": functools.partial(fabric, strategy)}
+    for strategy in options.strategies:
+        peers = {f"{strategy} by hand": BY_HAND[strategy], f"Fabric {strategy}": functools.partial(fabric, strategy)}
         steps = {}
         for name, setup in (peers | {f"mezzo {strategy}": functools.partial(with_mezzo, strategy=strategy)}).items():
             torch.manual_seed(0)

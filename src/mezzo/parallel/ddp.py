@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -55,7 +56,9 @@ class Reducer:
         self._ddp = DistributedDataParallel(
             stand_ins, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
+        self._ddp.register_comm_hook(None, _add_up)
         self._sent: set[Tensor] = set()
+        self._places: dict[Tensor, Tensor] = {}  # Each gradient's place in its bucket, once a round has shown it.
 
     @property
     def is_mid_round(self) -> bool:
@@ -90,9 +93,11 @@ class Reducer:
         for parameter in reversed([p for p in self.parameters if p not in self._sent]):
             taken = parameter in gradients and self._takes(parameter, gradients[parameter])
             self._send({parameter: gradients.pop(parameter) if taken else None})
-        means = {p: _laid_out_as(p, leaf.grad) for p, leaf in self._stand_ins.items() if leaf.grad is not None}
-        for leaf in self._stand_ins.values():
-            leaf.grad = None
+        means = {}
+        for parameter, leaf in self._stand_ins.items():
+            if leaf.grad is not None:
+                self._places[parameter], leaf.grad = leaf.grad, None
+                means[parameter] = _laid_out_as(parameter, self._places[parameter])
         self._sent.clear()
         return means
 
@@ -106,9 +111,20 @@ class Reducer:
         self._sent.update(gradients)
         for parameter, gradient in gradients.items():
             if gradient is not None:
-                wide = gradient.to(self._stand_ins[parameter].dtype).contiguous()
-                self._stand_ins[parameter].grad = wide if factor == 1 else wide * factor
+                leaf = self._stand_ins[parameter]
+                place = self._places[parameter] if parameter in self._places else leaf.new_empty(leaf.shape)
+                # One pass over memory copies and scales, where DDP would take two.
+                leaf.grad = torch.mul(gradient.to(leaf.dtype), factor / dist.get_world_size(), out=place)
         _Reach.apply(*(self._stand_ins[parameter] for parameter in gradients)).backward()
+
+
+def _add_up(state: None, bucket: Any) -> Any:
+    work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+# DDP insists on these annotations or on none, and a build without it lacks the types.
+_add_up.__annotations__ = {}
 
 
 def _laid_out_as(parameter: Tensor, mean: Tensor) -> Tensor:
