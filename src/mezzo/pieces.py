@@ -6,7 +6,7 @@ are the code that one process runs.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +37,10 @@ class Piece:
 def piece_of(parameter: Tensor) -> Piece | None:
     piece: Piece | None = vars(parameter).get(_PIECE)
     return piece
+
+
+def pieces_of(parameters: Iterable[Tensor]) -> list[Piece]:
+    return list(filter(None, map(piece_of, parameters)))
 
 
 def local(parameter: Tensor) -> Tensor:

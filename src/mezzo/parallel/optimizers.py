@@ -16,7 +16,7 @@ from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.parallel import replicas
 from mezzo.parallel.arrivals import unreached
 from mezzo.parallel.world import World
-from mezzo.pieces import held, local, piece_of
+from mezzo.pieces import held, piece_of, pieces_of
 from mezzo.policy import Policy
 
 _HAND_STEPS = "_mezzo_hand_steps"
@@ -119,7 +119,7 @@ class _HandSteps:
         own = {p: p.grad for p in whole if p.grad is not None}
         for parameter, mean in replicas.average_by_hand(whole, own, self._world).items():
             weights.set_grad(parameter, mean)
-        pieces = list(filter(None, map(piece_of, parameters_of(optimizer))))
+        pieces = pieces_of(parameters_of(optimizer))
         for piece in unreached(pieces, self._world):
             piece.whole.grad = None
         for piece in pieces:
@@ -129,5 +129,5 @@ class _HandSteps:
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not _driven:
             _rebind(optimizer, _shown)
-            for parameter in filter(piece_of, parameters_of(optimizer)):
-                local(parameter).grad = None
+            for piece in pieces_of(parameters_of(optimizer)):
+                piece.local.grad = None

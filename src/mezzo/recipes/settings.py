@@ -23,8 +23,12 @@ class Rule:
     accepts: Callable[[Any], bool]
 
 
+def is_between(value: object, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
+
+
 def _is_whole(value: object, least: int, bits: int = 31) -> bool:
-    return type(value) is int and least <= value < 2**bits
+    return is_between(value, least, 2**bits - 1)
 
 
 def _is_real(value: Any, below: float = 1e30) -> bool:
@@ -151,6 +155,11 @@ class SampleSettings(Settings):
     def for_run(cls, trained: Any, values: Mapping[str, Any]) -> Self:
         """Like `parse`. A recipe overrides this where the run's settings give the defaults."""
         return cls.parse(values)
+
+
+def check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise UsageError(f"'width' ({width}) must be a multiple of 'heads' ({heads}).")
 
 
 def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str, Any]:

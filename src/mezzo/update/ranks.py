@@ -13,7 +13,7 @@ from mezzo.errors import UsageError
 from mezzo.parallel import arrivals, replicas
 from mezzo.parallel.ddp import Reducer
 from mezzo.parallel.world import World
-from mezzo.pieces import Piece, piece_of
+from mezzo.pieces import Piece, piece_of, pieces_of
 from mezzo.update.group import Group
 
 
@@ -54,7 +54,7 @@ class Ranks:
         tally = self._count(group, weight, has_graph) if last or self.sharding else None
         self._final = tally if last else None
         if tally and self.sharding:
-            self._add_sharded(group, weight, _pieces(parameters), backward, tally(), alone)
+            self._add_sharded(group, weight, pieces_of(parameters), backward, tally(), alone)
             return
         with ExitStack() as stack:
             if tally and weight > 0 and (reducer := self._reducer_for(parameters)):
@@ -132,7 +132,7 @@ class Ranks:
         group.sums |= means
 
     def showing_gradients(self, parameters: Sequence[Tensor]) -> AbstractContextManager[None]:
-        return arrivals.showing(_pieces(parameters))
+        return arrivals.showing(pieces_of(parameters))
 
     def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Those whose gradients this rank measures: its pieces, and its share of what all ranks hold."""
@@ -157,7 +157,3 @@ def _common_unit(group: Group, tally: _Tally) -> float | None:
     A rank with no weight sends only after its backward, and messages must not cross a SyncBatchNorm's.
     """
     return float(group.largest) / tally.largest if tally.all_weights else None
-
-
-def _pieces(parameters: Sequence[Tensor]) -> list[Piece]:
-    return list(filter(None, map(piece_of, parameters)))

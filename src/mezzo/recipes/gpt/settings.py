@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from mezzo.errors import UsageError
 from mezzo.recipes.gpt import pretrained
-from mezzo.recipes.settings import Chance, Count, OptionalName, Real, SampleSettings, TrainSettings, Whole
+from mezzo.recipes.settings import Chance, Count, OptionalName, Real, SampleSettings, TrainSettings, Whole, check_heads
 
 FINE_TUNING_RATE = 5e-5
 
@@ -27,8 +27,7 @@ class GPTSettings(TrainSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads:
-            raise UsageError(f"'width' ({self.width}) must be a multiple of 'heads' ({self.heads}).")
+        check_heads(self.width, self.heads)
 
     @classmethod
     def for_new_run(cls, values: Mapping[str, Any]) -> Self:

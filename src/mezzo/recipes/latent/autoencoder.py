@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mezzo.recipes.latent.examples import Dataset, to_pixels
+from mezzo.recipes.latent.examples import Dataset, in_batches, to_pixels
 from mezzo.recipes.latent.settings import LatentSettings
 from mezzo.recipes.randomness import batch_indices, generator_for
 from mezzo.recipes.recipe import Evaluation, Task
@@ -74,8 +74,8 @@ class Reconstruction(Task):
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
         held_out, total = self.data.held_out, 0.0
         count = len(held_out) if final else min(len(held_out), QUICK_EXAMPLES)
-        for indices in torch.arange(count).split(self.settings.autoencoder_batch_size):
-            signals = held_out.signals(indices.tolist(), self.device)
+        for indices in in_batches(count, self.settings.autoencoder_batch_size):
+            signals = held_out.signals(indices, self.device)
             total += F.mse_loss(self.model.decode(self.model.encode(signals)), signals).item() * len(indices)
         error = total / count
         return Evaluation(error, "PSNR", 10 * math.log10(2**2 / error) if 0 < error < math.inf else math.nan)

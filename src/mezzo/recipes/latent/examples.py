@@ -46,6 +46,10 @@ class Dataset:
     judge: Judge | None = None
 
 
+def in_batches(count: int, size: int) -> list[list[int]]:
+    return [indices.tolist() for indices in torch.arange(count).split(size)]
+
+
 def to_pixels(signals: Tensor) -> np.ndarray:
     return ((signals + 1) * 127.5).round().clamp(0, 255).byte().cpu().numpy()
 

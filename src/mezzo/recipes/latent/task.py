@@ -14,7 +14,7 @@ from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.latent import generating
 from mezzo.recipes.latent.autoencoder import Reconstruction
 from mezzo.recipes.latent.embeddings import embed_all
-from mezzo.recipes.latent.examples import Examples, on_disk
+from mezzo.recipes.latent.examples import Examples, in_batches, on_disk
 from mezzo.recipes.latent.parts import Parts
 from mezzo.recipes.latent.settings import LatentSettings
 from mezzo.recipes.latent.text import Text, check_same_encoder, words
@@ -40,10 +40,10 @@ class LatentDiffusion(Task):
         if assets:
             check_same_encoder(fingerprint, assets, settings.text_encoder)
         self.data_digest = data.digest + fingerprint
-        known = {word for caption in set(data.train.captions) for word in words(caption)}
+        learned_from = set() if settings.text_encoder else set(data.train.captions)  # A T5 knows words of its own.
         self.assets = {
             "prompts": list(dict.fromkeys(data.held_out.captions))[:PREVIEW_PROMPTS],
-            "words": [] if settings.text_encoder else sorted(known),
+            "words": sorted({word for caption in learned_from for word in words(caption)}),
             "text_encoder": fingerprint,
         }
 
@@ -54,7 +54,7 @@ class LatentDiffusion(Task):
     @torch.no_grad()
     def _encode(self, examples: Examples) -> np.ndarray:
         latents = on_disk((len(examples), *self.settings.latent_shape), np.float32, self.scratch)
-        for indices in _batches(len(examples), self.settings.autoencoder_batch_size):
+        for indices in in_batches(len(examples), self.settings.autoencoder_batch_size):
             latents[indices] = self.autoencoder.encode(examples.signals(indices, self.device)).cpu().numpy()
             if not np.isfinite(latents[indices]).all():
                 raise MezzoError("The autoencoder diverged. Train anew with a lower 'autoencoder_learning_rate'.")
@@ -88,7 +88,7 @@ class LatentDiffusion(Task):
 
     def _held_out_losses(self, model: Callable[..., Tensor], captions: Sequence[str]) -> Tensor:
         losses = []
-        for number, indices in enumerate(_batches(len(captions), self.settings.batch_size)):
+        for number, indices in enumerate(in_batches(len(captions), self.settings.batch_size)):
             shown, generator = [captions[index] for index in indices], generator_for(0, "held out", number)
             losses.append(self._losses(model, self.held_out_latents[indices], shown, generator).cpu())
         return torch.cat(losses)
@@ -100,10 +100,6 @@ class LatentDiffusion(Task):
         embedded = self.embed([*prompts, ""])
         latents = generating.generate(self.parts, model, embedded, self.settings, self.sampling, self.device)
         return generating.decode(self.autoencoder, latents, self.settings)
-
-
-def _batches(count: int, size: int) -> list[list[int]]:
-    return [indices.tolist() for indices in torch.arange(count).split(size)]
 
 
 def blueprint(parts: Parts, settings: LatentSettings) -> Blueprint:

@@ -20,13 +20,15 @@ from mezzo.recipes.settings import (
     Rule,
     SampleSettings,
     TrainSettings,
+    check_heads,
+    is_between,
 )
 
 
 def _between(least: int, most: int, *, optional: bool = False) -> Rule:
     return Rule(
         f"a whole number from {least} to {most:,}",
-        lambda value: (optional and value is None) or (type(value) is int and least <= value <= most),
+        lambda value: (optional and value is None) or is_between(value, least, most),
     )
 
 
@@ -59,8 +61,7 @@ class QuizSettings(TrainSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads:
-            raise UsageError(f"'width' ({self.width}) must be a multiple of 'heads' ({self.heads}).")
+        check_heads(self.width, self.heads)
 
 
 @dataclass(frozen=True, kw_only=True)

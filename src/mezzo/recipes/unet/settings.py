@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mezzo.errors import UsageError, log
 from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
-from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch
+from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch, check_heads, is_between
 from mezzo.recipes.unet.objective import TIMESTEPS
 from mezzo.sampling import ddim, plms
 
@@ -17,16 +17,12 @@ SIZE_LIMIT = 4096
 FEWEST_PLMS_STEPS = 15
 
 
-def _is_between(value: object, least: int, most: int) -> bool:
-    return type(value) is int and least <= value <= most
-
-
 def _is_list(value: object, least: int) -> bool:
-    return isinstance(value, tuple) and all(_is_between(entry, least, 2**16) for entry in value)
+    return isinstance(value, tuple) and all(is_between(entry, least, 2**16) for entry in value)
 
 
-Side = Annotated[int, Rule(f"a whole number from 8 to {SIZE_LIMIT}", lambda value: _is_between(value, 8, SIZE_LIMIT))]
-Steps = Annotated[int, Rule(f"a whole number from 1 to {TIMESTEPS}", lambda value: _is_between(value, 1, TIMESTEPS))]
+Side = Annotated[int, Rule(f"a whole number from 8 to {SIZE_LIMIT}", lambda value: is_between(value, 8, SIZE_LIMIT))]
+Steps = Annotated[int, Rule(f"a whole number from 1 to {TIMESTEPS}", lambda value: is_between(value, 1, TIMESTEPS))]
 Sizes = Annotated[
     tuple[int, ...],
     Rule("a list of 1 to 8 whole numbers from 1 to 65536", lambda value: _is_list(value, 1) and 1 <= len(value) <= 8),
@@ -65,8 +61,7 @@ class UNetSettings(LatentSettings):
             )
         if self.width < 4:
             raise UsageError(f"'width' ({self.width}) must be 4 or more.")
-        if self.width % self.heads:
-            raise UsageError(f"'width' ({self.width}) must be a multiple of 'heads' ({self.heads}).")
+        check_heads(self.width, self.heads)
         if max(self.attention_levels, default=0) >= levels:
             raise UsageError(
                 f"'attention_levels' has {max(self.attention_levels)}, but the levels of 'multipliers' "
