@@ -7,14 +7,20 @@ from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
     from mezzo import sampling
+    from mezzo.doctor import diagnose
     from mezzo.memory import predict_memory
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
 
-__all__ = ["MezzoError", "Policy", "Runtime", "predict_memory", "sampling"]
+__all__ = ["MezzoError", "Policy", "Runtime", "diagnose", "predict_memory", "sampling"]
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
-_HOMES = {"Policy": "mezzo.policy", "Runtime": "mezzo.runtime", "predict_memory": "mezzo.memory"}
+_HOMES = {
+    "Policy": "mezzo.policy",
+    "Runtime": "mezzo.runtime",
+    "predict_memory": "mezzo.memory",
+    "diagnose": "mezzo.doctor",
+}
 
 
 def __getattr__(name: str) -> Any:

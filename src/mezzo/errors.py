@@ -2,12 +2,15 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable
 
 # With logging left unconfigured, Python prints a warning as one plain line on standard error.
 log = logging.getLogger("mezzo")
 
 _SHARED = "_mezzo_shared"
+# Every control character but tab and line feed. A terminal would obey them rather than show them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class MezzoError(Exception):
@@ -26,6 +29,10 @@ def shared(error: Exception) -> Exception:
 
 def is_shared(error: BaseException) -> bool:
     return _SHARED in vars(error)
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from mezzo.cli.terminal import leads, say, warn
+from mezzo.errors import UsageError
 from mezzo.recipes import RECIPES
 
 app = typer.Typer(
@@ -26,6 +27,9 @@ Strategy = Annotated[
     str | None, Option(metavar="NAME", help="ddp replicates the model on each process, and fsdp shards it.")
 ]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
+ScriptName = Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")]
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="All that follows is the script's.")]
+IsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with `python -m`.")]
 
 
 @app.command()
@@ -139,6 +143,26 @@ def memory(
 
     budget = None if fit is None else parse_size(fit)
     say(runs.size(recipe, config, _given(data=data, strategy=strategy), precision or (), budget, ranks))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def doctor(
+    script: ScriptName,
+    arguments: ScriptArguments = None,
+    module: IsModule = False,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the findings there.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N optimiser steps.")] = None,
+) -> None:
+    """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
+    from mezzo.launch.script import Script
+
+    (target := Script(script, arguments or (), module)).check()
+    if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
+        raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
+
+    from mezzo.doctor.command import examine
+
+    raise typer.Exit(examine(target, json, steps))
 
 
 def _given(**flags: Any) -> dict[str, Any]:

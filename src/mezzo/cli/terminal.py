@@ -2,16 +2,12 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from mezzo.errors import log
-
-# Every control character but tab and line feed. A terminal would obey them rather than show them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from mezzo.errors import log, printable
 
 
 def leads() -> bool:
@@ -30,9 +26,8 @@ def warn(text: str) -> None:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    text = _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
 
 

@@ -1,0 +1,64 @@
+"""`mezzo doctor`: one script, examined from start to end, however it ends."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mezzo.doctor import ranks
+from mezzo.doctor.examination import Examination
+from mezzo.doctor.report import Report
+from mezzo.launch.script import CannotStart, Script, exit_code
+
+
+def examine(script: Script, json: Path | None, steps: int | None) -> int:
+    """Print the report, and return the exit code: 1 for a fault or a failed script, 130 for an interrupted one."""
+    # The script may move to another folder, and send standard error to a log.
+    json, terminal, process = json and json.absolute(), sys.stderr, os.getpid()
+    own = Report()
+    examination, ending = Examination(own, steps), None
+    with script.as_main():
+        try:
+            with _ending_on_sigterm(), examination.running():
+                script.run()
+        except CannotStart:
+            raise
+        except BaseException as error:
+            if os.getpid() != process:
+                raise
+            ending = error
+        code = 130 if isinstance(ending, KeyboardInterrupt) else exit_code(ending)
+    with suppress(ValueError, OSError):  # It may also have closed standard output.
+        sys.stdout.flush()
+    report = ranks.merged(own, failed=code != 0) if os.getpid() == process else None
+    if report is not None:
+        report.show(terminal)
+        if json is not None:
+            report.save(ranks.json_path(json))
+    if report is not None and report.faults:
+        return 1
+    return code if code in (0, 130) else 1
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """A scheduler's time limit, or torchrun after another rank has failed, ends the run as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    process = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() == process:
+            raise KeyboardInterrupt
+        signal.signal(number, signal.SIG_DFL)  # A forked child dies as it would have.
+        os.kill(os.getpid(), number)
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

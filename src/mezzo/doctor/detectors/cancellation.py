@@ -1,0 +1,117 @@
+"""A difference of nearly equal 16-bit values loses its digits."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from mezzo.doctor import fixes, measures
+from mezzo.doctor.detector import Detector, Marks, Votes, dtype_name, op_name, percent
+from mezzo.doctor.findings import Fault
+from mezzo.doctor.record.ops import Op, Operand
+from mezzo.doctor.record.recorder import Recorder
+from mezzo.doctor.record.sites import Phase, Site
+from mezzo.kernels.operands import HALF
+
+WRONG = 0.2
+_CHANGED_PICKS = 0.25
+_DISTANCES = ("_euclidean_dist", "_cdist_forward")
+_MEASURES = ("abs", "pow", "linalg_vector_norm", "mul", "max", "mean", "_local_scalar_dense", "_to_copy", "copy")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Suspect:
+    """An fp32 difference of widened values. It is a fault only if the script goes on to compute with it."""
+
+    site: Site
+    fault: Fault
+    is_residue: bool
+
+
+class Cancellation(Detector):
+    kind = "cancellation"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._votes = Votes()
+        self._suspects = Marks[_Suspect]()
+        self._subtracted_at = Marks[Site]()
+        self._broken: dict[Site, Fault] = {}
+
+    def see(self, op: Op) -> None:
+        if op.site.phase is Phase.BACKWARD:
+            return
+        if (suspect := self._suspects.first(op.read)) is not None:
+            # A ratio of a value to its own rounded copy should be 1, so there a residue is harm.
+            matters = op.name == "exp" if suspect.is_residue else op.name not in _MEASURES
+            self._votes.cast(suspect.site, suspect.fault if matters else None)
+        if (subtracted_at := self._subtracted_at.first(reversed(op.read))) is not None:
+            self._see_use(op, subtracted_at)
+        if not op.results or (result := op.results[0]).twin is None:
+            return
+        if op.name in (*measures.DIFFERENCES, *_DISTANCES) and op.is_due():
+            self._see_difference(op)
+        if op.name in (*_DISTANCES, "sub", "rsub") and result.tensor.dtype in HALF:
+            self._subtracted_at.put(result.trace, op.site)
+        elif subtracted_at is not None and op.signature.near:
+            self._subtracted_at.put(result.trace, subtracted_at)
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        yield from self._broken.values()
+        # A difference that feeds back into its own operands is a step or a compensation. Other kinds judge those.
+        yield from (fault for site, fault in self._votes.carried() if not site.loops)
+
+    def _see_difference(self, op: Op) -> None:
+        result = op.results[0]
+        if op.name in _DISTANCES:
+            error = result.trace.drift.relative if result.trace.drift else 0.0
+            message = f"distances are taken as norms minus a product, which leaves them {percent(error)} wrong."
+            self._votes.cast(
+                op.site, Fault(op.site, message, fixes.in_fp32(op.site, "them")) if error >= WRONG else None
+            )
+        elif (difference := measures.difference(op)) is None:
+            return
+        elif result.tensor.dtype in HALF:
+            if not difference.is_residue:
+                self._votes.cast(op.site, _fault(op, difference) if difference.is_lost(WRONG) else None)
+        elif any(map(_is_widened, op.read)):
+            if difference.is_lost(1.5 * WRONG) or (difference.is_residue and difference.gap > 0.05):
+                self._suspects.put(result.trace, _Suspect(op.site, _fault(op, difference), difference.is_residue))
+            else:
+                self._votes.cast(op.site, None)
+
+    def _see_use(self, op: Op, site: Site) -> None:
+        """Most differences may be sound while the smallest are not, and those decide a root, a log or an argmin."""
+        if site not in self._broken and (count := measures.broken_count(op)):
+            if any(o.trace.drift and o.trace.drift.size > 1e-4 and o.trace.draw is None for o in op.read):
+                message = (
+                    f"the smallest {dtype_name(site.dtype)} differences come out as zero or with the wrong sign, so "
+                    f"{op_name(op.site)} gives {count:,} infinite or NaN values."
+                )
+                self._broken[site] = Fault(site, message, fixes.in_fp32(site, "both sides"), "error", damage=op.site)
+        elif op.name in measures.CHOICES and op.is_due() and (choices := measures.changed_choices(op)):
+            changed, picks = choices
+            message = (
+                f"the smallest {dtype_name(site.dtype)} differences are mostly rounding, so {changed:,} of "
+                f"{picks:,} picks by {op_name(op.site)} are not those of fp32."
+            )
+            fault = Fault(site, message, fixes.in_fp32(site, "both sides"), damage=op.site)
+            self._votes.cast(op.site, fault if picks >= 8 and changed >= _CHANGED_PICKS * picks else None)
+
+
+def _is_widened(operand: Operand) -> bool:
+    site = operand.trace.site
+    return operand.trace.drift is not None and (
+        operand.tensor.dtype in HALF or (site is not None and site.op == "_to_copy")
+    )
+
+
+def _fault(op: Op, difference: measures.Difference) -> Fault:
+    blame = difference.blame
+    cause = op.site if blame is None else blame.site
+    dtype = dtype_name(op.results[0].tensor.dtype if blame is None else blame.dtype)
+    wrong = "is all rounding" if difference.is_residue else f"is {percent(difference.error)} wrong"
+    message = (
+        f"values near {difference.operands:.3g} differ by about {difference.size:.2g}, and rounding them to {dtype} "
+        f"moves that by {difference.gap:.2g}. The difference {wrong}."
+    )
+    fix = fixes.in_fp32(cause, "both sides, from where they are first rounded,")
+    return Fault(op.site, message, fix, cause=cause)

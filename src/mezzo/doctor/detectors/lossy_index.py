@@ -1,0 +1,161 @@
+"""Positions, timesteps, ids, coordinates or schedule values collide or shift when they are rounded.
+
+A rounding is judged by what it goes on to do: to an angle, a lookup, a comparison, a softmax or a small difference.
+"""
+
+import collections
+from collections.abc import Iterator
+
+import torch
+
+from mezzo.doctor import fixes, measures
+from mezzo.doctor.detector import Detector, Votes, dtype_name, op_name, percent
+from mezzo.doctor.findings import Fault
+from mezzo.doctor.record.ops import Op, Operand
+from mezzo.doctor.record.recorder import Recorder
+from mezzo.doctor.record.sites import Phase, Site
+from mezzo.doctor.record.traces import Rounding, Source
+from mezzo.kernels.operands import HALF
+
+_RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
+_MOVED_ATTENTION = 0.1
+_WRONG = 0.2
+_DRAWS = ("rand", "rand_like", "uniform")
+
+Harm = tuple[Operand, str] | None
+
+
+class LossyIndex(Detector):
+    kind = "lossy-index"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._harmful: dict[Site, Fault] = {}
+        self._votes = Votes()
+        self._colliding: dict[Site, Rounding] = {}
+        self._harmless: set[Site] = set()
+        self._vanished: collections.Counter[Site] = collections.Counter()
+        self._examined: collections.Counter[Site] = collections.Counter()
+
+    def see(self, op: Op) -> None:
+        if op.site.phase is Phase.BACKWARD or not op.site.looking:
+            return
+        drift = op.results[0].trace.drift if op.results else None
+        if drift is not None and drift.blame.site is op.site and drift.blame.of_neighbours:
+            self._colliding[op.site] = drift.blame
+        if not any(operand.trace.drift for operand in op.read):
+            return
+        if (harm := self._harm(op)) is not None and (cause := harm[0].trace.drift) is not None:
+            self._report(cause.blame, op, harm[1])
+        elif drift is not None and op.name not in ("sin", "cos"):
+            self._see_arithmetic(op)
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        found = [*self._harmful.values(), *(fault for site, fault in self._votes.carried() if not site.loops)]
+        yield from found
+        for site, rounding in self._colliding.items():
+            before, after = rounding.distinct
+            if site not in self._harmless and not site.loops and before - after >= max(4, before / 50):
+                yield _fault(rounding, None, "")
+
+    def _report(self, rounding: Rounding, op: Op, harm: str) -> None:
+        if rounding.site.op not in _DRAWS:
+            self._harmful.setdefault(rounding.site, _fault(rounding, op.site, harm))
+
+    def _harm(self, op: Op) -> Harm:
+        if op.name in ("sin", "cos", "polar"):
+            return _shifted(op.read[-1], _RADIANS, 0.01, "angles", "rad")
+        if op.name in ("remainder", "fmod", "frac") and len(op.read) == 1:
+            return _shifted(op.read[0], _TURNS * abs([*op.scalars, 1][0]), 0.05, "values that are then wrapped", "")
+        if op.name.startswith("grid_sampler"):
+            return _shifted(
+                op.read[1], _PIXELS, 0.05, "sampling points", "pixels", max(op.read[0].tensor.shape[2:]) / 2
+            )
+        if measures.is_to_integer(op) and (drift := op.read[0].trace.drift) is not None:
+            # Below this, an error of a half takes several roundings, and is the ordinary noise of a quantiser.
+            is_index = drift.blame.source is Source.COUNTED or drift.size * torch.finfo(drift.blame.dtype).eps > 2
+            return _shifted(op.read[0], 0.5, 0.05, "values that become integers", "") if is_index else None
+        if op.name in (*measures.COMPARISONS, "searchsorted", "bucketize"):
+            return _miscompared(op)
+        if op.name in ("_softmax", "_safe_softmax") or op.name.startswith("_scaled_dot_product"):
+            return self._misweighted(op, op.read[-1])
+        return None
+
+    def _misweighted(self, op: Op, scores: Operand) -> Harm:
+        drift = scores.trace.drift
+        if drift is None or drift.blame.source is not Source.COUNTED or (pair := measures.rows(op, scores)) is None:
+            return None
+        if (moved := measures.distance(pair[0].softmax(-1), pair[1].softmax(-1))) >= _MOVED_ATTENTION:
+            return scores, f"{percent(moved)} of a softmax's weight goes to other positions"
+        self._harmless.add(drift.blame.site)
+        return None
+
+    def _see_arithmetic(self, op: Op) -> None:
+        result = op.results[0]
+        drift, actual, twin = result.trace.drift, result.actual, result.twin
+        if drift is None or actual is None or twin is None or drift.blame.site.op in _DRAWS:
+            return
+        blame, is_counted = drift.blame, result.trace.source is Source.COUNTED
+        if blame.site in self._colliding and op.name in ("mul", "div") and twin.abs().max() <= 2:
+            self._harmless.add(blame.site)  # Scaled to a feature, whose rounding is ordinary unless harm follows.
+        is_cast_data = blame.source is Source.DATA and blame.site.op == "_to_copy" and result.tensor.dtype in HALF
+        if (is_counted or is_cast_data) and (difference := measures.difference(op)) is not None:
+            if difference.is_residue:
+                return
+            harm = f"differences of about {difference.size:.2g} between them are {percent(difference.error)} wrong"
+            self._votes.cast(op.site, _fault(blame, op.site, harm) if difference.is_lost(_WRONG) else None)
+            if is_counted and op.name != "add":
+                self._vanished[op.site] += int(((actual == 0) & (twin.abs() > 1e-5 * difference.operands)).sum())
+                self._examined[op.site] += actual.numel()
+                if (count := self._vanished[op.site]) >= max(3, self._examined[op.site] / 200):
+                    self._report(blame, op, f"{count:,} of {self._examined[op.site]:,} differences come out as zero")
+        elif is_counted and op.name not in measures.DIFFERENCES and drift.relative >= _WRONG / 2 and drift.size > 1e-4:
+            if all(o.trace.drift is None or o.trace.drift.relative < 0.02 for o in op.read):
+                self._report(
+                    blame,
+                    op,
+                    f"{op_name(op.site)} makes a table from them that is {percent(min(drift.relative, 99))} wrong",
+                )
+
+
+def _shifted(operand: Operand, by: float, share: float, what: str, unit: str, scale: float = 1.0) -> Harm:
+    if (pair := operand.pair()) is None:
+        return None
+    shifts = (pair[1] - pair[0]).abs().nan_to_num(0.0) * scale
+    if (found := float((shifts >= by).float().mean())) < share:
+        return None
+    return operand, f"{percent(found)} of the {what} are off by {by:.2g} to {shifts.max().item():.3g} {unit}".rstrip()
+
+
+def _miscompared(op: Op) -> Harm:
+    """Whole numbers compare exactly or not at all. Other tables may tie with a threshold in fp32 too."""
+    for operand in op.read:
+        drift = operand.trace.drift
+        if (
+            drift is None
+            or drift.blame.source is not Source.COUNTED
+            or any(o.trace.draw and o.trace.source > Source.COUNTED for o in op.read)
+        ):
+            continue
+        if (pair := measures.redone_on_twins(op)) is not None and (changed := int((pair[0] != pair[1]).sum())):
+            is_match = op.name == "eq" and int(pair[0].sum()) > int(pair[1].sum()) > 0
+            if drift.blame.of_neighbours or is_match or changed >= max(8, pair[0].numel() / 5):
+                return (
+                    operand,
+                    f"{changed:,} of {pair[0].numel():,} results of {op_name(op.site)} are not those of fp32",
+                )
+    return None
+
+
+def _fault(rounding: Rounding, damage: Site | None, harm: str) -> Fault:
+    before, after = rounding.distinct
+    if before > after and (before - after >= before / 50 or not rounding.shift):
+        what = f"{before:,} distinct values became {after:,} in {dtype_name(rounding.dtype)}"
+    elif rounding.shift:
+        what = (
+            f"values of up to {rounding.peak:.4g} moved by up to {rounding.shift:.2g} in {dtype_name(rounding.dtype)}"
+        )
+    else:
+        what = f"{op_name(rounding.site)} rounds its result to {dtype_name(rounding.dtype)}"
+    message = f"{what}, so {harm}." if harm else f"{what}, so neighbours can no longer be told apart."
+    return Fault(rounding.site, message, fixes.in_fp32(rounding.site, "these values"), damage=damage)

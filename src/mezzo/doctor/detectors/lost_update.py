@@ -1,0 +1,74 @@
+"""A change to a parameter, an average or a state is rounded away."""
+
+from collections.abc import Iterator
+
+from mezzo.doctor import fixes
+from mezzo.doctor.detector import Detector, dtype_name, percent
+from mezzo.doctor.findings import Fault
+from mezzo.doctor.fixes import Fix
+from mezzo.doctor.record.laps import Course, Progress
+from mezzo.doctor.record.ops import Op, Result
+from mezzo.doctor.record.recorder import Recorder
+from mezzo.doctor.record.sites import Phase, Site
+
+_MOST_KEPT = 64
+_LEAN = """rt = mezzo.Runtime("bf16-true")
+model, optimizer = rt.prepare(model, optimizer)"""
+
+
+class LostUpdate(Detector):
+    kind = "lost-update"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._stuck: dict[Site, dict[Course, Fault]] = {}
+
+    def see(self, op: Op) -> None:
+        for result in op.results:
+            if (progress := result.progress) is None:
+                continue
+            # Only a value's latest state counts: updates that a warm-up loses are soon made up for.
+            stuck = self._stuck.setdefault(op.site, {})
+            stuck.pop(progress.course, None)
+            if not progress.is_sum and len(stuck) < _MOST_KEPT and (evidence := _evidence(op, result, progress)):
+                stuck[progress.course] = _fault(op, result, evidence)
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        for stuck in self._stuck.values():
+            yield from list(stuck.values())[-1:]
+
+
+def _evidence(op: Op, result: Result, progress: Progress) -> str | None:
+    # A compensated sum may trail its twin by a spacing. PyTorch's own optimisers never compensate.
+    is_stock_step = op.site.in_stock_optimizer and result.trace.weight
+    if progress.gap <= (0 if is_stock_step else progress.spacing) or not progress.asked:
+        return None
+    start = f"over {progress.laps:,} updates this {dtype_name(result.tensor.dtype)} "
+    start += "weight" if result.trace.weight else "value"
+    if progress.made <= progress.asked / 2 and (is_stock_step or progress.asked > 1.5 * progress.spacing):
+        return (
+            f"{start} should have moved by {progress.asked:.2g} and moved by {max(progress.made, 0):.2g}. "
+            f"Its spacing is {progress.spacing:.1g}, so the updates are rounded away."
+        )
+    # An optimiser goes on pushing a weight that has settled, so its twin runs ahead with no harm done.
+    tolerated = 0.5 if result.trace.weight or op.site.phase is Phase.STEP else 0.2
+    if progress.gap >= tolerated * progress.course.farthest and progress.gap >= 0.05 * progress.size:
+        return (
+            f"{start} has come to {progress.actual_size:.3g}, where fp32 comes to {progress.size:.3g}. "
+            f"Rounding each update has left it {percent(min(progress.gap / progress.size, 99))} off."
+        )
+    return None
+
+
+def _fault(op: Op, result: Result, evidence: str) -> Fault:
+    origin = result.trace.origin
+    cause = origin.site if origin is not None else None
+    if op.site.phase is Phase.STEP:
+        fix = Fix("Keep the weights in fp32 under autocast, or let mezzo round them stochastically.", _LEAN)
+    elif cause is not None and not cause.casts_module and (result.before is not None or cause.count == 1):
+        fix = fixes.in_fp32(cause, "the stored value")
+    elif result.before is None:
+        fix = fixes.in_fp32(op.site, "the running value")
+    else:
+        fix = Fix("Keep this value in fp32. If a module's cast reaches it, cast it back afterwards with `.float()`.")
+    return Fault(op.site, evidence, fix, cause=cause)

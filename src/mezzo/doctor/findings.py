@@ -1,0 +1,145 @@
+"""From the detectors' faults to findings: repeats merged, and consequences ranked below their cause."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from mezzo.doctor.fixes import Fix
+from mezzo.doctor.record.sites import Phase, Site
+from mezzo.launch.places import Owner, Place, short_path
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """What one detector saw at one site."""
+
+    site: Site
+    message: str
+    fix: Fix
+    severity: Severity = "warning"
+    cause: Site | None = None
+    damage: Site | None = None
+    """Other sites to show. Any other fault at the damaged one is a consequence of this one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Excerpt:
+    role: str
+    file: str
+    line: int
+    source: str
+    columns: tuple[int, int]
+
+    @classmethod
+    def of(cls, role: str, place: Place) -> "Excerpt":
+        raw, columns = place.source.encode(), (0, 0)
+        if place.span is not None:
+            last, start, end = place.span
+            end = end if last == place.line else len(raw)
+            columns = len(raw[:start].decode(errors="ignore")), len(raw[:end].decode(errors="ignore"))
+        return cls(role, place.file, place.line, place.source, columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One fault at one line of the user's. These six fields are public, and are what the JSON file holds."""
+
+    kind: str
+    severity: Severity
+    file: str
+    line: int
+    _evidence: str
+    _fix: Fix
+    _modules: tuple[str, ...]
+    _excerpts: tuple[Excerpt, ...]
+    """The finding's own line, then the others that it involves."""
+    _is_consequence: bool = False
+    _ranks: tuple[int, ...] = ()
+
+    @property
+    def message(self) -> str:
+        places = (f" {e.role.capitalize()} {short_path(e.file)}:{e.line}." for e in self._excerpts[1:])
+        where = f"In {list_names(self._modules)}: " if self._modules else ""
+        return f"{where}{self._evidence}{''.join(places)}"
+
+    @property
+    def fix(self) -> str:
+        return self._fix.advice if self._fix.code is None else f"{self._fix.advice}\n{self._fix.code}"
+
+    def __repr__(self) -> str:
+        return f"<{self.severity} {self.kind} at {short_path(self.file)}:{self.line}>"
+
+
+def list_names(names: Sequence[str]) -> str:
+    shown = names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} more"]
+    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def gather(faults: Iterable[tuple[str, Fault]]) -> list[Finding]:
+    """`faults` are pairs of a kind and a fault."""
+    groups: dict[object, list[tuple[str, Fault]]] = {}
+    for kind, fault in sorted(faults, key=lambda pair: (SEVERITIES.index(pair[1].severity), pair[1].site.order)):
+        library = fault.site.library
+        # PyTorch's optimisers spread one update over several lines, and one call stands for them all.
+        line = library if library is not None and library.owner is Owner.LIBRARY else None
+        groups.setdefault((kind, line or fault.site.place), []).append((kind, fault))
+    merged = list(groups.values())
+    ranked: dict[int, bool] = {}
+
+    def add(index: int, is_consequence: bool) -> None:
+        ranked[index] = is_consequence
+        for other, group in enumerate(merged):
+            if other not in ranked and _leads_to(merged[index], group):
+                add(other, is_consequence=True)
+
+    for index in range(len(merged)):
+        visited = [index]
+        while causes := [i for i, g in enumerate(merged) if i not in visited and _leads_to(g, merged[visited[-1]])]:
+            visited.append(causes[0])
+        for position in reversed(visited):
+            if position not in ranked:
+                add(position, is_consequence=False)
+    return [_finding(merged[index], is_consequence) for index, is_consequence in ranked.items()]
+
+
+def _leads_to(causes: list[tuple[str, Fault]], consequences: list[tuple[str, Fault]]) -> bool:
+    cause, consequence = causes[0][1], consequences[0][1]
+    if "note" in (cause.severity, consequence.severity):
+        return False
+    damaged = {_line(fault.damage) for _, fault in causes if fault.damage is not None}
+    if _line(consequence.site) in damaged and consequence.damage is None:
+        return True
+    if consequence.cause is not None and _line(consequence.cause) == _line(cause.site):
+        return cause.cause is None
+    return consequence.damage is not None and _line(consequence.damage) in damaged and _explains(causes[0][0])
+
+
+def _explains(kind: str) -> bool:
+    """Misuse of a tool is why the numbers or the dtypes went wrong, where both show at one place."""
+    return kind.endswith("-misuse")
+
+
+def _line(site: Site) -> tuple[Place, Place | None]:
+    return site.place, site.library
+
+
+def _finding(group: list[tuple[str, Fault]], is_consequence: bool) -> Finding:
+    kind, fault = group[0]
+    excerpts = [Excerpt.of("at", fault.site.place)]
+    others = [("inside", fault.site.library)]
+    for role, site in (("caused at", fault.cause), ("shows at", fault.damage)):
+        if site is not None:
+            others += [(role, site.place), (role if site.place == fault.site.place else "inside", site.library)]
+    for role, place in others:
+        if place is not None and place.line and all((e.file, e.line) != (place.file, place.line) for e in excerpts):
+            excerpts.append(Excerpt.of(role, place))
+    modules = tuple(dict.fromkeys(other.site.module for _, other in group if other.site.module))
+    when = {Phase.BACKWARD: "In backward, ", Phase.RECOMPUTATION: "In a recomputation, "}.get(fault.site.phase, "")
+    evidence = when + fault.message if when else fault.message[0].upper() + fault.message[1:]
+    place = fault.site.place
+    return Finding(
+        kind, fault.severity, place.file, place.line, evidence, fault.fix, modules, tuple(excerpts), is_consequence
+    )
