@@ -76,24 +76,31 @@ class Marks(Generic[Mark]):
 class _Count:
     looks: int = 0
     bad: int = 0
+    first_bad: int = 0
     fault: Fault | None = None
 
 
 class Votes:
-    """For faults that a healthy run also shows now and then, as when it has converged: most looks must be bad."""
+    """For faults that a healthy run also shows now and then, as when it has converged.
 
-    def __init__(self) -> None:
+    Half of a site's looks must be bad. A sixth is enough if they begin early, as where one line serves several layers.
+    """
+
+    def __init__(self, early: int = 8) -> None:
         self._counts: dict[Site, _Count] = {}
+        self._early = early
 
     def cast(self, site: Site, fault: Fault | None) -> None:
         count = self._counts.setdefault(site, _Count())
         count.looks += 1
         count.bad += fault is not None
-        count.fault = count.fault or fault
+        if count.fault is None:
+            count.fault, count.first_bad = fault, count.looks
 
     def carried(self) -> Iterator[tuple[Site, Fault]]:
         for site, count in self._counts.items():
-            if count.fault is not None and 2 * count.bad >= count.looks:
+            is_steady = count.first_bad <= self._early and count.bad >= max(4, count.looks / 6)
+            if count.fault is not None and (2 * count.bad >= count.looks or is_steady):
                 yield site, count.fault
 
 

@@ -80,12 +80,16 @@ def list_names(names: Sequence[str]) -> str:
 
 def gather(faults: Iterable[tuple[str, Fault]]) -> list[Finding]:
     """`faults` are pairs of a kind and a fault."""
-    groups: dict[object, list[tuple[str, Fault]]] = {}
+    groups: dict[int, list[tuple[str, Fault]]] = {}
+    keys: dict[object, int] = {}  # Faults of one kind are one finding if they share a line, or a cause and its fix.
     for kind, fault in sorted(faults, key=lambda pair: (SEVERITIES.index(pair[1].severity), pair[1].site.order)):
         library = fault.site.library
         # PyTorch's optimisers spread one update over several lines, and one call stands for them all.
         line = library if library is not None and library.owner is Owner.LIBRARY else None
-        groups.setdefault((kind, line or fault.site.place), []).append((kind, fault))
+        key = keys.setdefault((kind, line or fault.site.place), len(groups))
+        if fault.cause is not None and fault.cause.place != fault.site.place and key == len(groups):
+            key = keys[kind, line or fault.site.place] = keys.setdefault((kind, fault.cause.place, fault.fix), key)
+        groups.setdefault(key, []).append((kind, fault))
     merged = list(groups.values())
     ranked: dict[int, bool] = {}
 
@@ -109,12 +113,18 @@ def _leads_to(causes: list[tuple[str, Fault]], consequences: list[tuple[str, Fau
     cause, consequence = causes[0][1], consequences[0][1]
     if "note" in (cause.severity, consequence.severity):
         return False
+    if _line(cause.site) == _line(consequence.site):  # One line with faults of two kinds: the graver or the earlier.
+        return _precedence(cause) < _precedence(consequence)
     damaged = {_line(fault.damage) for _, fault in causes if fault.damage is not None}
     if _line(consequence.site) in damaged and consequence.damage is None:
         return True
     if consequence.cause is not None and _line(consequence.cause) == _line(cause.site):
         return cause.cause is None
     return consequence.damage is not None and _line(consequence.damage) in damaged and _explains(causes[0][0])
+
+
+def _precedence(fault: Fault) -> tuple[int, bool, int]:
+    return SEVERITIES.index(fault.severity), fault.cause is not None and fault.damage is None, fault.site.order
 
 
 def _explains(kind: str) -> bool:
@@ -133,6 +143,7 @@ def _finding(group: list[tuple[str, Fault]], is_consequence: bool) -> Finding:
     for role, site in (("caused at", fault.cause), ("shows at", fault.damage)):
         if site is not None:
             others += [(role, site.place), (role if site.place == fault.site.place else "inside", site.library)]
+    others += [("also at", place) for place in dict.fromkeys(other.site.place for _, other in group)][1:4]
     for role, place in others:
         if place is not None and place.line and all((e.file, e.line) != (place.file, place.line) for e in excerpts):
             excerpts.append(Excerpt.of(role, place))

@@ -7,7 +7,7 @@ import textwrap
 
 import torch
 
-from mezzo.doctor import expressions
+from mezzo.doctor.record import expressions
 from mezzo.doctor.record.sites import Site
 from mezzo.launch.places import Owner, Place
 

@@ -12,6 +12,7 @@ from mezzo.kernels.operands import widen
 DIFFERENCES = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm")
 POLES = ("div", "reciprocal", "rsqrt", "sqrt", "pow", "log", "log2", "log10", "log1p", "logit", "atanh", "addcdiv")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+MANY = 0.05
 CHOICES = ("argmax", "argmin", "max", "min", "topk")
 
 
@@ -61,6 +62,17 @@ def broken_count(op: Op) -> int:
     if not all(is_finite(operand.tensor) for operand in op.read if operand.tensor.is_floating_point()):
         return 0
     return int((twin.isfinite() & ~actual.isfinite()).sum())
+
+
+def magnified_share(op: Op) -> float:
+    """The share of a log's or a quotient's results that are far off because its last operand is near zero."""
+    if op.name not in POLES or op.name == "sqrt" or not op.results or (op.name == "pow" and min([*op.scalars, 0]) >= 0):
+        return 0.0
+    actual, twin, error = op.results[0].actual, op.results[0].twin, op.read[-1].error(op.sampled)
+    if actual is None or twin is None or error is None or (op.name == "div" and len(op.read) == 1):
+        return 0.0
+    is_off = (twin - actual).abs() >= (0.5 if "log" in op.name else 0.5 * twin.abs())
+    return float((is_off & (twin != actual) & (error != 0)).float().mean())
 
 
 def rows(op: Op, operand: Operand) -> tuple[Tensor, Tensor] | None:

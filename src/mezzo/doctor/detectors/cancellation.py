@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from mezzo.doctor import fixes, measures
 from mezzo.doctor.detector import Detector, Marks, Votes, dtype_name, op_name, percent
 from mezzo.doctor.findings import Fault
+from mezzo.doctor.fixes import Fix
 from mezzo.doctor.record.ops import Op, Operand
 from mezzo.doctor.record.recorder import Recorder
 from mezzo.doctor.record.sites import Phase, Site
@@ -14,7 +15,8 @@ from mezzo.kernels.operands import HALF
 WRONG = 0.2
 _CHANGED_PICKS = 0.25
 _DISTANCES = ("_euclidean_dist", "_cdist_forward")
-_MEASURES = ("abs", "pow", "linalg_vector_norm", "mul", "max", "mean", "_local_scalar_dense", "_to_copy", "copy")
+_LINEAR = ("add", "sub", "neg", "mul", "_to_copy", "clone")
+_MEASURES = ("abs", "pow", "linalg_vector_norm", "mul", "max", "mean", "std", "var", "_local_scalar_dense", "copy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Cancellation(Detector):
         if (suspect := self._suspects.first(op.read)) is not None:
             # A ratio of a value to its own rounded copy should be 1, so there a residue is harm.
             matters = op.name == "exp" if suspect.is_residue else op.name not in _MEASURES
-            self._votes.cast(suspect.site, suspect.fault if matters else None)
+            if op.name in _LINEAR and op.results and (op.name != "mul" or len(op.read) == 1):
+                self._suspects.put(op.results[0].trace, suspect)
+            else:
+                self._votes.cast(suspect.site, suspect.fault if matters else None)
         if (subtracted_at := self._subtracted_at.first(reversed(op.read))) is not None:
             self._see_use(op, subtracted_at)
         if not op.results or (result := op.results[0]).twin is None:
@@ -86,14 +91,22 @@ class Cancellation(Detector):
                     f"the smallest {dtype_name(site.dtype)} differences come out as zero or with the wrong sign, so "
                     f"{op_name(op.site)} gives {count:,} infinite or NaN values."
                 )
-                self._broken[site] = Fault(site, message, fixes.in_fp32(site, "both sides"), "error", damage=op.site)
+                self._broken[site] = Fault(site, message, _fix(site), "error", damage=op.site)
+        elif op.name in measures.POLES and op.is_due() and self._subtracted_at.on(op.read[-1].trace):
+            share = measures.magnified_share(op)
+            message = (
+                f"the smallest {dtype_name(site.dtype)} differences are mostly rounding, so {percent(share)} of the "
+                f"results of {op_name(op.site)} are far off."
+            )
+            fault = Fault(site, message, _fix(site), damage=op.site)
+            self._votes.cast(op.site, fault if share >= measures.MANY else None)
         elif op.name in measures.CHOICES and op.is_due() and (choices := measures.changed_choices(op)):
             changed, picks = choices
             message = (
                 f"the smallest {dtype_name(site.dtype)} differences are mostly rounding, so {changed:,} of "
                 f"{picks:,} picks by {op_name(op.site)} are not those of fp32."
             )
-            fault = Fault(site, message, fixes.in_fp32(site, "both sides"), damage=op.site)
+            fault = Fault(site, message, _fix(site), damage=op.site)
             self._votes.cast(op.site, fault if picks >= 8 and changed >= _CHANGED_PICKS * picks else None)
 
 
@@ -113,5 +126,9 @@ def _fault(op: Op, difference: measures.Difference) -> Fault:
         f"values near {difference.operands:.3g} differ by about {difference.size:.2g}, and rounding them to {dtype} "
         f"moves that by {difference.gap:.2g}. The difference {wrong}."
     )
-    fix = fixes.in_fp32(cause, "both sides, from where they are first rounded,")
-    return Fault(op.site, message, fix, cause=cause)
+    return Fault(op.site, message, _fix(cause), cause=cause)
+
+
+def _fix(site: Site) -> Fix:
+    advice = "Widen the inputs to fp32 before either side is computed. Widening a rounded value restores nothing."
+    return Fix(advice, fixes.in_fp32(site, "both sides").code)

@@ -10,10 +10,11 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from mezzo.doctor import expressions, fixes
+from mezzo.doctor import fixes
 from mezzo.doctor.detector import Detector, dtype_name, op_name
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.fixes import Fix
+from mezzo.doctor.record import expressions
 from mezzo.doctor.record.ops import Op
 from mezzo.doctor.record.recorder import Recorder, is_readable
 from mezzo.doctor.record.sites import Phase, Site

@@ -15,12 +15,12 @@ from mezzo.doctor.record.ops import Op, Operand
 from mezzo.doctor.record.recorder import Recorder
 from mezzo.doctor.record.sites import Phase, Site
 from mezzo.doctor.record.traces import Rounding, Source
+from mezzo.doctor.record.twins import UNIFORM_DRAWS
 from mezzo.kernels.operands import HALF
 
 _RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
 _MOVED_ATTENTION = 0.1
 _WRONG = 0.2
-_DRAWS = ("rand", "rand_like", "uniform")
 
 Harm = tuple[Operand, str] | None
 
@@ -59,7 +59,7 @@ class LossyIndex(Detector):
                 yield _fault(rounding, None, "")
 
     def _report(self, rounding: Rounding, op: Op, harm: str) -> None:
-        if rounding.site.op not in _DRAWS:
+        if rounding.site.op not in UNIFORM_DRAWS:
             self._harmful.setdefault(rounding.site, _fault(rounding, op.site, harm))
 
     def _harm(self, op: Op) -> Harm:
@@ -75,7 +75,9 @@ class LossyIndex(Detector):
             # Below this, an error of a half takes several roundings, and is the ordinary noise of a quantiser.
             is_index = drift.blame.source is Source.COUNTED or drift.size * torch.finfo(drift.blame.dtype).eps > 2
             return _shifted(op.read[0], 0.5, 0.05, "values that become integers", "") if is_index else None
-        if op.name in (*measures.COMPARISONS, "searchsorted", "bucketize"):
+        if op.name in ("searchsorted", "bucketize"):
+            return _tied_bounds(op) or _miscompared(op)
+        if op.name in measures.COMPARISONS:
             return _miscompared(op)
         if op.name in ("_softmax", "_safe_softmax") or op.name.startswith("_scaled_dot_product"):
             return self._misweighted(op, op.read[-1])
@@ -93,12 +95,16 @@ class LossyIndex(Detector):
     def _see_arithmetic(self, op: Op) -> None:
         result = op.results[0]
         drift, actual, twin = result.trace.drift, result.actual, result.twin
-        if drift is None or actual is None or twin is None or drift.blame.site.op in _DRAWS:
+        if drift is None or actual is None or twin is None or drift.blame.site.op in UNIFORM_DRAWS:
             return
         blame, is_counted = drift.blame, result.trace.source is Source.COUNTED
         if blame.site in self._colliding and op.name in ("mul", "div") and twin.abs().max() <= 2:
             self._harmless.add(blame.site)  # Scaled to a feature, whose rounding is ordinary unless harm follows.
-        is_cast_data = blame.source is Source.DATA and blame.site.op == "_to_copy" and result.tensor.dtype in HALF
+        blames = [operand.trace.drift.blame for operand in op.read if operand.trace.drift is not None]
+        # Two entries of one rounded tensor, such as the corners of a box, lose their difference in any dtype.
+        is_within = len(op.read) == 2 and op.read[0].trace is op.read[1].trace
+        is_cast_data = blame.source is Source.DATA and (result.tensor.dtype in HALF or is_within)
+        is_cast_data &= blame.site.op in ("_to_copy", "copy", "lift_fresh", "add") and blame.site is not op.site
         if (is_counted or is_cast_data) and (difference := measures.difference(op)) is not None:
             if difference.is_residue:
                 return
@@ -108,7 +114,9 @@ class LossyIndex(Detector):
                 self._vanished[op.site] += int(((actual == 0) & (twin.abs() > 1e-5 * difference.operands)).sum())
                 self._examined[op.site] += actual.numel()
                 if (count := self._vanished[op.site]) >= max(3, self._examined[op.site] / 200):
-                    self._report(blame, op, f"{count:,} of {self._examined[op.site]:,} differences come out as zero")
+                    self._report(
+                        blames[0], op, f"{count:,} of {self._examined[op.site]:,} differences come out as zero"
+                    )
         elif is_counted and op.name not in measures.DIFFERENCES and drift.relative >= _WRONG / 2 and drift.size > 1e-4:
             if all(o.trace.drift is None or o.trace.drift.relative < 0.02 for o in op.read):
                 self._report(
@@ -125,6 +133,22 @@ def _shifted(operand: Operand, by: float, share: float, what: str, unit: str, sc
     if (found := float((shifts >= by).float().mean())) < share:
         return None
     return operand, f"{percent(found)} of the {what} are off by {by:.2g} to {shifts.max().item():.3g} {unit}".rstrip()
+
+
+def _tied_bounds(op: Op) -> Harm:
+    bounds = op.read[0 if op.name == "searchsorted" else -1]
+    is_drawn = any(
+        operand is not bounds and operand.trace.draw and operand.trace.draw.site.op in UNIFORM_DRAWS
+        for operand in op.read
+    )
+    if is_drawn or (pair := bounds.pair()) is None or pair[0].numel() < 2:
+        return None
+    tied = float(((pair[0].diff() == 0) & (pair[1].diff() != 0)).float().mean())
+    return (
+        (bounds, f"{percent(tied)} of the bounds that are searched equal their neighbour")
+        if tied >= _WRONG / 2
+        else None
+    )
 
 
 def _miscompared(op: Op) -> Harm:

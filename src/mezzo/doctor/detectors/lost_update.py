@@ -1,17 +1,20 @@
 """A change to a parameter, an average or a state is rounded away."""
 
+import math
 from collections.abc import Iterator
 
 from mezzo.doctor import fixes
-from mezzo.doctor.detector import Detector, dtype_name, percent
+from mezzo.doctor.detector import Detector, Votes, dtype_name, percent
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.fixes import Fix
 from mezzo.doctor.record.laps import Course, Progress
-from mezzo.doctor.record.ops import Op, Result
+from mezzo.doctor.record.ops import Op, Result, take
 from mezzo.doctor.record.recorder import Recorder
 from mezzo.doctor.record.sites import Phase, Site
+from mezzo.kernels.operands import HALF
 
 _MOST_KEPT = 64
+_ADDITIONS = ("add", "sub", "addcmul", "addmm")
 _LEAN = """rt = mezzo.Runtime("bf16-true")
 model, optimizer = rt.prepare(model, optimizer)"""
 
@@ -22,8 +25,11 @@ class LostUpdate(Detector):
     def __init__(self, record: Recorder) -> None:
         super().__init__(record)
         self._stuck: dict[Site, dict[Course, Fault]] = {}
+        self._single = Votes()
 
     def see(self, op: Op) -> None:
+        if op.name in _ADDITIONS and op.site.phase is Phase.FORWARD and op.results and op.site.looking:
+            self._see_single_change(op, op.results[0])
         for result in op.results:
             if (progress := result.progress) is None:
                 continue
@@ -36,6 +42,28 @@ class LostUpdate(Detector):
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         for stuck in self._stuck.values():
             yield from list(stuck.values())[-1:]
+        yield from (fault for site, fault in self._single.carried() if not site.loops)
+
+    def _see_single_change(self, op: Op, result: Result) -> None:
+        """A change made once to stored values, as when an adapter is merged or an input is perturbed."""
+        stored = op.read[0] if op.read else None
+        if result.tensor.dtype not in HALF or result.actual is None or stored is None or len(op.read) < 2:
+            return
+        is_stored = stored.trace.weight or (stored.written and stored.trace.site and stored.trace.site.op == "_to_copy")
+        if not is_stored or stored.tensor.shape != result.tensor.shape or op.wide is None:
+            return
+        before = take(stored.tensor, op.sampled).float()
+        asked, made = take(op.wide[0], op.sampled) - before, result.actual - before
+        if not (total := float(asked.abs().sum())) or not math.isfinite(total):
+            return
+        lost = float((asked.abs() * (made == 0)).sum()) / total
+        message = (
+            f"a change of about {total / asked.numel():.2g} is added to {dtype_name(result.tensor.dtype)} values of "
+            f"about {float(before.abs().mean()):.2g}, and {percent(lost)} of it is rounded away."
+        )
+        fix = Fix("Make the change to an fp32 copy and keep that, or keep the change apart.")
+        cause = stored.trace.origin and stored.trace.origin.site
+        self._single.cast(op.site, Fault(op.site, message, fix, cause=cause) if lost >= 0.5 else None)
 
 
 def _evidence(op: Op, result: Result, progress: Progress) -> str | None:
@@ -70,5 +98,6 @@ def _fault(op: Op, result: Result, evidence: str) -> Fault:
     elif result.before is None:
         fix = fixes.in_fp32(op.site, "the running value")
     else:
-        fix = Fix("Keep this value in fp32. If a module's cast reaches it, cast it back afterwards with `.float()`.")
+        advice = "Keep this value in fp32. If a module's cast reaches it, cast it back before its first update."
+        fix = Fix(advice, "value.data = value.data.float()")
     return Fault(op.site, evidence, fix, cause=cause)

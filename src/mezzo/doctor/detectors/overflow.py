@@ -80,7 +80,8 @@ class Overflow(Detector):
         if self._overflowed is not None and passes >= _HOPELESS_PASSES:
             also = f" It has done so in the last {passes} passes, and the loss scale stays at {scale:g}."
             fix = Fix("Lower the loss scale, or use one GradScaler for the whole run so that it can find a scale.")
-            yield dataclasses.replace(self._overflowed.fault, message=self._overflowed.fault.message + also, fix=fix)
+            first, call = self._overflowed.fault, self.record.sites.backward_call
+            yield Fault(call or first.site, f"in backward, {first.message}{also}", fix, "error", damage=first.site)
         for event in self._events.values():
             if event.excuse is None:
                 yield event.fault
@@ -138,7 +139,7 @@ def _fault(site: Site, evidence: str) -> Fault:
         fix = Fix("Divide the loss by a constant or take its mean, let a GradScaler find a scale, or use bf16.")
     else:
         fix = fixes.in_fp32(site, "this")
-        fix = Fix(f"Use bf16, which has fp32's range. Or: {fix.advice[0].lower()}{fix.advice[1:]}", fix.code)
+        fix = Fix(f"{fix.advice} Or use bf16, which has fp32's range.", fix.code)
     return Fault(site, evidence, fix, "error")
 
 

@@ -14,7 +14,6 @@ from mezzo.doctor.record.sites import Phase, Site
 
 _LEAST = 2.0**-24
 _LOST_MASS = 0.25
-_WRONG_QUOTIENT = 0.25
 _SCALING = """scaler = torch.amp.GradScaler(device)
 scaler.scale(loss).backward()
 scaler.step(optimizer)
@@ -26,7 +25,7 @@ class Underflow(Detector):
 
     def __init__(self, record: Recorder) -> None:
         super().__init__(record)
-        self._votes = Votes()
+        self._votes = Votes(early=16)  # A product of probabilities takes some turns to vanish.
         self._flushed_at = Marks[Site]()
         self._divisors: dict[Site, Fault] = {}
 
@@ -36,7 +35,7 @@ class Underflow(Detector):
             self._see_divisor(op, flushed_at)
         for result in op.results:
             is_fp16 = result.tensor.dtype is torch.float16 and not (op.signature.moves or result.trace.blank)
-            if is_fp16 and op.read and op.is_due():
+            if is_fp16 and op.read and (op.is_due() or _vanishes(op, result)) and _has_values(op):
                 self._votes.cast(op.site, _lost_mass(op, result))
             if flushed_at is not None and op.signature.near:
                 self._flushed_at.put(result.trace, flushed_at)
@@ -51,15 +50,23 @@ class Underflow(Detector):
 
     def _see_divisor(self, op: Op, flushed_at: Site) -> None:
         start = f"values from {op_name(flushed_at)} fall below fp16's least, {_LEAST:.0e}, and become zero, so"
-        fix, drift = fixes.in_fp32(flushed_at, "this"), op.results[0].trace.drift if op.results else None
-        divisor = op.read[-1].tensor
+        fix = fixes.in_fp32(flushed_at, "this")
         if count := measures.broken_count(op) or _zero_divisions(op):
             message = f"{start} {op_name(op.site)} gives {count:,} infinite or NaN values."
             self._divisors[flushed_at] = Fault(flushed_at, message, fix, "error", damage=op.site)
-        elif drift is not None and drift.relative >= _WRONG_QUOTIENT and op.name != "sqrt":
-            if self._flushed_at.on(op.read[-1].trace) and float(divisor.abs().min()) < 1e-2:
-                message = f"{start} {op_name(op.site)} is {percent(min(drift.relative, 10))} wrong."
-                self._divisors[flushed_at] = Fault(flushed_at, message, fix, damage=op.site)
+        elif self._flushed_at.on(op.read[-1].trace) and (share := measures.magnified_share(op)) >= measures.MANY:
+            message = f"{start} {percent(share)} of the results of {op_name(op.site)} are far off."
+            self._divisors[flushed_at] = Fault(flushed_at, message, fix, damage=op.site)
+
+
+def _vanishes(op: Op, result: Result) -> bool:
+    """A running product dies in one turn of many, which a schedule of looks would seldom meet."""
+    return op.name == "mul" and result.actual is not None and result.actual.numel() > 1 and not result.actual.any()
+
+
+def _has_values(op: Op) -> bool:
+    """A product with zeros says nothing either way."""
+    return op.name != "mul" or all(operand.tensor.any() for operand in op.read)
 
 
 def _flushes(op: Op, result: Result) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 WHOLE = 2**17
 """Tensors of up to this many elements are followed whole."""
 WHOLE_TABLE = 2**22
-"""And so are tables of positions or timesteps up to this size, which are few, and where a single row can matter."""
+"""And up to this many, tables of positions and 16-bit random draws, which are few, and where rare values matter."""
 _SAMPLE = 2**12
 _LONGEST_ROW = 2**16
 

@@ -57,13 +57,18 @@ class Site:
 
     @property
     def looking(self) -> bool:
-        """Costly checks run on the first eight visits, then four times per doubling, then on every 256th."""
-        return self.count % min(256, 1 << max(0, self.count.bit_length() - 3)) == 0
+        """Costly checks run on the first eight visits, then four times per doubling, then once in every 256."""
+        return self._is_chosen(min(256, 1 << max(0, self.count.bit_length() - 3)))
 
     @property
     def looking_hard(self) -> bool:
-        """Large ops are redone once per doubling, then on every 1024th visit."""
-        return self.count & (self.count - 1) == 0 or self.count % 1024 == 0
+        """Large ops are redone on the first three visits, then once per doubling, then once in every 1024."""
+        return self.count <= 3 or self._is_chosen(min(1024, 1 << self.count.bit_length() - 1))
+
+    def _is_chosen(self, period: int) -> bool:
+        """One visit in each period. It shifts, or a loop over two things would show only one of them."""
+        block, offset = divmod(self.count, period)
+        return offset == (block * 5 + period.bit_length()) % min(period, 7)
 
     @property
     def place(self) -> Place:
@@ -124,9 +129,11 @@ class Sites:
 
     def link_to_node(self, site: Site) -> None:
         """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
-        number = torch.autograd._get_sequence_nr() - 1
-        entry = self._nodes[number % _NODES]
-        if entry is None or entry[0] != number:
+        latest = torch.autograd._get_sequence_nr() - 1
+        # Views and custom functions make nodes too, and those go to the op that follows them.
+        for number in range(latest, max(-1, latest - 64), -1):
+            if self._forward_of(number) is not None:
+                break
             self._nodes[number % _NODES] = number, site
 
     def _forward_of(self, number: int) -> Site | None:
@@ -138,7 +145,8 @@ class Sites:
     ) -> Site:
         codes = [code for code, _ in path]
         self._codes.update((id(code), code) for code in codes)
-        shown = [(code, at) for code, at in path if owner_of(code.co_filename) is not Owner.PLUMBING]
+        shown = [entry for entry in path if owner_of(entry[0].co_filename) is not Owner.PLUMBING]
+        shown = [entry for entry in shown if entry[0] is not _STEP]
         places = tuple(Place.at(code, at) for code, at in shown)
         if in_backward:
             phase = Phase.RECOMPUTATION if places and torch.is_grad_enabled() else Phase.BACKWARD
@@ -173,6 +181,11 @@ def _stack(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
     while frame is not None:
         yield frame, frame.f_lasti
         frame = frame.f_back
+
+
+def calling_frame() -> FrameType | None:
+    frames = (frame for frame, _ in _stack(sys._getframe()))
+    return next((frame for frame in frames if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING), None)
 
 
 def step_depth() -> int:

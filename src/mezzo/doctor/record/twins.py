@@ -6,16 +6,20 @@ it shows what a few nearby lines lose, and not the slow parting of two runs of a
 
 import math
 
+import numpy
 import torch
 from torch import Tensor
 
-from mezzo.doctor.record import samples
+from mezzo.doctor.record import expressions, samples
 from mezzo.doctor.record.lineage import covers_memory
 from mezzo.doctor.record.ops import Op, Operand, Result, rms, take
-from mezzo.doctor.record.sites import Phase, Site
+from mezzo.doctor.record.sites import Phase, Site, calling_frame
 from mezzo.doctor.record.traces import Drift, Rounding, Source
 from mezzo.kernels.operands import HALF, widen
 
+UNIFORM_DRAWS = ("rand", "rand_like", "uniform")
+
+_PLAIN_DATA = (int, float, list, tuple, numpy.ndarray)
 _MOST_READ = 2**24
 _MOST_COUNTED = 2**16
 _ADDS = ("add", "sub", "rsub", "cat", "stack", "where")
@@ -50,6 +54,8 @@ class Twins:
                 return None
         if _is_uniform(op):
             return [self._undrawn(take(first.tensor, op.sampled))]
+        if op.name == "lift_fresh":
+            return _literal(first.tensor)
 
         def twin(operand: Operand) -> Tensor:
             tensor = take(operand.tensor, op.sampled)
@@ -132,11 +138,23 @@ def _may_round(op: Op) -> bool:
 
 
 def _is_uniform(op: Op) -> bool:
-    return op.name in ("rand", "rand_like", "uniform") and (op.argument("from", 0), op.argument("to", 1)) == (0, 1)
+    return op.name in UNIFORM_DRAWS and (op.argument("from", 0), op.argument("to", 1)) == (0, 1)
+
+
+def _literal(tensor: Tensor) -> list[Tensor] | None:
+    """`torch.tensor(values, dtype=...)` rounds before any op runs, but the values are still in the caller's frame."""
+    try:
+        values = expressions.first_argument(frame) if (frame := calling_frame()) else None
+        twin = torch.tensor(values, dtype=torch.float32) if isinstance(values, _PLAIN_DATA) else None
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        return None
+    return [twin] if twin is not None and twin.shape == tensor.shape and twin.to(tensor).equal(tensor) else None
 
 
 def _limit(result: Result) -> int:
-    return samples.WHOLE_TABLE if result.trace.source is Source.COUNTED else samples.WHOLE
+    draw = result.trace.draw
+    is_draw = draw is not None and draw.site.op in UNIFORM_DRAWS and draw.site.dtype in HALF
+    return samples.WHOLE_TABLE if result.trace.source is Source.COUNTED or is_draw else samples.WHOLE
 
 
 def _measure(rounding: Rounding, result: Result) -> None:

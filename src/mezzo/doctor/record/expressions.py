@@ -58,6 +58,14 @@ def rewritten(place: Place, changes: Mapping[Located, str]) -> str:
     return "\n".join(line.removeprefix(indent) for line in text.decode().rstrip().split("\n"))
 
 
+def first_argument(frame: FrameType) -> Any:
+    """The first argument of the call that a frame is making, if `value_of` can tell it."""
+    node = node_at(Place.at(frame.f_code, frame.f_lasti))
+    if not (isinstance(node, ast.Call) and node.args):
+        raise LookupError
+    return value_of(node.args[0], frame)
+
+
 def objects_named(node: ast.AST, frame: FrameType) -> Iterator[Any]:
     """What the names and attributes within an expression refer to."""
     try:
@@ -74,6 +82,8 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
             return value
         case ast.List(items) | ast.Tuple(items):
             return [value_of(item, frame) for item in items]
+        case ast.BinOp(ast.List() as items, ast.Mult(), count) if type(times := value_of(count, frame)) is int:
+            return value_of(items, frame) * times
         case ast.Name(name):
             return frame.f_locals[name] if name in frame.f_locals else frame.f_globals[name]
         case ast.Attribute(owner, name):
