@@ -99,6 +99,10 @@ def test_a_short_sum_is_no_fault(draw):
     assert_silent(lambda: sum(draw(32, 16).bfloat16()))
 
 
+def test_a_sum_that_stays_at_zero_is_no_fault():
+    assert_silent(lambda: sum(torch.zeros(8, 4, dtype=BF16)))
+
+
 def test_kahan_summation_is_no_fault():
     def program():
         total, excess = torch.zeros(2, 4, dtype=BF16)

@@ -22,7 +22,10 @@ def test_a_rare_event_tested_with_coarse_draws(context):
     assert_silent(run_in, context, lambda: program(False))
 
 
-def test_more_draws_than_a_sample_holds():
+@pytest.mark.parametrize("seed", [0, 1])
+def test_more_draws_than_a_sample_holds(seed):
+    torch.manual_seed(seed)
+
     def program(faulty):
         draws = torch.rand(2**17 + 256, dtype=BF16 if faulty else FP32)  # blamed
         return draws > 0.999  # shown

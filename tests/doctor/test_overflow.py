@@ -78,7 +78,7 @@ def test_an_overflow_that_only_a_recomputation_has(reentrant):
 
         def block(x):
             y = x * gains.pop(0)  # blamed
-            return y.float().tanh()
+            return y.float().reciprocal()
 
         checkpoint(
             block, torch.full((4,), 100.0, dtype=FP16, requires_grad=True), use_reentrant=reentrant
@@ -154,6 +154,12 @@ def test_masks_are_no_fault(dtype, low):
         masked.softmax(-1)[:, 0].sum().backward()
 
     assert_silent(program)
+
+
+def test_an_overflow_that_saturates_as_fp32_would_is_no_fault():
+    x = torch.tensor([-300.0, 1.0, 300.0], dtype=FP16)
+    assert x.pow(3).isinf().any()
+    assert_silent(lambda: (0.5 * x.pow(3)).tanh())
 
 
 def test_an_infinity_that_fp32_gives_too_is_no_fault():
