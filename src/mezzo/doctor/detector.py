@@ -113,4 +113,6 @@ def op_name(site: Site) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}"
+    if share >= 100:
+        return "over 10,000%"
+    return f"{share:,.0%}" if share >= 0.095 else f"{share:.1%}"

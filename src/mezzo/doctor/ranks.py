@@ -75,5 +75,10 @@ def _merge(entries: list[dict[str, Any]], ranks: int) -> Report:
 
 def _finding(fields: dict[str, Any]) -> Finding:
     excerpts = tuple(Excerpt(**excerpt | {"columns": tuple(excerpt["columns"])}) for excerpt in fields["_excerpts"])
-    parts = {"_fix": Fix(**fields["_fix"]), "_excerpts": excerpts, "_modules": tuple(fields["_modules"]), "_ranks": ()}
+    parts: dict[str, Any] = {
+        "_fix": Fix(**fields["_fix"]),
+        "_excerpts": excerpts,
+        "_modules": tuple(fields["_modules"]),
+        "_ranks": (),
+    }
     return Finding(**fields | parts)

@@ -2,6 +2,8 @@
 
 import builtins
 import dataclasses
+import io
+import linecache
 import os
 import pkgutil
 import runpy
@@ -66,7 +68,9 @@ class Script:
                 sys.argv[0] = spec.origin
         else:
             path = os.path.abspath(self.target)  # noqa: PTH100  As Python does: links are not followed.
-            code = compile(_read_source(Path(path)), path, "exec", dont_inherit=True)
+            if isinstance(source := _read_source(Path(path)), str):  # Tracebacks could not read it from the file.
+                linecache.cache[path] = len(source), None, io.StringIO(source, newline=None).readlines(), path
+            code = compile(source, path, "exec", dont_inherit=True)
             namespace.update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
         exec(code, namespace)
 
@@ -139,7 +143,8 @@ def _without_launcher(first: types.TracebackType | None) -> types.TracebackType 
         entries.append(first)
         first = first.tb_next
     kept = None
-    for entry in reversed(entries):
-        if not is_launcher(entry.tb_frame.f_code.co_filename):
+    files = ["", *(entry.tb_frame.f_code.co_filename for entry in entries)]
+    for caller, file, entry in reversed(list(zip(files, files[1:], entries, strict=False))):
+        if not (is_launcher(file) or (is_launcher(caller) and file.endswith("_ops.py"))):
             kept = types.TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept

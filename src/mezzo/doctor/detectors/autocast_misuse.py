@@ -19,16 +19,16 @@ from mezzo.doctor.record.traces import Trace, Way
 from mezzo.kernels.operands import HALF
 
 _AROUND_FORWARD = """for batch in loader:
-    with torch.autocast({device!r}, {dtype}):
+    with torch.autocast("{device}", {dtype}):
         loss = model(batch)
     loss.backward()
     optimizer.step()"""
 _CUSTOM = """@staticmethod
-@torch.amp.custom_fwd(device_type={device!r})
+@torch.amp.custom_fwd(device_type="{device}")
 def forward(ctx, *inputs): ...
 
 @staticmethod
-@torch.amp.custom_bwd(device_type={device!r})
+@torch.amp.custom_bwd(device_type="{device}")
 def backward(ctx, *grads): ..."""
 
 
@@ -61,11 +61,11 @@ class AutocastMisuse(Detector):
                 for operand in op.read:
                     self._see_copy(op, op.region, operand)
         if op.signature.product:
-            self._see_product(op, "warning")
+            self._see_product(op, failed=False)
 
     def see_failure(self, op: Op, error: Exception) -> None:
         if len({operand.tensor.dtype for operand in op.operands if operand.tensor.is_floating_point()}) > 1:
-            self._see_product(op, "error")
+            self._see_product(op, failed=True)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._faults.values()
@@ -89,46 +89,60 @@ class AutocastMisuse(Detector):
             fix = Fix("Open the region around each forward pass alone.", code)
             self._faults[outermost.site] = Fault(outermost.site, message, fix, damage=op.site)
 
-    def _see_product(self, op: Op, severity: str) -> None:
-        site, first = op.site, op.operands[0].tensor
-        device, regions = first.device.type, op.region.outwards() if op.region else []
+    def _see_product(self, op: Op, failed: bool) -> None:
+        device, regions = op.operands[0].tensor.device.type, op.region.outwards() if op.region else []
         self._served.update(region.site for region in regions if region.device == device)
         own = next((region for region in regions if region.device == device), None)
-        failed = severity == "error"
         for region in regions[: regions.index(own) if own else None]:
-            if region.asked and own is None and (failed or first.dtype not in HALF):
-                effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "products run in fp32")
-            elif not region.asked and own is not None and own.enabled and first.dtype in HALF:
-                effect = f"it does not turn autocast off, and products run in {dtype_name(first.dtype)}"
-            else:
-                continue
-            message = f"this region is for {region.device}, but the tensors are on {device}, so {effect}."
-            setting = f"dtype={region.dtype}" if region.asked else "enabled=False"
-            fix = Fix("Name the device that the tensors are on.", f"torch.autocast(x.device.type, {setting})")
-            if failed or region.site not in self._elsewhere:
-                self._elsewhere[region.site] = Fault(
-                    region.site, message, fix, "error" if failed else "warning", damage=site
-                )
-        if (fault := self._outside_its_region(op, own, failed)) is not None:
+            if (failed or region.site not in self._elsewhere) and (fault := _wrong_device(op, region, own, failed)):
+                self._elsewhere[region.site] = fault
+        if own is None:
+            fault = _lost_in_backward(op, failed) or (self._lost_in_thread(op) if failed else None)
+        else:
+            fault = _around_backward(op, self.record.sites.backward_call)
+        if fault is not None:
             self._faults.setdefault(fault.site, fault)
 
-    def _outside_its_region(self, op: Op, own: Region | None, failed: bool) -> Fault | None:
-        site, forward, first = op.site, op.site.forward, op.operands[0].tensor
-        device = first.device.type
-        if own is None and forward is not None and forward.autocast and site.places != forward.places:
-            if failed or (site.phase is Phase.RECOMPUTATION and first.dtype is torch.float32):
-                effect = "operands of two dtypes meet" if failed else "the gradient is that of another function"
-                message = f"autocast is off, though it was on in forward, so {effect}."
-                fix = Fix("Have backward restore forward's autocast.", _CUSTOM.format(device=device))
-                return Fault(site, message, fix, "error" if failed else "warning", cause=forward, damage=site)
-        call = self.record.sites.backward_call
-        if own is not None and call is not None and forward is not None and site.phase is Phase.BACKWARD:
-            if forward.op in ("mm", "addmm", "bmm") and forward.dtype is torch.float32 and first.dtype in HALF:
-                message = f"backward runs inside autocast, which lowers to {dtype_name(first.dtype)} a product that forward kept in fp32."
-                return Fault(call, message, Fix("Call backward after the region has ended."), damage=forward)
-        elsewhere = (region.lowering(device) for region in self.record.regions.by_thread.values())
-        if failed and op.region is None and (region := next(filter(None, elsewhere), None)) is not None:
+    def _lost_in_thread(self, op: Op) -> Fault | None:
+        device = op.operands[0].tensor.device.type
+        for region in filter(None, (other.lowering(device) for other in self.record.regions.by_thread.values())):
             message = "autocast holds only in the thread that entered it, so operands of two dtypes meet in this one."
-            fix = Fix("Enter it in the thread too.", f"with torch.autocast({device!r}, {region.dtype}):")
-            return Fault(site, message, fix, "error", cause=region.site, damage=site)
+            fix = Fix("Enter it in the thread too.", f'with torch.autocast("{device}", {region.dtype}):')
+            return Fault(op.site, message, fix, "error", cause=region.site, damage=op.site)
         return None
+
+
+def _wrong_device(op: Op, region: Region, own: Region | None, failed: bool) -> Fault | None:
+    """`own` is the nearest region for the op's device, and lies outside `region`."""
+    first = op.operands[0].tensor
+    if region.asked and own is None and (failed or first.dtype not in HALF):
+        effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "products run in fp32")
+    elif not region.asked and own is not None and own.enabled and first.dtype in HALF:
+        effect = f"it does not turn autocast off, and products run in {dtype_name(first.dtype)}"
+    else:
+        return None
+    message = f"this region is for {region.device}, but the tensors are on {first.device.type}, so {effect}."
+    setting = f"dtype={region.dtype}" if region.asked else "enabled=False"
+    fix = Fix("Name the device that the tensors are on.", f"torch.autocast(x.device.type, {setting})")
+    return Fault(region.site, message, fix, "error" if failed else "warning", damage=op.site)
+
+
+def _lost_in_backward(op: Op, failed: bool) -> Fault | None:
+    site, forward = op.site, op.site.forward
+    is_redone_in_fp32 = site.phase is Phase.RECOMPUTATION and op.operands[0].tensor.dtype is torch.float32
+    if forward is None or not forward.autocast or site.places == forward.places or not (failed or is_redone_in_fp32):
+        return None
+    effect = "operands of two dtypes meet" if failed else "the gradient is that of another function"
+    message = f"autocast is off, though it was on in forward, so {effect}."
+    fix = Fix("Have backward restore forward's autocast.", _CUSTOM.format(device=forward.autocast))
+    return Fault(site, message, fix, "error" if failed else "warning", cause=forward, damage=site)
+
+
+def _around_backward(op: Op, call: Site | None) -> Fault | None:
+    forward, dtype = op.site.forward, op.operands[0].tensor.dtype
+    if call is None or forward is None or op.site.phase is not Phase.BACKWARD:
+        return None
+    if forward.op not in ("mm", "addmm", "bmm") or forward.dtype is not torch.float32 or dtype not in HALF:
+        return None
+    message = f"backward runs inside autocast, which lowers to {dtype_name(dtype)} a product that forward kept in fp32."
+    return Fault(call, message, Fix("Call backward after the region has ended."), damage=forward)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import re
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -56,10 +55,10 @@ class DtypeMismatch(Detector):
         """Some checks, such as attention's, run before any op does. Their operands are still in the frames."""
         if not isinstance(error, (RuntimeError, TypeError, ValueError, AssertionError)):
             return None
-        frames, entry = [], error.__traceback__
-        for frame, _ in traceback.walk_tb(entry):
-            assert entry is not None
-            frames.insert(0, (frame, entry.tb_lasti))
+        frames: list[tuple[FrameType, int]] = []
+        entry = error.__traceback__
+        while entry is not None:
+            frames.insert(0, (entry.tb_frame, entry.tb_lasti))
             entry = entry.tb_next
         if any("grad_scaler" in frame.f_code.co_filename for frame, _ in frames):
             return None
@@ -81,17 +80,19 @@ class DtypeMismatch(Detector):
         if len({trace.dtype for trace in floats}) > 1:
             return self._mismatch(site, floats, said)
         if floats[0].dtype in HALF and _NO_KERNEL.search(said):
-            message = f"{_subject(site)} has no {dtype_name(floats[0].dtype)} form: “{said}”"
-            cause = floats[0].origin and floats[0].origin.site
-            return Fault(site, message, fixes.in_fp32(site, "this"), "error", cause=cause)
+            message = f'{_subject(site)} has no {dtype_name(floats[0].dtype)} form: "{said}"'
+            return Fault(site, message, fixes.in_fp32(site, "this"), "error", cause=floats[0].origin_site)
         return None
 
     def _mismatch(self, site: Site, traces: list[Trace], said: str) -> Fault:
         odd = self._odd_one(site, traces)
         usual = next(trace.dtype for trace in traces if trace.dtype is not odd.dtype)
         meeting = f"{_subject(site)} met {dtype_name(odd.dtype)} and {dtype_name(usual)}"
-        if (origin := odd.origin) is None or site.phase is Phase.BACKWARD:
-            return Fault(site, f"{meeting}: “{said}”", Fix(f"Cast the operands here to {usual}."), "error")
+        # The outputs of two parts that each have a dtype of their own need a cast where they meet.
+        of_two_parts = site.phase is Phase.FORWARD and all(_is_of_weights(t) and not t.weight for t in traces)
+        if (origin := odd.origin) is None or site.phase is Phase.BACKWARD or of_two_parts:
+            fix = Fix(f"Cast the {dtype_name(odd.dtype)} operand here with `.to({usual})`.")
+            return Fault(site, f'{meeting}: "{said}"', fix, "error", cause=odd.origin_site)
         cause = origin.wider.site if origin.wider else None
         if origin.of_constant and origin.wider is not None and origin.wider.site.library is None:
             origin, cause = origin.wider, None
@@ -102,7 +103,7 @@ class DtypeMismatch(Detector):
             Way.AUTOCAST: "autocast makes this value",
             Way.PROMOTED: f"a wider operand promotes {op_name(origin.site)} to",
         }[origin.way]
-        message = f"{how} {dtype_name(odd.dtype)}, so {meeting}: “{said}”"
+        message = f'{how} {dtype_name(odd.dtype)}, so {meeting}: "{said}"'
         if origin.site.casts_module:
             fix = Fix(f"Leave these weights in {dtype_name(usual)}, or cast what they meet with `.to({odd.dtype})`.")
         else:
@@ -135,7 +136,7 @@ class DtypeMismatch(Detector):
 def _cast_indices(site: Site, traces: list[Trace], said: str) -> Fault | None:
     for trace in traces:
         if trace.source <= Source.COUNTED and trace.origin is not None and trace.origin.way is Way.CAST:
-            message = f"integers are cast to {dtype_name(trace.dtype)} here, and later used as indices: “{said}”"
+            message = f'integers are cast to {dtype_name(trace.dtype)} here, and later used as indices: "{said}"'
             fix = Fix("Cast only what is floating point.", "x = x.to(dtype) if x.is_floating_point() else x")
             return Fault(trace.origin.site, message, fix, "error", damage=site)
     return None

@@ -17,8 +17,10 @@ from mezzo.kernels.operands import HALF
 _WRONG = 0.05
 _LOST_TERMS = 0.25
 # Kernels that add into their 16-bit output on some device, where most keep an fp32 total.
-_SUMMING = ("index_add", "index_reduce", "index_put", "_index_put_impl", "scatter", "scatter_add", "scatter_reduce")
-_SUMMING += ("put", "embedding_dense_backward", "_embedding_bag", "sum", "mean", "segment_reduce", "col2im", "histc")
+_SUMMING = """
+    index_add index_reduce index_put _index_put_impl scatter scatter_add scatter_reduce put segment_reduce histc
+    embedding_dense_backward sum mean col2im
+""".split()  # noqa: SIM905
 _SUMMING_FAMILIES = ("avg_pool", "upsample", "nll_loss", "pad", "embedding_bag")
 _FP32_GRADIENTS = """for weight, total in zip(weights, totals):  # After each backward; the totals are fp32.
     total += weight.grad
@@ -51,12 +53,12 @@ class LossyAccumulation(Detector):
 
 def _over_a_loop(op: Op, result: Result, progress: Progress) -> tuple[float, Fault] | None:
     # Against the farthest it has been, since a sum of mixed signs may pass through zero.
-    if progress.gap < 2 * progress.spacing or progress.gap < _WRONG * progress.course.farthest:
+    if progress.gap <= 2 * progress.spacing or progress.gap < _WRONG * progress.course.farthest:
         return None
-    error = progress.gap / progress.size
+    error = progress.gap / max(progress.size, progress.spacing, 1e-30)
     message = (
-        f"after {progress.laps:,} terms this {dtype_name(result.tensor.dtype)} sum is {progress.actual_size:.4g}, where "
-        f"fp32 gives {progress.size:.4g}: {percent(min(error, 99))} off. Its spacing has grown to {progress.spacing:.1g}."
+        f"after {progress.laps:,} terms this {dtype_name(result.tensor.dtype)} sum is {progress.actual_size:.4g}, "
+        f"where fp32 gives {progress.size:.4g}: {percent(error)} off. Its spacing is now about {progress.spacing:.1g}."
     )
     origin = result.trace.origin
     if op.site.phase is Phase.BACKWARD:
@@ -90,12 +92,12 @@ def _inside_a_kernel(op: Op, result: Result) -> tuple[float, Fault] | None:
     terms = [o.tensor for o in op.read if o.tensor.is_floating_point() and o.tensor.numel() and not o.written]
     # A sum that cancels to nothing differs by its order alone, and one below the normal range is an underflow.
     floor = max([torch.finfo(result.tensor.dtype).tiny, *(0.1 * rms(term.float()) for term in terms[:1])])
-    if gap < _WRONG * size or gap < floor:
+    if not size or gap < _WRONG * size or gap < floor:
         return None
     worst = (wide - result.tensor).abs().argmax()
     message = (
-        f"{op_name(op.site)} adds up in {dtype_name(result.tensor.dtype)} and is {percent(min(gap / size, 99))} off: one "
-        f"total is {result.tensor.flatten()[worst].item():.4g}, where fp32 gives {wide.flatten()[worst].item():.4g}."
+        f"{op_name(op.site)} adds up in {dtype_name(result.tensor.dtype)} and is {percent(gap / size)} off: one total "
+        f"is {result.tensor.flatten()[worst].item():.4g}, where fp32 gives {wide.flatten()[worst].item():.4g}."
     )
     origin = result.trace.origin
     site = origin.site if result.before is not None and origin is not None else op.site

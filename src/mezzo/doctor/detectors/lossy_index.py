@@ -11,10 +11,10 @@ import torch
 from mezzo.doctor import fixes, measures
 from mezzo.doctor.detector import Detector, Votes, dtype_name, op_name, percent
 from mezzo.doctor.findings import Fault
-from mezzo.doctor.record.ops import Op, Operand
+from mezzo.doctor.record.ops import Op, Operand, Result
 from mezzo.doctor.record.recorder import Recorder
 from mezzo.doctor.record.sites import Phase, Site
-from mezzo.doctor.record.traces import Rounding, Source
+from mezzo.doctor.record.traces import Drift, Rounding, Source
 from mezzo.doctor.record.twins import UNIFORM_DRAWS
 from mezzo.kernels.operands import HALF
 
@@ -48,11 +48,11 @@ class LossyIndex(Detector):
         if (harm := self._harm(op)) is not None and (cause := harm[0].trace.drift) is not None:
             self._report(cause.blame, op, harm[1])
         elif drift is not None and op.name not in ("sin", "cos"):
-            self._see_arithmetic(op)
+            self._see_arithmetic(op, op.results[0], drift)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
-        found = [*self._harmful.values(), *(fault for site, fault in self._votes.carried() if not site.loops)]
-        yield from found
+        yield from self._harmful.values()
+        yield from (fault for site, fault in self._votes.carried() if not site.loops)
         for site, rounding in self._colliding.items():
             before, after = rounding.distinct
             if site not in self._harmless and not site.loops and before - after >= max(4, before / 50):
@@ -68,9 +68,8 @@ class LossyIndex(Detector):
         if op.name in ("remainder", "fmod", "frac") and len(op.read) == 1:
             return _shifted(op.read[0], _TURNS * abs([*op.scalars, 1][0]), 0.05, "values that are then wrapped", "")
         if op.name.startswith("grid_sampler"):
-            return _shifted(
-                op.read[1], _PIXELS, 0.05, "sampling points", "pixels", max(op.read[0].tensor.shape[2:]) / 2
-            )
+            pixels = max(op.read[0].tensor.shape[2:]) / 2  # The grid runs from -1 to 1.
+            return _shifted(op.read[1], _PIXELS, 0.05, "sampling points", "pixels", pixels)
         if measures.is_to_integer(op) and (drift := op.read[0].trace.drift) is not None:
             # Below this, an error of a half takes several roundings, and is the ordinary noise of a quantiser.
             is_index = drift.blame.source is Source.COUNTED or drift.size * torch.finfo(drift.blame.dtype).eps > 2
@@ -92,38 +91,42 @@ class LossyIndex(Detector):
         self._harmless.add(drift.blame.site)
         return None
 
-    def _see_arithmetic(self, op: Op) -> None:
-        result = op.results[0]
-        drift, actual, twin = result.trace.drift, result.actual, result.twin
-        if drift is None or actual is None or twin is None or drift.blame.site.op in UNIFORM_DRAWS:
+    def _see_arithmetic(self, op: Op, result: Result, drift: Drift) -> None:
+        if result.twin is None or drift.blame.site.op in UNIFORM_DRAWS:
             return
-        blame, is_counted = drift.blame, result.trace.source is Source.COUNTED
-        if blame.site in self._colliding and op.name in ("mul", "div") and twin.abs().max() <= 2:
-            self._harmless.add(blame.site)  # Scaled to a feature, whose rounding is ordinary unless harm follows.
-        blames = [operand.trace.drift.blame for operand in op.read if operand.trace.drift is not None]
-        # Two entries of one rounded tensor, such as the corners of a box, lose their difference in any dtype.
-        is_within = len(op.read) == 2 and op.read[0].trace is op.read[1].trace
-        is_cast_data = blame.source is Source.DATA and (result.tensor.dtype in HALF or is_within)
-        is_cast_data &= blame.site.op in ("_to_copy", "copy", "lift_fresh", "add") and blame.site is not op.site
-        if (is_counted or is_cast_data) and (difference := measures.difference(op)) is not None:
-            if difference.is_residue:
-                return
-            harm = f"differences of about {difference.size:.2g} between them are {percent(difference.error)} wrong"
-            self._votes.cast(op.site, _fault(blame, op.site, harm) if difference.is_lost(_WRONG) else None)
-            if is_counted and op.name != "add":
-                self._vanished[op.site] += int(((actual == 0) & (twin.abs() > 1e-5 * difference.operands)).sum())
-                self._examined[op.site] += actual.numel()
-                if (count := self._vanished[op.site]) >= max(3, self._examined[op.site] / 200):
-                    self._report(
-                        blames[0], op, f"{count:,} of {self._examined[op.site]:,} differences come out as zero"
-                    )
-        elif is_counted and op.name not in measures.DIFFERENCES and drift.relative >= _WRONG / 2 and drift.size > 1e-4:
-            if all(o.trace.drift is None or o.trace.drift.relative < 0.02 for o in op.read):
-                self._report(
-                    blame,
-                    op,
-                    f"{op_name(op.site)} makes a table from them that is {percent(min(drift.relative, 99))} wrong",
-                )
+        if drift.blame.site in self._colliding and op.name in ("mul", "div") and result.twin.abs().max() <= 2:
+            self._harmless.add(drift.blame.site)  # Scaled to a feature, whose rounding is ordinary unless harm follows.
+        is_table = result.trace.source is Source.COUNTED
+        if op.name in measures.DIFFERENCES:
+            if (is_table or _are_coordinates(op, drift.blame)) and (difference := measures.difference(op)):
+                self._see_difference(op, result, drift.blame, difference)
+            return
+        were_sound = all(operand.trace.drift is None or operand.trace.drift.relative < 0.02 for operand in op.read)
+        if is_table and were_sound and drift.relative >= _WRONG / 2 and drift.size > 1e-4:
+            wrong = percent(drift.relative)
+            self._report(drift.blame, op, f"{op_name(op.site)} makes a table from them that is {wrong} wrong")
+
+    def _see_difference(self, op: Op, result: Result, blame: Rounding, difference: measures.Difference) -> None:
+        if difference.is_residue or result.actual is None or result.twin is None:
+            return
+        harm = f"differences of about {difference.size:.2g} between them are {percent(difference.error)} wrong"
+        self._votes.cast(op.site, _fault(blame, op.site, harm) if difference.is_lost(_WRONG) else None)
+        if result.trace.source is Source.COUNTED and op.name != "add":
+            # A schedule may be sound on the whole and collapse at one end.
+            vanished = (result.actual == 0) & (result.twin.abs() > 1e-5 * difference.operands)
+            self._vanished[op.site] += int(vanished.sum())
+            self._examined[op.site] += vanished.numel()
+            count, examined = self._vanished[op.site], self._examined[op.site]
+            if count >= max(3, examined / 200):
+                first = next((o.trace.drift.blame for o in op.read if o.trace.drift is not None), blame)
+                self._report(first, op, f"{count:,} of {examined:,} differences come out as zero")
+
+
+def _are_coordinates(op: Op, blame: Rounding) -> bool:
+    """Data that a cast or an offset rounded. Two entries of one such tensor lose their difference in any dtype."""
+    is_within_one = len(op.read) == 2 and op.read[0].trace is op.read[1].trace
+    is_stored = blame.site.op in ("_to_copy", "copy", "lift_fresh", "add") and blame.site is not op.site
+    return blame.source is Source.DATA and is_stored and (op.site.dtype in HALF or is_within_one)
 
 
 def _shifted(operand: Operand, by: float, share: float, what: str, unit: str, scale: float = 1.0) -> Harm:
@@ -137,49 +140,37 @@ def _shifted(operand: Operand, by: float, share: float, what: str, unit: str, sc
 
 def _tied_bounds(op: Op) -> Harm:
     bounds = op.read[0 if op.name == "searchsorted" else -1]
-    is_drawn = any(
-        operand is not bounds and operand.trace.draw and operand.trace.draw.site.op in UNIFORM_DRAWS
-        for operand in op.read
-    )
-    if is_drawn or (pair := bounds.pair()) is None or pair[0].numel() < 2:
+    if (pair := bounds.pair()) is None or pair[0].numel() < 2 or _is_a_draw(op, bounds):
         return None
     tied = float(((pair[0].diff() == 0) & (pair[1].diff() != 0)).float().mean())
-    return (
-        (bounds, f"{percent(tied)} of the bounds that are searched equal their neighbour")
-        if tied >= _WRONG / 2
-        else None
-    )
+    return (bounds, f"{percent(tied)} of the bounds in a search equal the next one") if tied >= _WRONG / 2 else None
 
 
 def _miscompared(op: Op) -> Harm:
     """Whole numbers compare exactly or not at all. Other tables may tie with a threshold in fp32 too."""
-    for operand in op.read:
-        drift = operand.trace.drift
-        if (
-            drift is None
-            or drift.blame.source is not Source.COUNTED
-            or any(o.trace.draw and o.trace.source > Source.COUNTED for o in op.read)
-        ):
-            continue
-        if (pair := measures.redone_on_twins(op)) is not None and (changed := int((pair[0] != pair[1]).sum())):
-            is_match = op.name == "eq" and int(pair[0].sum()) > int(pair[1].sum()) > 0
-            if drift.blame.of_neighbours or is_match or changed >= max(8, pair[0].numel() / 5):
-                return (
-                    operand,
-                    f"{changed:,} of {pair[0].numel():,} results of {op_name(op.site)} are not those of fp32",
-                )
+    table = next((o for o in op.read if o.trace.drift and o.trace.drift.blame.source is Source.COUNTED), None)
+    if table is None or table.trace.drift is None or _is_a_draw(op, table):
+        return None
+    if (pair := measures.redone_on_twins(op)) is None or not (changed := int((pair[0] != pair[1]).sum())):
+        return None
+    has_false_matches = op.name == "eq" and int(pair[0].sum()) > int(pair[1].sum()) > 0
+    if table.trace.drift.blame.of_neighbours or has_false_matches or changed >= max(8, pair[0].numel() / 5):
+        return table, f"{changed:,} of {pair[0].numel():,} results of {op_name(op.site)} are not those of fp32"
     return None
 
 
+def _is_a_draw(op: Op, table: Operand) -> bool:
+    """Whether a table is compared with random numbers, which makes it a matter of sampling."""
+    return any(o is not table and o.trace.draw and o.trace.draw.site.op in UNIFORM_DRAWS for o in op.read)
+
+
 def _fault(rounding: Rounding, damage: Site | None, harm: str) -> Fault:
-    before, after = rounding.distinct
-    if before > after and (before - after >= before / 50 or not rounding.shift):
-        what = f"{before:,} distinct values became {after:,} in {dtype_name(rounding.dtype)}"
+    (before, after), dtype = rounding.distinct, dtype_name(rounding.dtype)
+    if before - after >= max(1, before / 50):
+        what = f"{before:,} distinct values became {after:,} in {dtype}"
     elif rounding.shift:
-        what = (
-            f"values of up to {rounding.peak:.4g} moved by up to {rounding.shift:.2g} in {dtype_name(rounding.dtype)}"
-        )
+        what = f"values of up to {rounding.peak:.4g} moved by up to {rounding.shift:.2g} in {dtype}"
     else:
-        what = f"{op_name(rounding.site)} rounds its result to {dtype_name(rounding.dtype)}"
+        what = f"{op_name(rounding.site)} rounds its result to {dtype}"
     message = f"{what}, so {harm}." if harm else f"{what}, so neighbours can no longer be told apart."
     return Fault(rounding.site, message, fixes.in_fp32(rounding.site, "these values"), damage=damage)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from mezzo.doctor import fixes, measures
-from mezzo.doctor.detector import Detector, dtype_name, op_name, percent
+from mezzo.doctor.detector import Detector, Marks, dtype_name, op_name, percent
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.record.ops import Op, Operand
 from mezzo.doctor.record.recorder import Recorder
@@ -14,6 +14,7 @@ from mezzo.doctor.record.traces import Rounding
 from mezzo.kernels.operands import HALF
 
 _UNIFORM = ("rand", "rand_like", "uniform", "exponential")
+_LOGS = ("log", "log1p", "log2")
 _CHANGED_PICKS = 0.05
 _CHANGED_RATE = 0.25
 _UNREACHABLE = 0.03
@@ -46,8 +47,11 @@ class LossySampling(Detector):
         super().__init__(record)
         self._outcomes: dict[Site, _Outcomes] = {}
         self._faults: dict[Site, Fault | None] = {}
+        self._noise = Marks[bool]()
 
     def see(self, op: Op) -> None:
+        if op.results and (op.name == "exponential" or self._makes_noise(op)):
+            self._noise.put(op.results[0].trace, True)
         drifting = [operand for operand in op.read if operand.trace.drift is not None]
         if not drifting or op.site.phase is Phase.BACKWARD:
             return
@@ -65,6 +69,12 @@ class LossySampling(Detector):
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from filter(None, self._faults.values())
+
+    def _makes_noise(self, op: Op) -> bool:
+        """The log of a uniform draw is Gumbel or exponential noise, and so is what it goes into."""
+        if op.name in _LOGS:
+            return _is_random(op.read[0])
+        return op.signature.near and self._noise.first(op.read) is not None
 
     def _from_probabilities(self, op: Op, operand: Operand) -> str | None:
         """The harm so far at this site, "" for none, or None if this op shows nothing."""
@@ -87,14 +97,14 @@ class LossySampling(Detector):
         return f"{percent(moved)} of the probability moves to other choices" if moved >= _MOVED else ""
 
     def _from_draws(self, op: Op, drifting: list[Operand]) -> str | None:
-        if count := measures.broken_count(op):
+        # Other fp32 random numbers may be a script's stand-in for data, with no choice made.
+        is_data = not (any(map(_is_coarse, op.read)) or self._noise.first(op.read))
+        if (op.name in _LOGS or not is_data) and (count := measures.broken_count(op)):
             return f"{count:,} draws are exactly 0 or 1, where {op_name(op.site)} is infinite"
         if op.name in (*measures.COMPARISONS, "searchsorted", "bucketize"):
             for operand in drifting:
                 if (unreachable := _unreachable_mass(operand)) >= _UNREACHABLE:
                     return f"choices that hold {percent(unreachable)} of the probability can never be drawn"
-        # Random numbers that are only cast may be a script's stand-in for data, with no choice made.
-        is_data = all(o.trace.site and o.trace.site.op == "_to_copy" and not _is_coarse(o) for o in drifting)
         if op.name == "sort" and not is_data and (pair := measures.rows(op, drifting[0])) is not None:
             keys, distinct = pair[0].shape[1], len(pair[0][0].unique())
             is_tied = 4 * distinct <= len(pair[1][0].unique())

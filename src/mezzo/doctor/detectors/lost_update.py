@@ -62,7 +62,7 @@ class LostUpdate(Detector):
             f"about {float(before.abs().mean()):.2g}, and {percent(lost)} of it is rounded away."
         )
         fix = Fix("Make the change to an fp32 copy and keep that, or keep the change apart.")
-        cause = stored.trace.origin and stored.trace.origin.site
+        cause = stored.trace.origin_site
         self._single.cast(op.site, Fault(op.site, message, fix, cause=cause) if lost >= 0.5 else None)
 
 
@@ -83,14 +83,13 @@ def _evidence(op: Op, result: Result, progress: Progress) -> str | None:
     if progress.gap >= tolerated * progress.course.farthest and progress.gap >= 0.05 * progress.size:
         return (
             f"{start} has come to {progress.actual_size:.3g}, where fp32 comes to {progress.size:.3g}. "
-            f"Rounding each update has left it {percent(min(progress.gap / progress.size, 99))} off."
+            f"Rounding each update has left it {percent(progress.gap / progress.size)} off."
         )
     return None
 
 
 def _fault(op: Op, result: Result, evidence: str) -> Fault:
-    origin = result.trace.origin
-    cause = origin.site if origin is not None else None
+    cause = result.trace.origin_site
     if op.site.phase is Phase.STEP:
         fix = Fix("Keep the weights in fp32 under autocast, or let mezzo round them stochastically.", _LEAN)
     elif cause is not None and not cause.casts_module and (result.before is not None or cause.count == 1):

@@ -27,16 +27,18 @@ class Underflow(Detector):
         super().__init__(record)
         self._votes = Votes(early=16)  # A product of probabilities takes some turns to vanish.
         self._flushed_at = Marks[Site]()
-        self._divisors: dict[Site, Fault] = {}
+        self._certain: dict[Site, Fault] = {}
 
     def see(self, op: Op) -> None:
         flushed_at = self._flushed_at.first(reversed(op.read))
-        if flushed_at is not None and flushed_at not in self._divisors and op.name in measures.POLES:
+        if flushed_at is not None and flushed_at not in self._certain and op.name in measures.POLES:
             self._see_divisor(op, flushed_at)
         for result in op.results:
             is_fp16 = result.tensor.dtype is torch.float16 and not (op.signature.moves or result.trace.blank)
             if is_fp16 and op.read and (op.is_due() or _vanishes(op, result)) and _has_values(op):
-                self._votes.cast(op.site, _lost_mass(op, result))
+                self._votes.cast(op.site, fault := _lost_mass(op, result))
+                if fault is not None and op.site.loops and _vanishes(op, result):
+                    self._certain.setdefault(op.site, fault)
             if flushed_at is not None and op.signature.near:
                 self._flushed_at.put(result.trace, flushed_at)
             elif is_fp16 and _flushes(op, result):
@@ -45,7 +47,7 @@ class Underflow(Detector):
                 self._flushed_at.put(result.trace, flushed_at)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
-        yield from self._divisors.values()
+        yield from self._certain.values()
         yield from (fault for _, fault in self._votes.carried())
 
     def _see_divisor(self, op: Op, flushed_at: Site) -> None:
@@ -53,10 +55,10 @@ class Underflow(Detector):
         fix = fixes.in_fp32(flushed_at, "this")
         if count := measures.broken_count(op) or _zero_divisions(op):
             message = f"{start} {op_name(op.site)} gives {count:,} infinite or NaN values."
-            self._divisors[flushed_at] = Fault(flushed_at, message, fix, "error", damage=op.site)
+            self._certain[flushed_at] = Fault(flushed_at, message, fix, "error", damage=op.site)
         elif self._flushed_at.on(op.read[-1].trace) and (share := measures.magnified_share(op)) >= measures.MANY:
             message = f"{start} {percent(share)} of the results of {op_name(op.site)} are far off."
-            self._divisors[flushed_at] = Fault(flushed_at, message, fix, damage=op.site)
+            self._certain[flushed_at] = Fault(flushed_at, message, fix, damage=op.site)
 
 
 def _vanishes(op: Op, result: Result) -> bool:
@@ -96,7 +98,8 @@ def _lost_mass(op: Op, result: Result) -> Fault | None:
     count, what = int(lost.sum()), "gradients" if op.site.phase is Phase.BACKWARD else "values"
     message = (
         f"{count:,} of {tensor.numel():,} {what} from {op_name(op.site)} became zero, with "
-        f"{percent(mass / float(wide.sum()))} of their total. They average {mass / count:.1e}, and fp16's least is {_LEAST:.0e}."
+        f"{percent(mass / float(wide.sum()))} of their total. They average {mass / count:.1e}, and fp16's least "
+        f"is {_LEAST:.0e}."
     )
     if op.site.phase is Phase.BACKWARD:
         return Fault(op.site, message, Fix("Scale the loss, or use bf16, which has fp32's range.", _SCALING))

@@ -15,7 +15,7 @@ from mezzo.doctor.record.traces import Source
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.memory.sizes import format_size
 
-_WORTH_SAYING = 2**18
+_WORTH_SAYING = 2**17  # Of gradients and optimiser state, which is where the fix saves.
 _LEAN = """rt = mezzo.Runtime("bf16-true")
 model, optimizer = rt.prepare(model, optimizer)"""
 
@@ -77,9 +77,10 @@ class WastedMemory(Detector):
         calls, gradients, states, plain = zip(*self._steps.values(), strict=True)
         held = self._held + collections.Counter({"gradients": sum(gradients), "optimiser state": sum(states)})
         in_fp32 = self._in_fp32.total() + sum(plain)
-        if held.total() >= max(0.95 * in_fp32, _WORTH_SAYING):
+        if held.total() >= 0.95 * in_fp32 and sum(plain) >= _WORTH_SAYING:
             parts = ", ".join(f"{purpose} {format_size(size)}" for purpose, size in held.most_common())
-            message = f"training holds {format_size(held.total())}, and in fp32 it would hold about {format_size(in_fp32)}: {parts}."
+            total, plain_total = format_size(held.total()), format_size(in_fp32)
+            message = f"training holds {total}, and in fp32 it would hold about {plain_total}: {parts}."
             fix = Fix("To save memory, store the weights and the optimiser's state in 16 bits too.", _LEAN)
             yield Fault(calls[0], message, fix, "note")
 

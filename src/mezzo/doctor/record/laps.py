@@ -28,6 +28,8 @@ class Course:
     """Its values and their twins, when first measured."""
     farthest: float = 0.0
     only_adds: bool = True
+    is_compensated: bool = False
+    """Its loop carries rounding errors forward, as Kahan's sum does."""
     draw: Draw | None = None
     random_laps: int = 0
     """Laps on which a new random draw went into a cast, which is how stochastic rounding is written."""
@@ -90,19 +92,28 @@ def _with_lap(op: Op, result: Result, laps: Laps, ways_back: int) -> Laps:
     if last is not None:
         op.site.loops = True
         went_elsewhere = any(
-            other.count > 1 and other.count >= last.count and site.op not in _ADDITIONS
+            other.count > 1 and other.count >= last.count and not _keeps_a_sum(site)
             for (site, _), other in laps.items()
         )
-        lap.course.only_adds &= op.name in _ADDITIONS and ways_back == 1 and not went_elsewhere
+        lap.course.only_adds &= _keeps_a_sum(op.site) and ways_back == 1 and not went_elsewhere
         lap.course.random_laps += op.is_cast and result.trace.draw is not lap.course.draw
     lap.course.draw = result.trace.draw
     if lap.course.start is None and (last is not None or result.before is not None):
         actual, twin = _state(op, result)
         lap.course.start = actual.clone(), twin.clone()
     laps = {**laps, key: lap}
+    drift = result.trace.drift
+    if 1 < lap.count <= 4 and op.name in ("add", "sub") and drift is not None and drift.relative > 100:
+        for other in laps.values():  # In fp32 this would be zero, so it is the error itself that goes round.
+            other.course.is_compensated = True
     if len(laps) > _MOST_SITES:
         laps = dict(sorted(laps.items(), key=lambda item: item[1].count)[-_MOST_SITES // 2 :]) | {key: lap}
     return laps
+
+
+def _keeps_a_sum(site: Site) -> bool:
+    """An online softmax rescales its sums by a tensor. A constant decay makes an average."""
+    return site.op in _ADDITIONS or (site.op == "mul" and site.tensors == 2)
 
 
 def _state(op: Op, result: Result) -> tuple[Tensor, Tensor]:
@@ -120,11 +131,16 @@ def _state(op: Op, result: Result) -> tuple[Tensor, Tensor]:
 def _progress(op: Op, result: Result) -> Progress | None:
     """On some laps of a value that this op nudges and rounds: how it has fared."""
     lap = result.trace.laps.get((op.site, result.position)) if result.trace.laps else None
-    if lap is None or lap.count < 2 or result.twin is None or lap.course.start is None:
+    if (
+        lap is None
+        or lap.count < (2 if op.site.in_stock_optimizer else 5)
+        or result.twin is None
+        or lap.course.start is None
+    ):
         return None
     if lap.count % min(256, 1 << max(0, lap.count.bit_length() - 4)):
         return None
-    if 2 * lap.course.random_laps >= lap.count or not _nudges(op, result):
+    if lap.course.is_compensated or 2 * lap.course.random_laps >= lap.count or not _nudges(op, result):
         return None
     actual, twin = _state(op, result)
     first, first_twin = lap.course.start
@@ -146,7 +162,8 @@ def _progress(op: Op, result: Result) -> Progress | None:
 
 def _nudges(op: Op, result: Result) -> bool:
     """Whether the result is near the operand that brought the value back, as a state is and a step is not."""
-    assert result.actual is not None
+    actual = result.actual
+    assert actual is not None
 
     def is_near(operand: Operand) -> bool:
         if not operand.trace.laps or (op.site, result.position) not in operand.trace.laps:
@@ -154,6 +171,6 @@ def _nudges(op: Op, result: Result) -> bool:
         if operand.tensor.shape != result.tensor.shape:
             return False
         previous = widen(take(operand.tensor, op.sampled))
-        return 2 * rms(result.actual - previous) <= rms(previous)
+        return 2 * rms(actual - previous) <= rms(previous)
 
     return any(map(is_near, carriers(op, result)))

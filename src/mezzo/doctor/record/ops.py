@@ -110,14 +110,16 @@ class Op:
 
     def is_due(self) -> bool:
         """Whether this is a visit on which to run checks that read every element."""
-        small = all(value.tensor.numel() <= samples.WHOLE for value in (*self.operands, *self.results))
-        return self.site.looking if small else self.site.looking_hard
+        return self.site.looking if self._largest() <= samples.WHOLE else self.site.looking_hard
+
+    def _largest(self) -> int:
+        tensors = [operand.tensor for operand in self.operands] + [result.tensor for result in self.results]
+        return max(map(Tensor.numel, tensors), default=0)
 
     @functools.cached_property
     def wide(self) -> list[Tensor] | None:
         """The results from the same operands in fp32, or None if the op cannot be redone."""
-        too_large = any(value.tensor.numel() > _MOST_REDONE for value in (*self.operands, *self.results))
-        return None if too_large else self.redo(lambda operand: widen(operand.tensor))
+        return None if self._largest() > _MOST_REDONE else self.redo(lambda operand: widen(operand.tensor))
 
     def redo(self, replace: Callable[[Operand], Tensor]) -> list[Tensor] | None:
         """Run the op on other operands. Returns what it wrote to, then whatever else it returned."""

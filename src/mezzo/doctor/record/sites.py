@@ -129,7 +129,7 @@ class Sites:
 
     def link_to_node(self, site: Site) -> None:
         """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
-        latest = torch.autograd._get_sequence_nr() - 1
+        latest = torch._C._autograd._get_sequence_nr() - 1
         # Views and custom functions make nodes too, and those go to the op that follows them.
         for number in range(latest, max(-1, latest - 64), -1):
             if self._forward_of(number) is not None:

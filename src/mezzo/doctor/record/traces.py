@@ -108,6 +108,10 @@ class Trace:
     marks: dict[object, Any] = dataclasses.field(default_factory=dict)
     """Whatever detectors attach, each under its own key."""
 
+    @property
+    def origin_site(self) -> Site | None:
+        return None if self.origin is None else self.origin.site
+
 
 class Traces:
     def __init__(self) -> None:

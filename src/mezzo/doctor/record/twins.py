@@ -29,7 +29,7 @@ _EXACT = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "
 class Twins:
     def __init__(self) -> None:
         self._roundings: dict[Site, Rounding] = {}
-        self._dither = torch.Generator().manual_seed(0)
+        self._dither = torch.Generator().manual_seed(0x6D657A7A6F)  # Not one that a script would use.
 
     def follow(self, op: Op) -> None:
         """Give each result its twin and its drift, where the op rounds or an operand has drifted."""
@@ -49,9 +49,10 @@ class Twins:
             if not op.signature.elementwise and not _is_uniform(op):
                 return None
             op.sampled = first.tensor.shape
-        elif (read := max((o.tensor.numel() for o in op.operands), default=0)) > _limit(first):
-            if read > _MOST_READ or not op.site.looking_hard:
-                return None
+        elif (read := max((o.tensor.numel() for o in op.operands), default=0)) > _limit(first) and (
+            read > _MOST_READ or not op.site.looking_hard
+        ):
+            return None
         if _is_uniform(op):
             return [self._undrawn(take(first.tensor, op.sampled))]
         if op.name == "lift_fresh":
@@ -85,7 +86,7 @@ class Twins:
         blame = self._blame(op, result, drifting, gap, size) if gap else None
         if rest is not None and len(rest.error) * tensor.element_size() == tensor.untyped_storage().nbytes():
             memory = rest.error.clone()
-            samples.view_like(memory, tensor).copy_(0 if error is None or op.sampled else error)
+            samples.view_like(memory, tensor)[...] = 0 if error is None or op.sampled else error
             return (
                 Drift(memory, None, gap, size, blame) if blame else Drift(memory, None, rest.gap, rest.size, rest.blame)
             )
