@@ -46,6 +46,7 @@ class ScaleFlow:
         self.scale = 1.0
         self.steps = 0
         self.has_read_gradients = False
+        self._norm = math.inf  # The latest that was taken of scaled gradients.
         self._factors: dict[Site, float] = {}
 
     def scale_loss(self, op: Op) -> Unit:
@@ -80,6 +81,8 @@ class ScaleFlow:
         if math.isnan(unit.scale):
             return unit
         self.has_read_gradients |= unit.is_gradient and op.name == "_local_scalar_dense"
+        if op.name in ("linalg_vector_norm", "sqrt") and op.results and op.results[0].tensor.numel() == 1:
+            self._norm = op.results[0].tensor.item()
         factor = _factor(op, operand)
         if "get_scale" in self.last and not in_step and factor <= unit.scale**-0.5:
             return self._divided_by_hand(op, operand, unit, factor)
@@ -139,7 +142,7 @@ class ScaleFlow:
             varies = self._factors.setdefault(op.site, factor) != factor and self.has_read_gradients
             if not (varies or any(other is not gradient and self.units.on(other.trace) for other in op.read)):
                 return None
-            if "get_scale" in self.last and factor > 8 / root:
+            if "get_scale" in self.last and factor * self._norm > root:
                 return None
             effect = f"multiplies them by {factor:.2g}"
         elif op.name.startswith("clamp") and 0 < (limit := max(map(abs, op.scalars), default=0)) < root:
