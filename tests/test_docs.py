@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from mezzo.cli import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,6 +26,21 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_the_code_on_the_sampling_page_runs():
     assert run_code("docs/sampling.md")["latents"].isfinite().all()
+
+
+def test_the_code_on_the_doctors_page_finds_its_fault():
+    assert [finding.kind for finding in run_code("docs/doctor.md")["report"].faults] == ["lossy-accumulation"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/doctor.md"])
+def test_the_report_on_a_page_is_what_the_doctor_says(page, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    assert main(["doctor", "--steps", "20", "examples/silent_faults.py"]) == 1
+    shown = re.search(r"^```text\n(1\. warning.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)[1]
+    # The figures depend on the number of steps, and on the CPU.
+    quoted = [line for line in shown.splitlines() if re.match(r"\d\. |.* \| |       \w", line)]
+    assert len(quoted) > 4
+    assert set(quoted) <= set(capsys.readouterr().err.splitlines())
 
 
 def test_the_computed_table_is_what_its_script_prints():

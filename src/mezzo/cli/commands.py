@@ -28,7 +28,7 @@ Strategy = Annotated[
 ]
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
 ScriptName = Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")]
-ScriptArguments = Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="All that follows is the script's.")]
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="ARGS", help="All that follows is the script's.")]
 IsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with `python -m`.")]
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import torch
+
 from mezzo.doctor import fixes
 from mezzo.doctor.detector import Detector, Votes, dtype_name, percent
 from mezzo.doctor.findings import Fault
@@ -94,6 +96,9 @@ def _fault(op: Op, result: Result, evidence: str) -> Fault:
         fix = Fix("Keep the weights in fp32 under autocast, or let mezzo round them stochastically.", _LEAN)
     elif cause is not None and not cause.casts_module and (result.before is not None or cause.count == 1):
         fix = fixes.in_fp32(cause, "the stored value")
+    elif cause is not None and result.trace.weight:
+        advice = "Keep these weights in fp32. If they are used in forward, run that under autocast."
+        fix = Fix(advice, fixes.in_dtype(cause, torch.float32))
     elif result.before is None:
         fix = fixes.in_fp32(op.site, "the running value")
     else:

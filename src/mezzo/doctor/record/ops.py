@@ -90,7 +90,7 @@ class Op:
     @functools.cached_property
     def read(self) -> list[Operand]:
         """The operands whose values matter to the result."""
-        if self.signature.blank or self.name.endswith("_like") or self.name.startswith("new_"):
+        if self.signature.blank or self.name.endswith("_like") or self.name.startswith(("new_", "lift_fresh")):
             return []
         return [o for o in self.operands if not o.written] if self.signature.overwrites else self.operands
 
