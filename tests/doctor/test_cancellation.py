@@ -141,3 +141,29 @@ def test_a_residual_that_has_converged_is_no_fault():
         assert loss < 1e-3
 
     assert_silent(program)
+
+
+def test_a_straight_through_estimator_is_no_fault():
+    def program():
+        weights = (8 + torch.randn(64)).bfloat16()
+        quantised = (weights * 15).round() / 15
+        return weights + (quantised - weights).detach(), (quantised - weights).abs().max()
+
+    assert_silent(program)
+
+
+def test_a_relative_error_that_a_script_measures_is_no_fault():
+    def program():
+        x = 1 + torch.rand(64)
+        error = x.bfloat16().sqrt().float() - (x + 1e-3).sqrt()
+        return (error / x).abs().mean(), error.sum()
+
+    assert_silent(program)
+
+
+def test_a_difference_that_is_only_averaged_into_a_loss_is_no_fault():
+    def program():
+        angles = (0.05 * torch.randn(64)).requires_grad_()
+        (1 - angles.bfloat16().cos()).mean().backward()
+
+    assert_silent(program)

@@ -107,7 +107,7 @@ def test_a_crash_shows_pythons_traceback_and_then_the_report(doctor):
         ("sys.exit('No data.')", 1, "No data.\n"),
         ("raise KeyError('epoch')", 1, "The code raised KeyError"),
         ("raise KeyboardInterrupt", 130, "Interrupted"),
-        ("import signal; signal.raise_signal(signal.SIGTERM)", 130, "Interrupted"),
+        ("import signal; signal.raise_signal(signal.SIGTERM)", 143, "Interrupted"),
     ],
 )
 def test_the_report_comes_however_the_script_ends(doctor, ending, code, said):

@@ -194,3 +194,14 @@ def test_a_hand_written_scaler_may_probe():
         assert scale == 2.0**15
 
     assert_silent(program)
+
+
+@pytest.mark.parametrize(("factor", "faults"), [(0.044715, 0), (1e-5, 1)])
+def test_an_overflow_that_only_feeds_a_flat_function(factor, faults):
+    report = examine(lambda: torch.tanh(factor * torch.tensor([1.0, 42.0]).half().pow(3)))
+    assert [finding.kind for finding in report.faults] == ["overflow"] * faults
+
+
+def test_a_sum_of_two_large_tensors_is_no_mask():
+    report = examine(lambda: torch.full((4,), 4e4).half() + torch.full((4,), 4e4).half())
+    assert [finding.kind for finding in report.faults] == ["overflow"]

@@ -235,3 +235,17 @@ def test_a_scaler_that_is_switched_off_is_no_fault():
         optimizer.step()
 
     assert_silent(program)
+
+
+def test_gradients_that_share_one_buffer_are_no_fault():
+    def program():
+        weights, bucket = [nn.Parameter(torch.ones(2)) for _ in range(2)], torch.zeros(2, 2)
+        weights[0].grad, weights[1].grad = bucket
+        optimizer, scaler = torch.optim.SGD(weights, lr=0.1), torch.amp.GradScaler("cpu", SCALE)
+        for _ in range(2):
+            scaler.scale((weights[0] * weights[1]).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=False)
+
+    assert_silent(program)

@@ -127,3 +127,7 @@ def test_a_loss_that_has_converged_is_no_fault():
         assert not logits.grad.any()
 
     assert_silent(program)
+
+
+def test_a_closed_gate_is_no_fault():
+    assert_silent(lambda: torch.full((64,), -20.0).half().sigmoid() > 0.5)

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         with showing_notices():
-            return app(arguments or ["--help"], prog_name="mezzo", standalone_mode=False) or 0
+            return app(arguments or ["--help"], prog_name="mezzo", standalone_mode=False, obj=argv is None) or 0
     except typer.TyperException as error:
         if leads():
             warn(f"error: {error.format_message()} See --help.")

@@ -147,6 +147,7 @@ def memory(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def doctor(
+    context: typer.Context,
     script: ScriptName,
     arguments: ScriptArguments = None,
     module: IsModule = False,
@@ -156,7 +157,7 @@ def doctor(
     """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
     from mezzo.launch.script import Script
 
-    (target := Script(script, arguments or (), module)).check()
+    (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
     if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
         raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
 

@@ -9,13 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mezzo.doctor import ranks
-from mezzo.doctor.examination import Examination
+from mezzo.doctor.examination import Examination, Terminated
 from mezzo.doctor.report import Report
 from mezzo.launch.script import CannotStart, Script, exit_code
 
+_INTERRUPTIONS: dict[type, int] = {KeyboardInterrupt: 130, Terminated: 143}
+
 
 def examine(script: Script, json: Path | None, steps: int | None) -> int:
-    """Print the report, and return the exit code: 1 for a fault or a failed script, 130 for an interrupted one."""
+    """Print the report, and return the exit code: 1 for a fault or a failed script, or else a signal's."""
     # The script may move to another folder, and send standard error to a log.
     json, terminal, process = json and json.absolute(), sys.stderr, os.getpid()
     own = Report()
@@ -30,7 +32,7 @@ def examine(script: Script, json: Path | None, steps: int | None) -> int:
             if os.getpid() != process:
                 raise
             ending = error
-        code = 130 if isinstance(ending, KeyboardInterrupt) else exit_code(ending)
+        code = _INTERRUPTIONS.get(type(ending)) or exit_code(ending)
     with suppress(ValueError, OSError):  # It may also have closed standard output.
         sys.stdout.flush()
     report = ranks.merged(own, failed=code != 0) if os.getpid() == process else None
@@ -40,12 +42,12 @@ def examine(script: Script, json: Path | None, steps: int | None) -> int:
             report.save(ranks.json_path(json))
     if report is not None and report.faults:
         return 1
-    return code if code in (0, 130) else 1
+    return code if code in (0, *_INTERRUPTIONS.values()) else 1
 
 
 @contextmanager
 def _ending_on_sigterm() -> Iterator[None]:
-    """A scheduler's time limit, or torchrun after another rank has failed, ends the run as Ctrl-C does."""
+    """A scheduler's time limit, or torchrun after another rank has failed, still gets its report."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -53,7 +55,7 @@ def _ending_on_sigterm() -> Iterator[None]:
 
     def interrupt(number: int, frame: object) -> None:
         if os.getpid() == process:
-            raise KeyboardInterrupt
+            raise Terminated
         signal.signal(number, signal.SIG_DFL)  # A forked child dies as it would have.
         os.kill(os.getpid(), number)
 

@@ -28,6 +28,10 @@ class Enough(BaseException):
     """The steps that were asked for are done. It is no `Exception`, so that a script's handlers let it pass."""
 
 
+class Terminated(BaseException):
+    """The process was told to end."""
+
+
 @contextmanager
 def diagnose(*, steps: int | None = None, quiet: bool = False) -> Iterator[Report]:
     """Examine the code in a `with` block, as `mezzo doctor` does a script. The report is filled when the block ends.
@@ -90,6 +94,7 @@ class Examination:
         return [
             around(torch.autograd, "_engine_run_backward", self._backward),
             around(torch, "compile", self._compile),
+            around(torch.jit._trace, "_check_trace", _unwatched),
             around(threading.Thread, "_bootstrap_inner", self._in_thread),
             around(multiprocessing.process.BaseProcess, "start", self._start_process),
         ]
@@ -156,7 +161,7 @@ class Examination:
         record, notices = self._record, []
         if isinstance(ending, Enough):
             notices.append("Stopped at the number of steps that was asked for.")
-        elif isinstance(ending, KeyboardInterrupt):
+        elif isinstance(ending, (KeyboardInterrupt, Terminated)):
             notices.append("Interrupted. This is what was seen so far.")
         elif isinstance(ending, Exception):
             notices.append(f"The code raised {type(ending).__name__}. This is what was seen until then.")
@@ -173,3 +178,9 @@ class Examination:
             for what, error in record.unexamined.items()
         ]
         return notices
+
+
+def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TorchScript compares a graph's constants as tensors, and under a mode they turn into numbers."""
+    with torch._C._DisableTorchDispatch():
+        return original(*args, **kwargs)

@@ -10,6 +10,7 @@ from mezzo.doctor import fixes
 from mezzo.doctor.detector import Marks
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.fixes import Fix
+from mezzo.doctor.record.lineage import covers_memory
 from mezzo.doctor.record.ops import Op, Operand
 from mezzo.doctor.record.sites import Phase, Site
 from mezzo.doctor.record.traces import Source
@@ -26,7 +27,7 @@ IN_ORDER = Fix(
 @dataclasses.dataclass(frozen=True)
 class Unit:
     scale: float
-    """What the values are multiplied by: 1 for nothing, and NaN once the script has divided by something like it."""
+    """What the values are multiplied by: 1 for nothing, and NaN where that is no longer known."""
     is_gradient: bool = False
     lack: Fault | None = None
     """For a gradient with no scale: the fault, should the scaler divide it all the same."""
@@ -101,6 +102,8 @@ class ScaleFlow:
             fault = unit.harm or (unit.lack if unit.scale == 1 else self._change_of_scale(unit))
             if fault is not None and gradient.live.any():
                 self._add(dataclasses.replace(fault, damage=op.site))
+        if not covers_memory(gradient.live):
+            return Unit(math.nan, True)  # The rest of its bucket may have been unscaled or not.
         message = f"gradients are unscaled before they are complete, so that part is divided by {self.scale:g} twice."
         return Unit(1.0, True, lack=Fault(op.site, message, IN_ORDER), unscaled_in_step=self.steps)
 

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import runpy
 import sys
+import threading
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ class Script:
     target: str
     arguments: Sequence[str] = ()
     is_module: bool = False
+    owns_process: bool = False
+    """The process ends when the script does, as it does on the command line and does not in a test."""
 
     def check(self) -> None:
         """Refuse what cannot be started, before anything slow is loaded."""
@@ -56,7 +59,8 @@ class Script:
         try:
             yield
         finally:
-            sys.modules["__main__"], sys.argv, sys.path[:] = outer
+            if not self.owns_process:  # Or its exit handlers are still to run.
+                sys.modules["__main__"], sys.argv, sys.path[:] = outer
 
     def run(self) -> None:
         namespace = vars(sys.modules["__main__"])
@@ -73,6 +77,8 @@ class Script:
             code = compile(source, path, "exec", dont_inherit=True)
             namespace.update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
         exec(code, namespace)
+        if self.owns_process:
+            threading._shutdown()  # type: ignore[attr-defined]  # Waits for its threads, as Python is about to.
 
     def _is_archive(self) -> bool:
         """Whether this is a folder or a zip file, whose `__main__.py` is the script."""

@@ -15,8 +15,8 @@ from mezzo.kernels.operands import HALF
 WRONG = 0.2
 _CHANGED_PICKS = 0.25
 _DISTANCES = ("_euclidean_dist", "_cdist_forward")
-_LINEAR = ("add", "sub", "neg", "mul", "_to_copy", "clone")
-_MEASURES = ("abs", "pow", "linalg_vector_norm", "mul", "max", "mean", "std", "var", "_local_scalar_dense", "copy")
+_LINEAR = ("add", "sub", "neg", "_to_copy", "clone")
+_MEASURES = ("abs", "pow", "mul", "linalg_vector_norm", "max", "min", "mean", "sum", "median", "std", "var", "copy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,9 @@ class Cancellation(Detector):
             return
         if (suspect := self._suspects.first(op.read)) is not None:
             # A ratio of a value to its own rounded copy should be 1, so there a residue is harm.
-            matters = op.name == "exp" if suspect.is_residue else op.name not in _MEASURES
-            if op.name in _LINEAR and op.results and (op.name != "mul" or len(op.read) == 1):
+            matters = op.name == "exp" if suspect.is_residue else bool(op.results) and op.name not in _MEASURES
+            is_scaled = op.name in ("mul", "div") and (len(op.read) == 1 or not self._suspects.on(op.read[-1].trace))
+            if op.results and (op.name in _LINEAR or is_scaled):
                 self._suspects.put(op.results[0].trace, suspect)
             else:
                 self._votes.cast(suspect.site, suspect.fault if matters else None)
@@ -62,7 +63,7 @@ class Cancellation(Detector):
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._broken.values()
         # A difference that feeds back into its own operands is a step or a compensation. Other kinds judge those.
-        yield from (fault for site, fault in self._votes.carried() if not site.loops)
+        yield from (fault for site, fault in self._votes.carried() if not (site.loops or site.is_undone))
 
     def _see_difference(self, op: Op) -> None:
         result = op.results[0]

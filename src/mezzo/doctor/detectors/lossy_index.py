@@ -52,7 +52,7 @@ class LossyIndex(Detector):
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._harmful.values()
-        yield from (fault for site, fault in self._votes.carried() if not site.loops)
+        yield from (fault for site, fault in self._votes.carried() if not (site.loops or site.is_undone))
         for site, rounding in self._colliding.items():
             before, after = rounding.distinct
             if site not in self._harmless and not site.loops and before - after >= max(4, before / 50):

@@ -216,7 +216,7 @@ def _holds_mask(tensor: Tensor) -> bool:
     """Its values are ordinary or huge, with nothing between, and the huge ones are many and of one sign."""
     size = tensor.abs()
     huge = int((size >= _MASK_LEVEL).sum())
-    if not huge or (tensor.max() >= _MASK_LEVEL and tensor.min() <= -_MASK_LEVEL):
+    if not huge or (tensor.max() >= _MASK_LEVEL and not -_MASK_LEVEL < tensor.min() < _MASK_LEVEL):
         return False
     is_common = huge >= min(2, tensor.numel()) and (100 * huge >= tensor.numel() or int((size == size.max()).sum()) > 1)
     return (

@@ -14,6 +14,7 @@ from mezzo.doctor.record.sites import Phase, Site
 
 _LEAST = 2.0**-24
 _LOST_MASS = 0.25
+_GATES = ("sigmoid", "silu", "gelu", "softplus", "mish")  # A closed gate is meant to give nothing.
 _SCALING = """scaler = torch.amp.GradScaler(device)
 scaler.scale(loss).backward()
 scaler.step(optimizer)
@@ -89,7 +90,7 @@ def _zero_divisions(op: Op) -> int:
 
 def _lost_mass(op: Op, result: Result) -> Fault | None:
     tensor = result.tensor
-    if 4 * int(tensor.count_nonzero()) > 3 * tensor.numel() or op.wide is None:
+    if op.name in _GATES or 4 * int(tensor.count_nonzero()) > 3 * tensor.numel() or op.wide is None:
         return None
     wide = op.wide[result.position].abs()
     lost = (tensor == 0) & (wide > 0) & (wide < _LEAST)

@@ -156,7 +156,7 @@ def _progress(op: Op, result: Result) -> Progress | None:
     lap.course.farthest = max(lap.course.farthest, distance)
     # The spacing of a format is between a half of its eps and the whole, relative to the value.
     spacing = 0.75 * torch.finfo(result.tensor.dtype).eps * actual_size
-    is_count = bool((twin == twin.round()).all() and (asked >= 0).all())
+    is_count = bool((twin == twin.round()).all() and (asked >= lap.count / 2).all())
     is_sum = lap.course.only_adds and not result.trace.weight and (4 * first_size <= size or is_count)
     return Progress(lap.course, lap.count, distance, along, gap, size, actual_size, spacing, is_sum)
 

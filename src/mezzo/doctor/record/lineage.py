@@ -1,6 +1,7 @@
 """A result's trace from its operands': what its values stem from, and where its dtype was decided."""
 
 import dataclasses
+import weakref
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ def trace_for(op: Op, tensor: Tensor, before: Operand | None, time: int) -> Trac
         trace.draw = Draw(op.site, time)
     elif op.signature.near and (draws := [o.trace.draw for o in op.read if o.trace.draw is not None]):
         trace.draw = max(draws, key=lambda draw: draw.time)
+    if op.name in ("sub", "rsub"):
+        trace.difference = op.site, weakref.ref(op.read[-1].trace)
+    elif op.name == "abs":
+        trace.difference = op.read[0].trace.difference
+    elif op.name in ("add", "mean", "sum", "max"):
+        _notice_undoing(op, tensor)
     if before is None:
         trace.origin = _origin(op, tensor, time) if tensor.is_floating_point() or tensor.is_complex() else None
         trace.weight = op.site.casts_module and any(operand.trace.weight for operand in op.read)
@@ -32,6 +39,19 @@ def trace_for(op: Op, tensor: Tensor, before: Operand | None, time: int) -> Trac
         trace.source = Source.LEARNED
         trace.draw = trace.draw if op.read else None  # An initial value is not a choice.
     return trace
+
+
+def _notice_undoing(op: Op, result: Tensor) -> None:
+    for operand in op.read:
+        if operand.trace.difference is None:
+            continue
+        site, subtrahend = operand.trace.difference
+        if op.name == "add":  # `x + (q - x).detach()` is q again.
+            site.is_undone |= any(other.trace is subtrahend() for other in op.read)
+        elif operand.trace.site is site:  # The gradient of `(1 - cosine).mean()` does not depend on its value.
+            site.is_undone |= operand.live.requires_grad
+        else:  # `(a - b).abs().max()` checks that two results agree.
+            site.is_undone |= op.name == "max" and result.ndim == 0
 
 
 def covers_memory(tensor: Tensor) -> bool:

@@ -23,6 +23,8 @@ from mezzo.kernels.operands import HALF, tensors_in
 _READABLE = frozenset(
     {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 )
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
 class Recorder(TorchDispatchMode):
@@ -58,16 +60,23 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def aside(self, what: str) -> Iterator[None]:
         """Work of the doctor's own, between ops."""
-        with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
+        with torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if not (self.is_on and isinstance(func, torch._ops.OpOverload)):
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        signature = signature_of(func)
+        if signature.refuses_numbers and type(args[0]) in _NUMBERS:
+            # A traced graph holds its constants as tensors, and those reach a mode as numbers.
+            args = (torch.tensor(args[0], dtype=_NUMBERS[type(args[0])], device="cpu"), *args[1:])
+        if signature.skips_version:
+            torch.autograd.graph.increment_version(args[0])
+        if not self.is_on or _is_tracing(types):
             return func(*args, **kwargs)
         if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # The subclass turns the op into plain ones, which come back here.
-        signature = signature_of(func)
         if signature.composite:
             with self.entered():
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -170,22 +179,31 @@ class Recorder(TorchDispatchMode):
 
 
 class _Guard:
-    """Holds the lock, keeps function modes out, and swallows the doctor's own errors."""
+    """Holds the lock, keeps other modes out, and swallows the doctor's own errors."""
 
     def __init__(self, recorder: Recorder, what: str) -> None:
         self._recorder, self._what = recorder, what
-        self._plain = torch._C.DisableTorchFunction()
+        self._plain, self._undispatched = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
 
     def __enter__(self) -> None:
         self._plain.__enter__()
+        self._undispatched.__enter__()
         self._recorder._lock.acquire()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         self._recorder._lock.release()
+        self._undispatched.__exit__(None, None, None)
         self._plain.__exit__(None, None, None)
         if isinstance(error, Exception):
             self._recorder.unexamined.setdefault(self._what, error.with_traceback(None))
         return isinstance(error, Exception)
+
+
+def _is_tracing(types: Sequence[type]) -> bool:
+    """Export and DTensor run ops on tensors that have no values, under modes of their own."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACERS)):
+        return True
+    return any(hasattr(kind, "_mode_key") for kind in types)
 
 
 def is_readable(tensor: Tensor) -> bool:

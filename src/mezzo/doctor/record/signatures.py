@@ -34,6 +34,9 @@ class Signature:
     view: bool
     listwise: bool
     """It does the same to each tensor of a list."""
+    skips_version: bool
+    """Its kernel counts its own writes, which it cannot do from under a mode."""
+    refuses_numbers: bool
     elementwise: bool
     moves: bool
     """It copies values and computes none."""
@@ -73,6 +76,8 @@ def signature_of(func: Any) -> Signature:
         view=(func.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view")
         and name not in ("lift_fresh", "set"),
         listwise=listwise,
+        skips_version=listwise and not fused and full.endswith("_"),
+        refuses_numbers=not elementwise and bool(schema.arguments) and str(schema.arguments[0].type) == "Tensor",
         elementwise=elementwise,
         moves=moves,
         near=elementwise or moves or name in _NEAR.split(),

@@ -54,6 +54,8 @@ class Site:
     """The device whose autocast was on here."""
     loops: bool = False
     """Its result has come back to it as an operand."""
+    is_undone: bool = False
+    """It is a difference whose value does not matter: it is added back, averaged into a loss, or only checked."""
 
     @property
     def looking(self) -> bool:

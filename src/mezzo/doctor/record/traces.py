@@ -103,6 +103,8 @@ class Trace:
     weight: bool = False
     blank: bool = False
     draw: Draw | None = None
+    difference: "tuple[Site, weakref.ref[Trace]] | None" = None
+    """If it is a difference or the size of one: where that was taken, and what was subtracted."""
     drift: Drift | None = None
     laps: "Laps | None" = None
     marks: dict[object, Any] = dataclasses.field(default_factory=dict)
