@@ -81,14 +81,19 @@ class Rules(TorchFunctionMode):
             for operand in operands:
                 rounded_weights.notice_widening(operand)
         args, kwargs = self._cast(self.compute if lowering else torch.float32, args, kwargs)
+        if lowering:
+            return self.multiply(op, args, kwargs)
         with self.without_autocast():
-            if self.tf32 and not self.native:
-                return tf32.product(op, args, kwargs)
-            if lowering and op is F.scaled_dot_product_attention and self.native and attention.applies(*args, **kwargs):
+            return tf32.product(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
+
+    def multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """A product whose operands are already in the 16-bit compute dtype, by the fastest route."""
+        with self.without_autocast():
+            if op is F.scaled_dot_product_attention and self.native and attention.applies(*args, **kwargs):
                 return attention.attend(*args, **kwargs)
             # Most sparse layouts have no 16-bit kernel.
-            has_kernel = self.native and all(operand.layout in _DENSE for operand in operands)
-            if lowering and not has_kernel and self._was_cast(args, kwargs) and not widened.native_wins(op, args):
+            has_kernel = self.native and all(operand.layout in _DENSE for operand in tensors_in(args, kwargs))
+            if not has_kernel and self._was_cast(args, kwargs) and not widened.native_wins(op, args):
                 return widened.product(op, args, kwargs, self.compute)
             return op(*args, **kwargs)
 

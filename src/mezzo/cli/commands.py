@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so that --help loads no torch."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +30,7 @@ Strategy = Annotated[
 Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
 ScriptName = Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")]
 ScriptArguments = Annotated[list[str] | None, Argument(metavar="ARGS", help="All that follows is the script's.")]
+ScriptPrecision = Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the script's own.")]
 IsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with `python -m`.")]
 
 
@@ -146,6 +148,27 @@ def memory(
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    context: typer.Context,
+    script: ScriptName,
+    arguments: ScriptArguments = None,
+    module: IsModule = False,
+    precision: ScriptPrecision = None,
+    device: Device = None,
+) -> None:
+    """Run an unmodified script on any device, in any precision. Exits with the script's own code."""
+    from mezzo.launch.script import Script
+
+    (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
+
+    from mezzo.launch import command
+    from mezzo.launch.table import Launch
+
+    terminal = sys.stderr  # The script may send standard error to a log.
+    raise typer.Exit(command.run(target, Launch(device, precision), lambda summary: say(summary, terminal)))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
 def doctor(
     context: typer.Context,
     script: ScriptName,
@@ -153,6 +176,8 @@ def doctor(
     module: IsModule = False,
     json: Annotated[Path | None, Option(metavar="FILE", help="Also write the findings there.")] = None,
     steps: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N optimiser steps.")] = None,
+    precision: ScriptPrecision = None,
+    device: Annotated[str | None, Option(metavar="D", help="Redirect CUDA there, as `mezzo run` does.")] = None,
 ) -> None:
     """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
     from mezzo.launch.script import Script
@@ -162,8 +187,10 @@ def doctor(
         raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
 
     from mezzo.doctor.command import examine
+    from mezzo.launch.table import Launch
 
-    raise typer.Exit(examine(target, json, steps))
+    launch = None if device is None and precision is None else Launch(device, precision)
+    raise typer.Exit(examine(target, json, steps, launch))
 
 
 def _given(**flags: Any) -> dict[str, Any]:

@@ -15,9 +15,9 @@ def leads() -> bool:
     return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 
-def say(text: str) -> None:
+def say(text: str, stream: TextIO | None = None) -> None:
     if leads():
-        _write(sys.stdout, text)
+        _write(stream or sys.stdout, text)
 
 
 def warn(text: str) -> None:

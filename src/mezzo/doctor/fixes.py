@@ -7,8 +7,8 @@ import textwrap
 
 import torch
 
-from mezzo.doctor.record import expressions
 from mezzo.doctor.record.sites import Site
+from mezzo.launch import expressions
 from mezzo.launch.places import Owner, Place
 
 _NAMESPACE = re.compile(r"(torch|th|F|nn)(\.(nn|functional|linalg|special|fft))*")

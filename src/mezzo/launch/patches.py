@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from mezzo.compiling import compile_only_callees
 
 _INHERITED = object()
 
@@ -22,6 +25,7 @@ def around(owner: Any, name: str, call: Callable[..., Any]) -> Patch:
 
     def make(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
+        @compile_only_callees
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return call(original, *args, **kwargs)
 
@@ -30,11 +34,23 @@ def around(owner: Any, name: str, call: Callable[..., Any]) -> Patch:
     return Patch(owner, name, make)
 
 
+def with_arguments(owner: Any, name: str, **changes: Callable[[Any], Any]) -> Patch:
+    """Pass each named argument of a function through its change, if the caller gives it."""
+    names = list(inspect.signature(getattr(owner, name)).parameters)
+
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        changed = [changes[key](value) if key in changes else value for key, value in zip(names, args, strict=False)]
+        kwargs = {key: changes[key](value) if key in changes else value for key, value in kwargs.items()}
+        return original(*changed, *args[len(changed) :], **kwargs)
+
+    return around(owner, name, call)
+
+
 @contextmanager
 def applied(patches: Iterable[Patch]) -> Iterator[None]:
     with ExitStack() as undo:
         for patch in patches:
-            own = vars(patch.owner).get(patch.name, _INHERITED)
+            own = type(patch.owner) if patch.name == "__class__" else vars(patch.owner).get(patch.name, _INHERITED)
             setattr(patch.owner, patch.name, patch.make(getattr(patch.owner, patch.name)))
             if own is _INHERITED:
                 undo.callback(delattr, patch.owner, patch.name)

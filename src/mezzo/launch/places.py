@@ -46,7 +46,7 @@ def _installed_package(path: Path) -> str | None:
 def is_launcher(file: str) -> bool:
     """Whether frames from this file would be missing had Python run the script itself."""
     path = Path(file)
-    return path.is_relative_to(_MEZZO / "launch") or path.is_relative_to(_MEZZO / "doctor")
+    return any(path.is_relative_to(_MEZZO / part) for part in ("launch", "doctor", "casting", "kernels"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,12 +13,12 @@ from mezzo.doctor import fixes
 from mezzo.doctor.detector import Detector, dtype_name, op_name
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.fixes import Fix
-from mezzo.doctor.record import expressions
 from mezzo.doctor.record.ops import Op
 from mezzo.doctor.record.recorder import Recorder, is_readable
 from mezzo.doctor.record.sites import Phase, Site
 from mezzo.doctor.record.traces import Origin, Source, Trace, Way
 from mezzo.kernels.operands import HALF, tensors_in
+from mezzo.launch import expressions
 from mezzo.launch.places import Owner, Place, owner_of
 from mezzo.launch.script import chain
 

@@ -10,12 +10,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from mezzo.doctor.record import expressions, samples
+from mezzo.doctor.record import samples
 from mezzo.doctor.record.lineage import covers_memory
 from mezzo.doctor.record.ops import Op, Operand, Result, rms, take
 from mezzo.doctor.record.sites import Phase, Site, calling_frame
 from mezzo.doctor.record.traces import Drift, Rounding, Source
 from mezzo.kernels.operands import HALF, widen
+from mezzo.launch import expressions
 
 UNIFORM_DRAWS = ("rand", "rand_like", "uniform")
 

@@ -37,6 +37,12 @@ def _nodes_by_end(source: str) -> dict[tuple[int | None, int | None], list[Locat
     return nodes
 
 
+def statement_at(place: Place) -> ast.stmt | None:
+    """The statement that starts on the place's line."""
+    nodes = (node for nodes in _nodes_by_end("".join(linecache.getlines(place.file))).values() for node in nodes)
+    return next((node for node in nodes if isinstance(node, ast.stmt) and node.lineno == place.line), None)
+
+
 def text_of(place: Place, node: Located) -> str:
     return ast.get_source_segment("".join(linecache.getlines(place.file)), node) or ast.unparse(node)
 

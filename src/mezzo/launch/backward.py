@@ -1,0 +1,192 @@
+"""A script's backward passes: the mode inside them, and under fp16 a loss scale that the script never sees.
+
+Each leaf's gradient is divided by the scale on its way in. So `.grad` is always in true units, and the script may
+clip it, log it or add to it as it did in fp32.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from mezzo.casting import fp32_switches
+from mezzo.kernels.operands import HALF, widen
+from mezzo.launch.mode import ScriptMode
+from mezzo.launch.patches import Patch, around
+from mezzo.optim.weights import set_grad
+from mezzo.pieces import held
+from mezzo.update import gradients
+from mezzo.update.loss_scale import FLOOR, LossScale
+from mezzo.update.skips import Skips
+
+# A constant factor of this size on a loss is a loss scale that was written by hand.
+_HAND_SCALE = 128
+
+
+class Backward:
+    def __init__(self, mode: ScriptMode) -> None:
+        self._mode, self._run = mode, mode.run
+        self._skips, self._grad_scale = Skips(LossScale()), LossScale()
+        self._script_scales = False
+        self._unscaling: tuple[float, dict[Tensor, None], ExitStack] | None = None
+        self._spoiled: set[int] = set()
+        self._is_unchecked = False
+        self._skipped = 0
+
+    def patches(self) -> list[Patch]:
+        return [around(torch.autograd, "_engine_run_backward", self._engine), around(GradScaler, "scale", self._scale)]
+
+    def must_skip(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether the step that is about to be taken on these has lost its gradient to an overflow."""
+        if self._is_unchecked:
+            self._check(parameters, is_loss_finite=True)
+        spoiled = self._spoiled.intersection(map(id, parameters))
+        self._spoiled -= spoiled
+        if spoiled:
+            self._skipped += 1
+            self._run.changes.remark("skips", f"steps skipped while the scale was too high: {self._skipped}")
+        return bool(spoiled)
+
+    def _scale(self, original: Callable[..., Any], scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        self._script_scales |= scaler.is_enabled()
+        return original(scaler, *args, **kwargs)
+
+    def _engine(self, original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run, policy = self._run, self._run.overriding
+        is_nested = torch._C._current_graph_task_id() != -1
+
+        def engine(outputs: Any, *args: Any) -> Any:
+            # `Tensor.backward` came through the mode, which is therefore off. Recomputation needs it on again.
+            outer, run.position.in_backward = run.position.in_backward, True
+            try:
+                with self._mode.present(), ExitStack() as stack:
+                    if policy is not None:
+                        stack.enter_context(fp32_switches.setting.held((run.device.type, run.native_tf32)))
+                    return original(outputs, *args, **kwargs)
+            finally:
+                run.position.in_backward = outer
+
+        with self._mode.present(False):
+            accumulates = bool(kwargs.get("accumulate_grad"))
+            if policy is not None and policy.weights in HALF and accumulates and not _has_peers():
+                _sum_in_fp32(outputs)
+            if is_nested and self._unscaling is not None and accumulates:
+                self._unscale_at(leaf for leaf in _leaves(outputs) if isinstance(leaf, nn.Parameter))
+            if is_nested or not self._lacks_scale(outputs, args[0]):
+                return engine(outputs, *args)
+            run.changes.note("the loss was scaled")
+            return (self._accumulate if accumulates else self._differentiate)(engine, outputs, args)
+
+    def _lacks_scale(self, outputs: Sequence[Any], seeds: Sequence[Any]) -> bool:
+        policy = self._run.overriding
+        if (
+            policy is None
+            or not policy.scale_loss
+            or self._script_scales
+            or torch._C._are_functorch_transforms_active()
+        ):
+            return False
+        if not all(isinstance(output, Tensor) and output.is_floating_point() and output.grad_fn for output in outputs):
+            return False
+        is_batched = any(seed is not None and torch._C._functorch.is_legacy_batchedtensor(seed) for seed in seeds)
+        return not is_batched and not any(map(_is_scaled_by_hand, outputs))
+
+    def _accumulate(self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...]) -> Any:
+        leaves: dict[Tensor, None] = {}
+        with ExitStack() as hooks:
+            self._unscaling = self._skips.scale, leaves, hooks
+            try:
+                self._unscale_at(_leaves(outputs))
+                result = engine(_scaled(outputs, self._skips.scale), *args)
+            finally:
+                self._unscaling = None
+        # Ranks agree on an overflow only once their gradients have been reduced, so they check at the step.
+        self._is_unchecked = _has_peers()
+        if not self._is_unchecked:
+            self._check(list(leaves), all(bool(output.isfinite().all()) for output in outputs))
+        return result
+
+    def _unscale_at(self, found: Iterator[Tensor]) -> None:
+        assert self._unscaling is not None
+        scale, leaves, hooks = self._unscaling
+        for leaf in found:
+            if leaf not in leaves:
+                leaves[leaf], theirs = None, dict(leaf._backward_hooks or {})
+                for key in theirs:  # The script's own hooks go after this one, so that they see true units.
+                    del leaf._backward_hooks[key]  # type: ignore[union-attr]
+                hooks.enter_context(leaf.register_hook(lambda grad: None if grad is None else grad * (1 / scale)))
+                leaf._backward_hooks.update(theirs)  # type: ignore[union-attr]
+
+    @torch.no_grad()
+    def _check(self, leaves: Sequence[Tensor], is_loss_finite: bool) -> None:
+        """Zeros, and not NaN, are left after an overflow, so that a hand-written step does no harm either."""
+        grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+        parts = [held(grad.coalesce() if grad.is_sparse else grad) for grad in grads]
+        norm = gradients.total_norm([torch.view_as_real(p) if p.is_complex() else p for p in parts], self._run.device)
+        if any(part is not grad and not grad.is_sparse for part, grad in zip(parts, grads, strict=True)):
+            dist.all_reduce(norm)  # Each rank holds a part of a sharded gradient.
+        if math.isfinite(norm.item()):
+            self._skips.count_success()
+            return
+        faulty = [
+            f"of shape {list(part.shape)}" for part in parts if not part.is_complex() and not gradients.is_finite(part)
+        ]
+        for grad in grads:
+            grad.zero_()
+        self._spoiled.update(map(id, leaves))
+        self._skips.count_skip(iter(faulty), scale_to_blame=is_loss_finite)
+
+    def _differentiate(self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...]) -> Any:
+        """`autograd.grad` has no step to skip, so it keeps its graph and tries again at a lower scale."""
+        seeds, _, *rest = args
+        while True:
+            scale = self._grad_scale.value
+            grads = engine(_scaled(outputs, scale), seeds, True, *rest)
+            is_sound = all(grad is None or bool(gradients.is_finite(grad.detach().abs())) for grad in grads)
+            if is_sound or scale <= FLOOR or not all(bool(output.isfinite().all()) for output in outputs):
+                break
+            self._grad_scale.overflowed()
+        self._grad_scale.succeeded()
+        return tuple(None if grad is None else (widen(grad) / scale).to(grad.dtype) for grad in grads)
+
+
+def _scaled(outputs: Sequence[Tensor], scale: float) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        return tuple(output * scale for output in outputs)
+
+
+def _is_scaled_by_hand(output: Tensor) -> bool:
+    node: Any = output.grad_fn
+    if node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
+        return False
+    factor = node._saved_other
+    return factor is not None and factor.numel() == 1 and abs(factor.item()) >= _HAND_SCALE
+
+
+def _leaves(outputs: Sequence[Any]) -> Iterator[Tensor]:
+    waiting = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    seen = {None, *waiting}
+    while waiting:
+        if (node := waiting.pop()) is None:
+            continue
+        if hasattr(node, "variable") and not node.next_functions:
+            yield node.variable
+        fresh = {following for following, _ in node.next_functions} - seen
+        seen |= fresh
+        waiting += fresh
+
+
+def _sum_in_fp32(outputs: Sequence[Any]) -> None:
+    """A 16-bit gradient that is about to be added to is widened first. A long sum in bf16 stops growing."""
+    for leaf in _leaves(outputs):
+        if (grad := leaf.grad) is not None and grad.dtype in HALF and type(grad) is Tensor and grad.any():
+            set_grad(leaf, grad.float())
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized()

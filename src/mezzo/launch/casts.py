@@ -1,0 +1,44 @@
+"""What a script's own 16-bit casts become under a policy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.hardware import Format
+from mezzo.kernels.operands import HALF
+from mezzo.launch.changes import caller, is_insider
+from mezzo.launch.state import Run
+
+# These name how bytes are laid out, and convert nothing.
+REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
+
+
+def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
+    """The dtype to use where the script names `dtype`, for `tensor` if that is being cast."""
+    policy = run.overriding
+    if policy is None or not isinstance(dtype, torch.dtype) or dtype not in HALF:
+        return dtype
+    if torch.compiler.is_compiling():
+        return policy.compute
+    frame = caller("overrides.py")
+    if str(frame.f_globals.get("__name__")).startswith("torch.nn.modules."):
+        # A module's cast, or its constructor. Trained weights take the policy's format, and buffers are never cast.
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        is_buffer = tensor is not None and not isinstance(tensor, nn.Parameter)
+        chosen = tensor.dtype if tensor is not None and is_buffer else policy.compute if is_frozen else policy.weights
+        if chosen is not dtype and not is_buffer:
+            run.changes.note(f"{Format.of(dtype)} weights became {Format.of(chosen)}")
+        return chosen
+    if is_insider(frame) or dtype is policy.compute:
+        return dtype
+    run.changes.note(f"casts to {Format.of(dtype)} became {Format.of(policy.compute)}")
+    return policy.compute
+
+
+def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:
+    """The default dtype is that of new weights, and of tables such as `torch.arange(n) / n`."""
+    if run.overriding is None or dtype not in HALF:
+        return dtype
+    run.changes.note(f"the default dtype {Format.of(dtype)} stayed fp32")
+    return torch.float32

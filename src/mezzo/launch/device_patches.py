@@ -1,0 +1,89 @@
+"""The ways to name CUDA that no op shows: checkpoints, generators, defaults, loaders and attention backends."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.attention
+import torch.utils._device
+from torch.nn.attention import SDPBackend
+
+from mezzo.launch import casts
+from mezzo.launch.mode import ScriptMode
+from mezzo.launch.moves import ON_DEVICE, names_cuda
+from mezzo.launch.patches import Patch, around, with_arguments
+
+_NEEDS_THE_MODE = re.compile(r"cuda|half|float16")
+
+
+def patches(mode: ScriptMode) -> list[Patch]:
+    run, device = mode.run, mode.moves.device
+
+    def restore(original: Callable[..., Any], storage: Any, location: Any) -> Any:
+        is_cuda = names_cuda(location)
+        restored = original(storage, str(device(location)) if is_cuda else location)
+        setattr(getattr(restored, "_untyped_storage", restored), ON_DEVICE, is_cuda)
+        return restored
+
+    def move_storage(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
+        return storage.to(device=device("cuda"))
+
+    def default_type(original: Callable[..., Any], kind: Any) -> None:
+        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+        legacy = getattr(torch, name.split(".")[-1])
+        torch.set_default_dtype(torch.float32 if legacy is torch.Tensor else legacy.dtype)
+        if (wanted := device("cuda") if "cuda" in name else torch.device("cpu")) != torch.get_default_device():
+            torch.set_default_device(wanted)
+
+    def script(original: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
+        if inspect.isfunction(target) and _NEEDS_THE_MODE.search(_source(target)):
+            run.changes.note("a TorchScript function that names CUDA or 16 bits ran as Python")
+            return target
+        if inspect.isclass(target):  # A class's names are looked up in the frames above.
+            kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
+        return original(target, *args, **kwargs)
+
+    def any_backend(original: Callable[..., Any], backends: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = backends if isinstance(backends, list) else [backends]
+        return original([*dict.fromkeys([*listed, SDPBackend.MATH])], *args, **kwargs)
+
+    everywhere = [
+        around(torch, "set_default_dtype", lambda original, dtype: original(casts.default_dtype(run, dtype))),
+        around(torch.jit, "script", script),
+    ]
+    if not run.redirects:
+        return everywhere
+    return [
+        *everywhere,
+        around(torch.serialization, "default_restore_location", restore),
+        around(torch.UntypedStorage, "cuda", move_storage),
+        around(torch.TypedStorage, "cuda", move_storage),
+        around(torch, "set_default_tensor_type", default_type),
+        around(torch.nn.attention, "sdpa_kernel", any_backend),
+        with_arguments(torch.jit, "load", map_location=device),
+        with_arguments(torch.utils._device.DeviceContext, "__init__", device=device),
+        with_arguments(torch.utils.data.DataLoader, "__init__", pin_memory=lambda _: False),
+        with_arguments(torch.random, "fork_rng", devices=lambda _: []),
+        Patch(torch, "Generator", lambda real: _generator(real, device)),
+    ]
+
+
+def _generator(real: Any, redirect: Callable[[Any], Any]) -> type:
+    class Redirecting(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return real(redirect(device))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real)
+
+    kind: type = Redirecting(real.__name__, (real,), {"__module__": real.__module__})
+    return kind
+
+
+def _source(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        return ""

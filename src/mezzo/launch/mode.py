@@ -1,0 +1,202 @@
+"""The function mode that every op of a script passes: first its devices and dtypes, then its arithmetic.
+
+A mode, and not replaced functions, because TorchScript and the compiler know PyTorch's functions by identity.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module under any function mode.
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mezzo.compiling import constant_when_compiled, leave_uncompiled
+from mezzo.kernels.operands import HALF, map_tensors, widen
+from mezzo.launch import casts
+from mezzo.launch.arithmetic import Arithmetic
+from mezzo.launch.changes import caller
+from mezzo.launch.moves import CPU, ON_DEVICE, Moves, names_cuda
+from mezzo.launch.state import Run, flag, set_flag
+
+Op = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+TRAINED_IN_16_BITS = "_mezzo_lean"
+
+
+class ScriptMode(TorchFunctionMode):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.moves, self._arithmetic = run, Moves(run), Arithmetic(run)
+        self.is_on = True
+
+    @leave_uncompiled
+    def __torch_function__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_on or (not torch.compiler.is_compiling() and self._is_ours()):
+            return func(*args, **kwargs)
+        if (handler := _handler_name(func)) is not None:
+            return getattr(self, handler)(func, args, kwargs)
+        return self._any(func, args, kwargs)
+
+    def _is_ours(self) -> bool:
+        """The backward functions of mezzo's own kernels, which have chosen their dtypes."""
+        return self.run.position.in_backward and str(caller().f_globals.get("__name__")).startswith("mezzo.")
+
+    @contextmanager
+    def present(self, wanted: bool = True) -> Iterator[None]:
+        """Put the mode on this thread's stack, or take it off the top."""
+        stack = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+        if (self not in stack) if not wanted else (self in stack):
+            yield
+            return
+        _set_stack([*stack, self] if wanted else [mode for mode in stack if mode is not self])
+        try:
+            yield
+        finally:
+            # The script may have set a default device meanwhile, which is a mode too.
+            now = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+            _set_stack([mode for mode in now if mode is not self] if wanted else stack)
+
+    def _any(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        if kwargs:
+            if "dtype" in kwargs and not _reinterprets(func):
+                kwargs = {**kwargs, "dtype": casts.overridden(self.run, kwargs["dtype"])}
+            if self.run.redirects and kwargs.get("pin_memory"):
+                kwargs = {**kwargs, "pin_memory": False}
+            if self.run.redirects and names_cuda(kwargs.get("device")):
+                return self.moves.make(func, args, kwargs)
+        return self._arithmetic.run(func, args, kwargs)
+
+    def _to(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        if (len(args) > 1 and isinstance(args[1], Tensor)) or "tensor" in kwargs or "other" in kwargs:
+            return func(*args, **kwargs)
+        names = ("dtype", "non_blocking", "copy")
+        names = names if len(args) > 1 and _is_dtype(args[1]) else ("device", *names)
+        return self._convert(args[0], {**dict(zip(names, args[1:], strict=False)), **kwargs})
+
+    def _cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        options = {**dict(zip(("device", "non_blocking"), args[1:], strict=False)), **kwargs}
+        return self._convert(args[0], {**options, "device": "cuda"}) if self.run.redirects else func(*args, **kwargs)
+
+    def _cpu(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return self._convert(args[0], {**kwargs, "device": CPU})
+
+    def _half(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return self._convert(args[0], {**kwargs, "dtype": torch.float16})
+
+    def _bfloat16(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return self._convert(args[0], {**kwargs, "dtype": torch.bfloat16})
+
+    def _type(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """`x.type(torch.cuda.HalfTensor)`, and the same with its name or with a dtype."""
+        kind = args[1] if len(args) > 1 else kwargs.get("dtype")
+        if isinstance(kind, torch.dtype):
+            return self._convert(args[0], {"dtype": kind})
+        name = kind if isinstance(kind, str) or kind is None else f"{kind.__module__}.{kind.__name__}"
+        if (
+            name is None
+            or "sparse" in name
+            or not hasattr(legacy := getattr(torch, name.split(".")[-1], None), "dtype")
+        ):
+            return func(*args, **kwargs)
+        dtype = torch.get_default_dtype() if legacy is Tensor else legacy.dtype  # type: ignore[union-attr]
+        return self._convert(args[0], {"device": "cuda" if "cuda" in name else CPU, "dtype": dtype})
+
+    def _convert(self, tensor: Tensor, options: Kwargs) -> Any:
+        device = options.pop("device", None)
+        if options.get("dtype") is not None:
+            options["dtype"] = casts.overridden(self.run, options["dtype"], tensor)
+        return tensor.to(**options) if device is None else self.moves.move(tensor, device, options)
+
+    def _name_device(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """`torch.device(0)` and `model.to(0)` need an accelerator, to know what the number is an index of."""
+        if self.run.redirects and args and type(args[0]) is int:
+            args = (f"cuda:{max(args[0], 0)}", *args[1:])
+        if self.run.redirects and type(kwargs.get("device")) is int:
+            kwargs = {**kwargs, "device": f"cuda:{max(kwargs['device'], 0)}"}
+        return func(*args, **kwargs)
+
+    def _device(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        device = func(*args)
+        return (
+            self.moves.reported_device(device) if self.run.redirects and not torch.compiler.is_compiling() else device
+        )
+
+    def _is_cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return func(*args) or (self.run.redirects and not torch.compiler.is_compiling() and self.moves.is_demanded())
+
+    def _pin_memory(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return args[0].clone() if self.run.redirects else func(*args, **kwargs)
+
+    def _record_stream(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return None if self.run.redirects else func(*args, **kwargs)
+
+    def _numpy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """NumPy has no bf16, and the script may never have asked for 16 bits."""
+        return func(widen(args[0]) if self.run.lowers else args[0], *args[1:], **kwargs)
+
+    def _copy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """A copy of a trained 16-bit weight is fp32, since it is most often the start of a moving average."""
+        copy = func(*args, **kwargs)
+        if not args or not isinstance(copy, Tensor) or copy is args[0]:
+            return copy
+        is_snapshot = copy.dtype in HALF and copy.grad_fn is None and not self.run.position.as_written
+        if is_snapshot and flag(args[0], TRAINED_IN_16_BITS) and copy.grad is None:
+            self.run.changes.note("copies of trained weights were kept in fp32")
+            copy.data = copy.data.float()
+        if flag(args[0], ON_DEVICE):
+            set_flag(copy, ON_DEVICE, True)
+        return copy
+
+    def _average(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """`lerp` wants one dtype, and an fp32 average may follow 16-bit weights."""
+        if self.run.lowers and len(args) > 1 and all(tensor.dtype is torch.float32 for tensor in args[0]):
+            args = (args[0], map_tensors(widen, args[1]), *args[2:])
+        return func(*args, **kwargs)
+
+
+_HANDLERS: dict[object, str] = {
+    Tensor.to: "_to",
+    Tensor.cuda: "_cuda",
+    Tensor.cpu: "_cpu",
+    Tensor.half: "_half",
+    Tensor.bfloat16: "_bfloat16",
+    Tensor.type: "_type",
+    torch.device: "_name_device",
+    torch._C._nn._parse_to: "_name_device",
+    Tensor.device.__get__: "_device",  # type: ignore[attr-defined]
+    Tensor.is_cuda.__get__: "_is_cuda",  # type: ignore[attr-defined]
+    Tensor.pin_memory: "_pin_memory",
+    Tensor.record_stream: "_record_stream",
+    Tensor.numpy: "_numpy",
+    Tensor.__array__: "_numpy",
+    Tensor.clone: "_copy",
+    torch.clone: "_copy",
+    Tensor.__deepcopy__: "_copy",
+    torch._foreach_lerp_: "_average",
+}
+
+
+@constant_when_compiled
+def _handler_name(func: object) -> str | None:
+    return _HANDLERS.get(func)
+
+
+@constant_when_compiled
+def _reinterprets(func: object) -> bool:
+    return func in casts.REINTERPRETING
+
+
+def _is_dtype(value: object) -> bool:
+    return isinstance(value, torch.dtype) or value in (float, int, bool, complex)
+
+
+def _set_stack(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)

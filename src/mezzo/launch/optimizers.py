@@ -1,0 +1,107 @@
+"""A script's optimisers: lean or fused as the policy has them, skipped after an overflow, and never lowered."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from mezzo.casting import weight_cache
+from mezzo.kernels.operands import HALF
+from mezzo.launch.backward import Backward
+from mezzo.launch.mode import ScriptMode
+from mezzo.launch.models import Models
+from mezzo.launch.patches import Patch, around
+from mezzo.optim import fusing, lean, weights
+from mezzo.optim.borrowing import parameters_of
+
+_SEEN = "_mezzo_seen"
+
+
+class Optimizers:
+    def __init__(self, mode: ScriptMode, models: Models, backward: Backward) -> None:
+        self._mode, self._run, self._models, self._backward = mode, mode.run, models, backward
+        self._hidden: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        models.before_call = self._recover
+
+    def patches(self) -> list[Patch]:
+        return [around(Optimizer, "__init__", self._make), around(Optimizer, "add_param_group", self._add_group)]
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with register_optimizer_step_pre_hook(self._before_step), register_optimizer_step_post_hook(self._after_step):
+            yield
+
+    def _make(self, original: Callable[..., None], optimizer: Optimizer, /, params: Any, defaults: Any) -> None:
+        original(optimizer, params, defaults)
+        run, policy = self._run, self._run.overriding
+        if run.redirects and any(group.get("capturable") for group in optimizer.param_groups):
+            run.changes.note("capturable=True was dropped")
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                group["capturable"] = False
+        if policy is not None:
+            with self._mode.present(False):
+                lean.check(optimizer, policy)
+                # Now, and not at the first step, since a checkpoint may be loaded into it before then.
+                self._models.train(parameters_of(optimizer))
+                lean.adopt(optimizer, policy)
+
+    def _add_group(self, original: Callable[..., None], optimizer: Optimizer, /, param_group: dict[str, Any]) -> None:
+        original(optimizer, param_group)
+        if lean.of(optimizer) is not None and self._run.overriding is not None:
+            self._models.train(optimizer.param_groups[-1]["params"])
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self._run.position.as_written += 1
+        if self._run.lowers and not vars(optimizer).get(_SEEN):
+            vars(optimizer)[_SEEN] = True
+            self._fuse(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": functools.partial(self._evaluate, optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], functools.partial(self._evaluate, optimizer, args[1]), *args[2:]), kwargs
+        self._skip_if_spoiled(optimizer)
+        return args, kwargs
+
+    def _fuse(self, optimizer: Optimizer) -> None:
+        """Only in 16 bits. In fp32 the losses must be those of the script, and a fused step rounds differently."""
+        if lean.of(optimizer) is None and not any(weight.dtype in HALF for weight in parameters_of(optimizer)):
+            fusing.fuse(optimizer)
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        position = self._run.position
+        outer, position.as_written = position.as_written, 0
+        try:
+            loss = closure(*args, **kwargs)
+        finally:
+            position.as_written = outer
+        self._skip_if_spoiled(optimizer)
+        return loss
+
+    def _skip_if_spoiled(self, optimizer: Optimizer) -> None:
+        """An optimiser leaves alone a weight that has no gradient, and its state too."""
+        parameters = parameters_of(optimizer)
+        if self._backward.must_skip(parameters):
+            self._hidden[id(optimizer)] = [(weight, weight.grad) for weight in parameters if weight.grad is not None]
+            for weight in parameters:
+                weight.grad = None
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._run.position.as_written = max(0, self._run.position.as_written - 1)
+        weight_cache.clear()
+        for weight, grad in self._hidden.pop(id(optimizer), ()):
+            if weight.grad is None:
+                weights.set_grad(weight, grad)
+
+    def _recover(self) -> None:
+        """A step that raised never reached its second hook."""
+        frame: FrameType | None = sys._getframe() if self._run.position.as_written else None
+        while frame is not None and frame.f_code.co_name not in ("step", "fetch"):
+            frame = frame.f_back
+        if frame is None:
+            self._run.position.as_written = 0

@@ -1,0 +1,67 @@
+"""What every part of a run shares: what was asked for, what has been changed, and where each thread stands."""
+
+import dataclasses
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mezzo.hardware import Format, native_formats
+from mezzo.kernels.operands import HALF
+from mezzo.launch.changes import Changes
+from mezzo.policy import Policy
+
+
+class Position(threading.local):
+    in_model = False
+    in_backward = False
+    as_written = 0
+    """Above zero in an optimiser's step and in a dataset's code, whose arithmetic no policy lowers."""
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    device: torch.device
+    policy: Policy | None
+    """None lets the script's own choices stand."""
+    changes: Changes = dataclasses.field(default_factory=Changes)
+    position: Position = dataclasses.field(default_factory=Position)
+    has_runtime: bool = False
+    """The script has made a `mezzo.Runtime`, which applies the policy from then on."""
+
+    @property
+    def redirects(self) -> bool:
+        return self.device.type != "cuda"
+
+    @property
+    def overriding(self) -> Policy | None:
+        return None if self.has_runtime else self.policy
+
+    @property
+    def native_tf32(self) -> bool:
+        return self.policy is not None and self.policy.tf32 and Format.TF32 in native_formats(self.device)
+
+    @property
+    def lowers(self) -> bool:
+        return self.overriding is not None and self.overriding.compute in HALF
+
+
+def flag(tensor: Tensor, name: str) -> Any:
+    """A note on a tensor's memory, which its views share and which no checkpoint stores."""
+    return getattr(tensor.untyped_storage(), name, None) if is_plain(tensor) else None
+
+
+def set_flag(tensor: Tensor, name: str, value: object) -> None:
+    if is_plain(tensor):
+        setattr(tensor.untyped_storage(), name, value)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and torch._C._has_storage(tensor)
+    )
