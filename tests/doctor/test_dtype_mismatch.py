@@ -153,3 +153,13 @@ def test_a_probe_for_a_kernel_is_no_fault():
             torch.linalg.cholesky(torch.eye(3, dtype=BF16))
 
     assert_silent(program)
+
+
+def test_a_table_is_cast_when_it_is_finished_and_not_where_it_begins():
+    def program():
+        positions = torch.arange(1000.0)
+        table = positions[:, None].sin()
+        return table @ torch.ones(1, 2).bfloat16().requires_grad_()
+
+    [fault] = examine(program, raises=RuntimeError).faults
+    assert fault.fix.endswith("table = positions[:, None].sin().to(torch.bfloat16)")

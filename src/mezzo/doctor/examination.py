@@ -11,10 +11,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from mezzo.doctor import findings
 from mezzo.doctor.detector import Detector
 from mezzo.doctor.detectors import every_detector
 from mezzo.doctor.findings import Fault
+from mezzo.doctor.ranking import gather
 from mezzo.doctor.record.recorder import Recorder
 from mezzo.doctor.record.sites import step_depth
 from mezzo.doctor.report import Report
@@ -154,7 +154,7 @@ class Examination:
         for detector in self._detectors:
             with self._record.aside(detector.kind):
                 faults += [(detector.kind, fault) for fault in detector.faults(crash)]
-        self._report.fill(findings.gather(faults), self._notices(ending), self._record.time, self._steps)
+        self._report.fill(gather(faults), self._notices(ending), self._record.time, self._steps)
         self.has_run = True
 
     def _notices(self, ending: BaseException | None) -> list[str]:

@@ -16,7 +16,6 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-import mezzo
 from mezzo.casting.shared_setting import SharedSetting
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import tensors_in
@@ -33,7 +32,7 @@ _MOST_COMPUTED = 2**14
 _MOST_COMPUTED_INDICES = 2**21
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 
-_LIBRARIES = (Path(torch.__file__).parent, Path(mezzo.__file__).parent)
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent.parent)
 
 
 class DryRun(TorchDispatchMode):

@@ -106,6 +106,9 @@ class DtypeMismatch(Detector):
         message = f'{how} {dtype_name(odd.dtype)}, so {meeting}: "{said}"'
         if origin.site.casts_module:
             fix = Fix(f"Leave these weights in {dtype_name(usual)}, or cast what they meet with `.to({odd.dtype})`.")
+        elif usual in HALF and odd.source is Source.COUNTED and odd.site and odd.site.place != origin.site.place:
+            advice = f"Positions and schedules need their bits, so cast only the finished table, at {odd.site.place}."
+            fix = Fix(advice, fixes.in_dtype(odd.site, usual))
         else:
             fix = Fix(f"Make it {dtype_name(usual)} here.", fixes.in_dtype(origin.site, usual))
         return Fault(origin.site, message, fix, "error", cause=cause, damage=site)
