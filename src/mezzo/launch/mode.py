@@ -74,8 +74,7 @@ class ScriptMode(TorchFunctionMode):
     def _to(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         if (len(args) > 1 and isinstance(args[1], Tensor)) or "tensor" in kwargs or "other" in kwargs:
             return func(*args, **kwargs)
-        names = ("dtype", "non_blocking", "copy")
-        names = names if len(args) > 1 and _is_dtype(args[1]) else ("device", *names)
+        names = ("device", "dtype", "non_blocking", "copy")[len(args) > 1 and _is_dtype(args[1]) :]
         return self._convert(args[0], {**dict(zip(names, args[1:], strict=False)), **kwargs})
 
     def _cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -169,7 +168,7 @@ _HANDLERS: dict[object, str] = {
     torch.device: "_name_device",
     torch._C._nn._parse_to: "_name_device",
     Tensor.device.__get__: "_device",  # type: ignore[attr-defined]
-    Tensor.is_cuda.__get__: "_is_cuda",  # type: ignore[attr-defined]
+    Tensor.is_cuda.__get__: "_is_cuda",
     Tensor.pin_memory: "_pin_memory",
     Tensor.record_stream: "_record_stream",
     Tensor.numpy: "_numpy",
