@@ -27,6 +27,7 @@ def patches(
             original(started)
 
     def spawn(original: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
+        run.changes.note("a process that it spawned ran under mezzo too")
         return {**original(name), "mezzo": inheritance}  # The child unpickles this before it imports the script.
 
     def process(original: Callable[..., None], child: Any, /, args: Any, *more: Any, **kwargs: Any) -> None:

@@ -23,10 +23,24 @@ from mezzo.launch.state import Run, set_flag
 _NOTHING = """
     empty_cache init ipc_collect manual_seed manual_seed_all seed seed_all set_stream set_sync_debug_mode
     reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
-    set_per_process_memory_fraction
+    set_per_process_memory_fraction reset_peak_host_memory_stats reset_accumulated_host_memory_stats
 """
-_ZERO = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached"
+_ZERO = """
+    memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached
+    utilization memory_usage device_memory_used clock_rate power_draw temperature get_sync_debug_mode
+"""
 _LEGACY = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
+# What `torch.accelerator` calls by another name than `torch.cuda` does.
+_RENAMED = {
+    "current_device_index": "current_device",
+    "current_device_idx": "current_device",
+    "set_device_index": "set_device",
+    "set_device_idx": "set_device",
+    "device_index": "device",
+    "get_memory_info": "mem_get_info",
+    "empty_host_cache": "empty_cache",
+    "Graph": "CUDAGraph",
+}
 # Scripts test for this to choose bf16 and TF32, both of which mezzo gives on any device.
 _CAPABILITY = 8, 0
 
@@ -73,16 +87,24 @@ class Stream(contextlib.nullcontext["Stream"]):
     def wait_event(self, event: object) -> None: ...
 
 
+class Graph:
+    """A class, as the real ones are, since libraries name them in annotations and in `isinstance`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NeedsCuda("A CUDA graph")
+
+
 def patches(run: Run) -> list[Patch]:
     cuda = _cuda(run)
     accelerator = {name: cuda[name] for name in cuda if hasattr(torch.accelerator, name)}
     accelerator |= {"current_accelerator": lambda check_available=False: torch.device("cuda")}
-    accelerator |= {"current_device_index": cuda["current_device"], "set_device_index": cuda["set_device"]}
+    accelerator |= {name: cuda[twin] for name, twin in _RENAMED.items() if hasattr(torch.accelerator, name)}
     ranges = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _returning(0))
     return [
         _facade(torch.cuda, cuda),
         _facade(torch.accelerator, accelerator),
-        _facade(torch.cuda.memory, {name: cuda[name] for name in cuda if name in torch.cuda.memory.__all__}),
+        *_at_home(torch.cuda, cuda),
+        *_at_home(torch.accelerator, accelerator),
         _facade(torch.cuda.nvtx, ranges | {"range": contextlib.contextmanager(lambda *args, **kwargs: (yield))}),
         _facade(torch.cuda.profiler, {"start": _returning(None), "stop": _returning(None)}),
     ]
@@ -107,16 +129,13 @@ def _cuda(run: Run) -> dict[str, Any]:
         if len(state) == len(torch.get_rng_state()):  # One that a real GPU saved means nothing here.
             torch.set_rng_state(state.cpu())
 
-    def graph(*args: Any, **kwargs: Any) -> None:
-        raise NeedsCuda("A CUDA graph")
-
     return {
         **dict.fromkeys(_NOTHING.split(), _returning(None)),
         **dict.fromkeys(_ZERO.split(), _returning(0)),
         **dict.fromkeys(("is_bf16_supported", "is_tf32_supported", "is_initialized"), _returning(True)),
         **dict.fromkeys(("stream", "device", "device_of", "StreamContext"), Stream),
         **dict.fromkeys(("current_stream", "default_stream"), _returning(stream)),
-        **dict.fromkeys(("CUDAGraph", "graph"), graph),
+        **dict.fromkeys(("CUDAGraph", "graph"), Graph),
         **{f"{kind}Tensor": _legacy_type(run, f"{kind}Tensor") for kind in _LEGACY.split()},
         "is_available": is_available,
         "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
@@ -129,7 +148,9 @@ def _cuda(run: Run) -> dict[str, Any]:
         "mem_get_info": _returning((memory, memory)),
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": _returning("Memory is counted only on CUDA."),
-        "utilization": _returning(0),
+        "memory_snapshot": lambda *args, **kwargs: [],
+        "get_allocator_backend": _returning("native"),
+        "get_per_process_memory_fraction": _returning(1.0),
         "is_current_stream_capturing": _returning(False),
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
         "initial_seed": torch.initial_seed,
@@ -158,6 +179,14 @@ def _facade(module: types.ModuleType, stand_ins: dict[str, Any]) -> Patch:
     return Patch(
         module, "__class__", lambda kind: type(kind.__name__, (kind,), {name: entry(name) for name in stand_ins})
     )
+
+
+def _at_home(package: types.ModuleType, stand_ins: dict[str, Any]) -> list[Patch]:
+    """The same stand-ins in the submodules that define them, as in `torch.cuda.random.get_rng_state`."""
+    homes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for name, stand_in in stand_ins.items():
+        homes[getattr(vars(package).get(name), "__module__", "")][name] = stand_in
+    return [_facade(sys.modules[home], homes[home]) for home in homes if home.startswith(f"{package.__name__}.")]
 
 
 def _legacy_type(run: Run, name: str) -> type:

@@ -42,8 +42,11 @@ def patches(run: Run) -> list[Patch]:
 
 def _synchronised_norm(original: Callable[..., Tensor], norm: nn.SyncBatchNorm, x: Tensor) -> Tensor:
     """Batch norm over every rank's batch, from plain ops. PyTorch's own has kernels only for GPUs."""
-    if not (norm.training and dist.is_initialized() and dist.get_world_size(norm.process_group) > 1):
+    if not (norm.training and dist.is_initialized()):
         return original(norm, x)
+    if dist.get_world_size(norm.process_group) <= 1:  # PyTorch's own refuses a CPU even then.
+        return nn.modules.batchnorm._BatchNorm.forward(norm, x)
+    norm._check_input_dim(x)
     from torch.distributed.nn.functional import all_reduce
 
     group, wide = norm.process_group or dist.group.WORLD, x.float()
