@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
-from mezzo.casting.region import active_rules
+from mezzo.casting.region import rules_in_force
 from mezzo.casting.rules import Rules
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
@@ -59,7 +59,7 @@ class Fp8Linear:
 
     def forward(self, input: Tensor) -> Tensor:
         weight_OI, bias_O = self._layer.weight, self._layer.bias
-        rules = active_rules()
+        rules = rules_in_force()
         if rules is None or not rules.lowering() or not _is_scalable(input, rules):
             return F.linear(input, weight_OI, bias_O)
         if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():

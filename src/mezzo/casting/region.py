@@ -35,6 +35,17 @@ def active_rules() -> Rules | None:
     return None
 
 
+@leave_uncompiled
+def rules_in_force() -> Rules | None:
+    """The active rules, or else those that the mode of `mezzo run` applies by itself."""
+    if (rules := active_rules()) is not None:
+        return rules
+    for index in range(torch._C._len_torch_function_stack()):
+        if isinstance(held := getattr(torch._C._get_function_stack_at(index), "rules", None), Rules):
+            return held
+    return None
+
+
 def _replace_rules(rules: Rules | None) -> Rules | None:
     """Swap `rules` for the active ones, which are returned. Were they stacked, both would cast each op."""
     previous, above = active_rules(), []

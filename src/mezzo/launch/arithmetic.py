@@ -31,6 +31,7 @@ class Arithmetic:
         self._by_dtype = {dtype: Rules(run.device, dtype) for dtype in (torch.float32, *HALF)}
         if run.policy is not None and run.policy.tf32:
             self._by_dtype[torch.float32] = Rules(run.device, torch.float32, tf32=True)
+        self.policy_rules = None if run.policy is None else self._by_dtype[run.policy.compute]
 
     def run(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():

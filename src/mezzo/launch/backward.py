@@ -93,6 +93,8 @@ class Backward:
             return False
         if not all(isinstance(output, Tensor) and output.is_floating_point() and output.grad_fn for output in outputs):
             return False
+        if any(hasattr(type(output), "_mode_key") for output in outputs):
+            return False  # The compiler is tracing a backward pass, which will be scaled when it runs.
         is_batched = any(seed is not None and torch._C._functorch.is_legacy_batchedtensor(seed) for seed in seeds)
         return not is_batched and not any(map(_is_scaled_by_hand, outputs))
 

@@ -31,6 +31,7 @@ class ScriptMode(TorchFunctionMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.moves, self._arithmetic = run, Moves(run), Arithmetic(run)
+        self.rules = self._arithmetic.policy_rules
         self.is_on = True
 
     @leave_uncompiled

@@ -39,17 +39,20 @@ class Optimizers:
 
     def _make(self, original: Callable[..., None], optimizer: Optimizer, /, params: Any, defaults: Any) -> None:
         original(optimizer, params, defaults)
-        run, policy = self._run, self._run.overriding
-        if run.redirects and any(group.get("capturable") for group in optimizer.param_groups):
-            run.changes.note("capturable=True was dropped")
-            for group in (optimizer.defaults, *optimizer.param_groups):
-                group["capturable"] = False
+        self._drop_capturable(optimizer)
+        policy = self._run.overriding
         if policy is not None:
             with self._mode.present(False):
                 lean.check(optimizer, policy)
                 # Now, and not at the first step, since a checkpoint may be loaded into it before then.
                 self._models.train(parameters_of(optimizer))
                 lean.adopt(optimizer, policy)
+
+    def _drop_capturable(self, optimizer: Optimizer) -> None:
+        if self._run.redirects and any(group.get("capturable") for group in optimizer.param_groups):
+            self._run.changes.note("capturable=True was dropped")
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                group["capturable"] = False
 
     def _add_group(self, original: Callable[..., None], optimizer: Optimizer, /, param_group: dict[str, Any]) -> None:
         original(optimizer, param_group)
@@ -58,6 +61,7 @@ class Optimizers:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._run.position.as_written += 1
+        self._drop_capturable(optimizer)  # A checkpoint from a GPU brings it back.
         if self._run.lowers and not vars(optimizer).get(_SEEN):
             vars(optimizer)[_SEEN] = True
             self._fuse(optimizer)

@@ -76,7 +76,8 @@ def _make_region(
     enabled, policy = bool(enabled) and dtype in HALF, run.overriding
     change = None
     if is_insider(frame):
-        pass  # It restores a state that it saved, as checkpointing does.
+        # Checkpointing restores a state that was overridden already. The compiler enters the script's regions itself.
+        enabled, dtype = (enabled, dtype) if policy is None else (enabled and run.lowers, policy.compute)
     elif policy is None:
         change = f"autocast for cuda moved to {run.device.type}" if is_cuda and run.redirects and enabled else None
     elif enabled or (run.lowers and not run.position.in_model and _is_a_switch(frame.f_code, frame.f_lasti)):
