@@ -34,7 +34,7 @@ class Backward:
         self._skips, self._grad_scale = Skips(LossScale()), LossScale()
         self._script_scales = False
         self._unscaling: tuple[float, dict[Tensor, None], ExitStack] | None = None
-        self._spoiled: set[int] = set()
+        self._spoiled: dict[int, object] = {}  # For each leaf that lost a gradient, a stamp of what it has now.
         self._is_unchecked = False
         self._skipped = 0
 
@@ -45,8 +45,7 @@ class Backward:
         """Whether the step that is about to be taken on these has lost its gradient to an overflow."""
         if self._is_unchecked:
             self._check(parameters, is_loss_finite=True)
-        spoiled = self._spoiled.intersection(map(id, parameters))
-        self._spoiled -= spoiled
+        spoiled = [self._spoiled.pop(key) for key in map(id, parameters) if key in self._spoiled]
         if spoiled:
             self._skipped += 1
             self._run.changes.remark("skips", f"steps skipped while the scale was too high: {self._skipped}")
@@ -107,6 +106,7 @@ class Backward:
                 result = engine(_scaled(outputs, self._skips.scale), *args)
             finally:
                 self._unscaling = None
+        self._spoiled.update((id(leaf), _stamp(leaf)) for leaf in leaves if id(leaf) in self._spoiled)
         # Ranks agree on an overflow only once their gradients have been reduced, so they check at the step.
         self._is_unchecked = _has_peers()
         if not self._is_unchecked:
@@ -118,6 +118,8 @@ class Backward:
         scale, leaves, hooks = self._unscaling
         for leaf in found:
             if leaf not in leaves:
+                if self._spoiled.get(id(leaf), (None,)) != _stamp(leaf):
+                    self._spoiled.pop(id(leaf), None)  # The script has thrown that gradient away, as a GAN does.
                 leaves[leaf], theirs = None, dict(leaf._backward_hooks or {})
                 for key in theirs:  # The script's own hooks go after this one, so that they see true units.
                     del leaf._backward_hooks[key]  # type: ignore[union-attr]
@@ -140,7 +142,7 @@ class Backward:
         ]
         for grad in grads:
             grad.zero_()
-        self._spoiled.update(map(id, leaves))
+        self._spoiled.update((id(leaf), _stamp(leaf)) for leaf in leaves)
         self._skips.count_skip(iter(faulty), scale_to_blame=is_loss_finite)
 
     def _differentiate(self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...]) -> Any:
@@ -155,6 +157,10 @@ class Backward:
             self._grad_scale.overflowed()
         self._grad_scale.succeeded()
         return tuple(None if grad is None else (widen(grad) / scale).to(grad.dtype) for grad in grads)
+
+
+def _stamp(leaf: Tensor) -> object:
+    return leaf.grad is not None and (id(leaf.grad), leaf.grad._version)
 
 
 def _scaled(outputs: Sequence[Tensor], scale: float) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """A script's models under the policy: how their weights are stored, and which layers stay in fp32."""
 
+import dataclasses
 import gc
 import weakref
 from collections.abc import Callable, Collection
@@ -91,7 +92,7 @@ class Models:
     def _adopt(self, model: nn.Module, is_trained: bool) -> None:
         if (policy := self._run.overriding) is None:
             return
-        with self._mode.present(False), torch.inference_mode(False):
+        with self._mode.present(False):
             is_new = id(model) not in self._known
             self._known.update((id(module), module) for module in model.modules())
             names = [*dict(model.named_modules()), *dict(model.named_parameters())]
@@ -107,9 +108,10 @@ class Models:
                 fp8.apply(model, True, kept, self._run.device)
 
     def _store(self, model: nn.Module, policy: Policy, kept: Kept, is_trained: bool) -> None:
+        stored = dataclasses.replace(policy, remainder=False) if torch.is_inference_mode_enabled() else policy
         for prefix, module in model.named_modules():
             weights = dict(module.named_parameters(prefix, recurse=False))
-            if not weights or any(w.is_meta or nn.parameter.is_lazy(w) or w.is_inference() for w in weights.values()):
+            if not weights or any(w.is_meta or nn.parameter.is_lazy(w) for w in weights.values()):
                 continue
             # A mixed policy widens what is trained, and has no reason to widen a model that only runs.
             if policy.weights is torch.float32 and self._run.lowers and not is_trained and module not in kept.modules:
@@ -117,7 +119,9 @@ class Models:
             before = [weight.dtype for weight in weights.values()]
             for name, weight in weights.items():
                 storage.check_range(name, weight, policy, weight in kept.parameters)
-            storage.store_module(module, policy, next(iter(weights.values())).device, kept.parameters)
+            first = next(iter(weights.values()))
+            with torch.inference_mode(first.is_inference()):
+                storage.store_module(module, stored, first.device, kept.parameters)
             for weight, dtype in zip(weights.values(), before, strict=True):
                 set_flag(weight, TRAINED_IN_16_BITS, is_trained and weight.requires_grad and weight.dtype in HALF)
                 if weight.dtype is not dtype:

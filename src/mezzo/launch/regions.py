@@ -72,7 +72,8 @@ def _make_region(
     if not is_cuda and device_type != run.device.type:
         return original(region, device_type, dtype, enabled, cache_enabled)
     frame = caller("autocast_mode.py", "typing_extensions.py", "warnings.py")
-    dtype = dtype or torch.get_autocast_dtype("cuda" if is_cuda else device_type)
+    is_default = is_cuda and run.overriding is not None  # The switches hold the policy's dtype by now.
+    dtype = dtype or (torch.float16 if is_default else torch.get_autocast_dtype("cuda" if is_cuda else device_type))
     enabled, policy = bool(enabled) and dtype in HALF, run.overriding
     change = None
     if is_insider(frame):
