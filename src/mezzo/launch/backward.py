@@ -24,8 +24,8 @@ from mezzo.update import gradients
 from mezzo.update.loss_scale import FLOOR, LossScale
 from mezzo.update.skips import Skips
 
-# A constant factor of this size on a loss is a loss scale that was written by hand.
-_HAND_SCALE = 128
+# A loss that ends in a constant factor is scaled by hand if that is a large power of two, or is huge.
+_HAND_SCALE, _HUGE = 128, 2**13
 
 
 class Backward:
@@ -103,12 +103,13 @@ class Backward:
             self._unscaling = self._skips.scale, leaves, hooks
             try:
                 self._unscale_at(_leaves(outputs))
-                result = engine(_scaled(outputs, self._skips.scale), *args)
+                with self._run.hidden_scale.applied(self._skips.scale):
+                    result = engine(_scaled(outputs, self._skips.scale), *args)
             finally:
                 self._unscaling = None
         self._spoiled.update((id(leaf), _stamp(leaf)) for leaf in leaves if id(leaf) in self._spoiled)
         # Ranks agree on an overflow only once their gradients have been reduced, so they check at the step.
-        self._is_unchecked = _has_peers()
+        self._is_unchecked = _has_peers() and self._run.has_optimizer
         if not self._is_unchecked:
             self._check(list(leaves), all(bool(output.isfinite().all()) for output in outputs))
         return result
@@ -120,11 +121,8 @@ class Backward:
             if leaf not in leaves:
                 if self._spoiled.get(id(leaf), (None,)) != _stamp(leaf):
                     self._spoiled.pop(id(leaf), None)  # The script has thrown that gradient away, as a GAN does.
-                leaves[leaf], theirs = None, dict(leaf._backward_hooks or {})
-                for key in theirs:  # The script's own hooks go after this one, so that they see true units.
-                    del leaf._backward_hooks[key]  # type: ignore[union-attr]
+                leaves[leaf] = None
                 hooks.enter_context(leaf.register_hook(lambda grad: None if grad is None else grad * (1 / scale)))
-                leaf._backward_hooks.update(theirs)  # type: ignore[union-attr]
 
     @torch.no_grad()
     def _check(self, leaves: Sequence[Tensor], is_loss_finite: bool) -> None:
@@ -150,7 +148,8 @@ class Backward:
         seeds, _, *rest = args
         while True:
             scale = self._grad_scale.value
-            grads = engine(_scaled(outputs, scale), seeds, True, *rest)
+            with self._run.hidden_scale.applied(scale):
+                grads = engine(_scaled(outputs, scale), seeds, True, *rest)
             is_sound = all(grad is None or bool(gradients.is_finite(grad.detach().abs())) for grad in grads)
             if is_sound or scale <= FLOOR or not all(bool(output.isfinite().all()) for output in outputs):
                 break
@@ -173,7 +172,8 @@ def _is_scaled_by_hand(output: Tensor) -> bool:
     if node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
         return False
     factor = node._saved_other
-    return factor is not None and factor.numel() == 1 and abs(factor.item()) >= _HAND_SCALE
+    size = abs(factor.item()) if factor is not None and factor.numel() == 1 else 0
+    return size >= _HUGE or (size >= _HAND_SCALE and math.log2(size).is_integer())
 
 
 def _leaves(outputs: Sequence[Any]) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """What a script's own 16-bit casts become under a policy."""
 
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.launch.changes import caller, is_insider
-from mezzo.launch.state import Run
+from mezzo.launch.state import Run, flag
+
+TRAINED_IN_16_BITS = "_mezzo_lean"
 
 # These name how bytes are laid out, and convert nothing.
 REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
@@ -17,12 +20,15 @@ REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torc
 def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
     """The dtype to use where the script names `dtype`, for `tensor` if that is being cast."""
     policy = run.overriding
-    if policy is None or not isinstance(dtype, torch.dtype) or dtype not in HALF:
+    if policy is None or not isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and flag(tensor, TRAINED_IN_16_BITS):
+        return tensor.dtype if _is_in_module(caller("overrides.py")) else dtype  # `model.float()` leaves it lean.
+    if dtype not in HALF:
         return dtype
     if torch.compiler.is_compiling():
         return policy.compute
-    frame = caller("overrides.py")
-    if str(frame.f_globals.get("__name__")).startswith("torch.nn.modules."):
+    if _is_in_module(frame := caller("overrides.py")):
         # A module's cast, or its constructor. Trained weights take the policy's format, and buffers are never cast.
         is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         is_buffer = tensor is not None and not isinstance(tensor, nn.Parameter)
@@ -34,6 +40,10 @@ def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
         return dtype
     run.changes.note(f"casts to {Format.of(dtype)} became {Format.of(policy.compute)}")
     return policy.compute
+
+
+def _is_in_module(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
 
 
 def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:

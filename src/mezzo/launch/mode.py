@@ -24,8 +24,6 @@ Op = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-TRAINED_IN_16_BITS = "_mezzo_lean"
-
 
 class ScriptMode(TorchFunctionMode):
     def __init__(self, run: Run) -> None:
@@ -91,6 +89,10 @@ class ScriptMode(TorchFunctionMode):
     def _bfloat16(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return self._convert(args[0], {**kwargs, "dtype": torch.bfloat16})
 
+    def _float(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_weight = type(args[0]) is torch.nn.Parameter
+        return self._convert(args[0], {**kwargs, "dtype": torch.float32}) if is_weight else func(*args, **kwargs)
+
     def _type(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """`x.type(torch.cuda.HalfTensor)`, and the same with its name or with a dtype."""
         kind = args[1] if len(args) > 1 else kwargs.get("dtype")
@@ -135,6 +137,15 @@ class ScriptMode(TorchFunctionMode):
     def _record_stream(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return None if self.run.redirects else func(*args, **kwargs)
 
+    def _register_hook(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.run.overriding is None or not self.run.overriding.scale_loss or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        return func(args[0], self.run.hidden_scale.in_true_units(*args[1:], **kwargs))
+
+    def _retain_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        func(*args)
+        self.run.hidden_scale.retain(args[0])
+
     def _numpy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """NumPy has no bf16, and the script may never have asked for 16 bits."""
         return func(widen(args[0]) if self.run.lowers else args[0], *args[1:], **kwargs)
@@ -145,7 +156,7 @@ class ScriptMode(TorchFunctionMode):
         if not args or not isinstance(copy, Tensor) or copy is args[0]:
             return copy
         is_snapshot = copy.dtype in HALF and copy.grad_fn is None and not self.run.position.as_written
-        if is_snapshot and flag(args[0], TRAINED_IN_16_BITS) and copy.grad is None:
+        if is_snapshot and flag(args[0], casts.TRAINED_IN_16_BITS) and copy.grad is None:
             self.run.changes.note("copies of trained weights were kept in fp32")
             copy.data = copy.data.float()
         if flag(args[0], ON_DEVICE):
@@ -165,6 +176,9 @@ _HANDLERS: dict[object, str] = {
     Tensor.cpu: "_cpu",
     Tensor.half: "_half",
     Tensor.bfloat16: "_bfloat16",
+    Tensor.float: "_float",
+    Tensor.register_hook: "_register_hook",
+    Tensor.retain_grad: "_retain_grad",
     Tensor.type: "_type",
     torch.device: "_name_device",
     torch._C._nn._parse_to: "_name_device",

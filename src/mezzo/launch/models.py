@@ -16,7 +16,8 @@ from mezzo.casting.keep import Kept, find_kept, mark_matrices, matches
 from mezzo.compiling import compile_only_callees
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
-from mezzo.launch.mode import TRAINED_IN_16_BITS, ScriptMode
+from mezzo.launch.casts import TRAINED_IN_16_BITS
+from mezzo.launch.mode import ScriptMode
 from mezzo.launch.patches import Patch, around
 from mezzo.launch.state import set_flag
 from mezzo.optim import storage
@@ -30,7 +31,6 @@ class Models:
     def __init__(self, mode: ScriptMode) -> None:
         self._mode, self._run = mode, mode.run
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._trains = False
         self.before_call: Callable[[], None] = lambda: None
 
     def patches(self) -> list[Patch]:
@@ -47,7 +47,7 @@ class Models:
 
     def train(self, parameters: Collection[Tensor]) -> None:
         """An optimiser has been made. It is given no model, so the models that hold its weights are searched for."""
-        self._trains = True
+        self._run.has_optimizer = True
         if (policy := self._run.overriding) is None or not _needs_names(policy, parameters):
             return
         wanted = set(map(id, parameters))
@@ -99,7 +99,8 @@ class Models:
             globs = tuple(glob for glob in policy.keep_fp32 if any(matches(name, glob) for name in names))
             kept = find_kept(model, globs)
             # Beside a model in training, another may be its moving average, whose small steps 16 bits would lose.
-            only_runs = not (self._trains or (model.training and torch.is_grad_enabled() and _is_trainable(model)))
+            may_train = model.training and torch.is_grad_enabled() and _is_trainable(model)
+            only_runs = not (self._run.has_optimizer or may_train)
             if is_trained or only_runs or policy.compute is torch.float32:
                 self._store(model, policy, kept, is_trained)
             if is_new and self._run.lowers:

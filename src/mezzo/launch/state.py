@@ -10,6 +10,7 @@ from torch import Tensor
 from mezzo.hardware import Format, native_formats
 from mezzo.kernels.operands import HALF
 from mezzo.launch.changes import Changes
+from mezzo.launch.hidden_scale import HiddenScale
 from mezzo.policy import Policy
 
 
@@ -27,6 +28,8 @@ class Run:
     """None lets the script's own choices stand."""
     changes: Changes = dataclasses.field(default_factory=Changes)
     position: Position = dataclasses.field(default_factory=Position)
+    hidden_scale: HiddenScale = dataclasses.field(default_factory=HiddenScale)
+    has_optimizer: bool = False
     has_runtime: bool = False
     """The script has made a `mezzo.Runtime`, which applies the policy from then on."""
 
