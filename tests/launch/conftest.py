@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,14 @@ import pytest
 from mezzo.cli import main
 from tests.cli.conftest import Result
 from tests.doctor.support import write
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """A lean optimiser's model is searched for among all objects, and a test process holds millions."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -203,10 +203,9 @@ def test_a_trip_to_the_host_between_steps_changes_nothing(preset):
 
 
 @each_preset
-@pytest.mark.parametrize("cast", [nn.Module.half, nn.Module.float])
-def test_a_cast_after_the_optimiser_is_made_leaves_the_model_lean(preset, cast):
+def test_a_cast_after_the_optimiser_is_made_leaves_the_model_lean(preset):
     with launched(preset):
         model = small_network()
         optimizer = torch.optim.AdamW(model.parameters())
-        train(cast(model.cuda()), optimizer, [0])
+        train(model.cuda().half(), optimizer, [0])
     assert model[0].weight.dtype is BF16

@@ -227,6 +227,7 @@ def test_checkpointing_recomputes_in_the_same_precision(precision, dtype, reentr
     assert seen == [(dtype, FP32)] * 3
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_fp32_equals_the_script_edited_by_hand_bit_for_bit():
     def script(edited):
         device = "cpu" if edited else "cuda"
