@@ -1,6 +1,7 @@
 """Under fp16, a script that has no scaler."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -187,7 +188,8 @@ def test_an_overflow_does_not_harm_a_hand_written_step():
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-def test_an_overflow_does_not_harm_a_hand_written_step_in_a_process_group():
+def test_an_overflow_does_not_harm_a_hand_written_step_in_a_process_group(monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # A process group replaces it for good.
     with launched("fp16"):
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         try:
