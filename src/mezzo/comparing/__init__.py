@@ -1,0 +1,1 @@
+"""Running one training in several presets, side by side."""

@@ -1,0 +1,1 @@
+"""Searching for the layers that a model needs in fp32."""
