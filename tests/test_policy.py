@@ -62,7 +62,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("content", "message"),
     [
         (b'{"preset": "bf16", "keep_fp23": []}', "Did you mean 'keep_fp32'"),
-        (b'{"version": 2, "preset": "bf16"}', "Upgrade mezzo"),
+        (b'{"version": 3, "preset": "bf16"}', "Upgrade mezzo"),
         (b'{"preset": "bf16"', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b"\x80\x81", "not UTF-8"),

@@ -7,12 +7,14 @@ from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
     from mezzo import sampling
+    from mezzo.comparing import compare
     from mezzo.doctor import diagnose
     from mezzo.memory import predict_memory
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
+    from mezzo.tuning import tune
 
-__all__ = ["MezzoError", "Policy", "Runtime", "diagnose", "predict_memory", "sampling"]
+__all__ = ["MezzoError", "Policy", "Runtime", "compare", "diagnose", "predict_memory", "sampling", "tune"]
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
@@ -20,6 +22,8 @@ _HOMES = {
     "Runtime": "mezzo.runtime",
     "predict_memory": "mezzo.memory",
     "diagnose": "mezzo.doctor",
+    "tune": "mezzo.tuning",
+    "compare": "mezzo.comparing",
 }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +10,34 @@ from pathlib import Path
 import torch
 
 from mezzo import files
-from mezzo.errors import UsageError, suggest
+from mezzo.errors import UsageError, printable, suggest
 
-FILE_VERSION = 1
+# Version 2 adds "tuning". A policy with none is still written as version 1, which every release reads.
+FILE_VERSIONS = (1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `tune` measured for a policy, on its calibration batches."""
+
+    reasons: tuple[tuple[str, str], ...]
+    """Each glob, and why it is kept."""
+    error: float
+    tolerance: float
+    share_in_16_bits: float
+    seconds: float
+    fp32_seconds: float
+    runs: int
+
+    def lines(self) -> list[str]:
+        width = max((len(glob) for glob, _ in self.reasons), default=0)
+        verdict = "within" if self.error <= self.tolerance else "ABOVE"
+        return [
+            *(f"  {glob:<{width}}  {reason}" for glob, reason in self.reasons),
+            f"Error {self.error:.2g}, {verdict} the tolerance of {self.tolerance:g}. "
+            f"{self.share_in_16_bits:.1%} of the weights are in 16 bits.",
+            f"One batch takes {self.seconds:.3g} s, and {self.fp32_seconds:.3g} s in fp32. Found in {self.runs} runs.",
+        ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,6 +62,7 @@ class Policy:
     # Presets to choose from once the device is known, fastest first.
     candidates: tuple[str, ...] = ()
     keep_fp32: tuple[str, ...] = ()
+    tuning: Tuning | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def parse(cls, text: "str | os.PathLike[str]") -> "Policy":
@@ -53,15 +80,29 @@ class Policy:
         names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
         if len(names) != len(globs):
             raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r}.")
-        return dataclasses.replace(self, keep_fp32=names)
+        return dataclasses.replace(self, keep_fp32=names, tuning=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file that `Policy.parse`, `Runtime` and `--precision` accept."""
-        fields = {"version": FILE_VERSION, "preset": self.name, "keep_fp32": self.keep_fp32}
+        fields: dict[str, object] = {"version": 1, "preset": self.name, "keep_fp32": self.keep_fp32}
+        if self.tuning is not None:  # JSON has no infinity.
+            figures = {
+                key: value if math.isfinite(value) else None for key, value in list(vars(self.tuning).items())[1:]
+            }
+            fields |= {"version": 2, "tuning": {"reasons": dict(self.tuning.reasons), **figures}}
         files.write_text(Path(path), json.dumps(fields, indent=2) + "\n")
 
     def __str__(self) -> str:
-        return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
+        if self.tuning is None:
+            return f"{self}"
+        title = (
+            f"{self.name}, with {'these' if self.keep_fp32 else 'nothing more'} in fp32{':' if self.keep_fp32 else '.'}"
+        )
+        return "\n".join(printable(line).replace("\n", "\\n") for line in [title, *self.tuning.lines()])
+
+    def __format__(self, spec: str) -> str:
+        """One line, for use inside a sentence."""
+        return format(f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name, spec)
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""
@@ -120,12 +161,26 @@ def _from_fields(fields: object) -> Policy:
     example = 'A policy file looks like {"version": 1, "preset": "bf16", "keep_fp32": ["lm_head"]}.'
     if not isinstance(fields, dict):
         raise UsageError(f"This is not a policy. {example}")
-    if (version := fields.get("version", FILE_VERSION)) != FILE_VERSION:
-        raise UsageError(f"This release reads version {FILE_VERSION}, not {version!r}. Upgrade mezzo.")
-    keys = ("version", "preset", "keep_fp32")
+    if (version := fields.get("version", 1)) not in FILE_VERSIONS:
+        raise UsageError(f"This release reads versions 1 and 2, not {version!r:.40}. Upgrade mezzo.")
+    keys = ("version", "preset", "keep_fp32", "tuning")
     for key in fields:
         if key not in keys:
             raise UsageError(f"Unknown key {key!r}.{suggest(key, keys)} {example}")
     if not isinstance(fields.get("preset"), str) or isinstance(fields.get("keep_fp32"), dict):
         raise UsageError(f"'preset' must be a name, and 'keep_fp32' a list. {example}")
-    return _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()))
+    policy = _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()))
+    return dataclasses.replace(policy, tuning=_tuning(fields["tuning"], policy)) if "tuning" in fields else policy
+
+
+def _tuning(fields: object, policy: Policy) -> Tuning | None:
+    """None if the globs have been edited since, as the figures then describe another policy."""
+    names = [field.name for field in dataclasses.fields(Tuning)][1:]
+    reasons = fields.get("reasons") if isinstance(fields, dict) else None
+    if not isinstance(fields, dict) or not isinstance(reasons, dict) or not all(name in fields for name in names):
+        raise UsageError("'tuning' is not what mezzo.tune wrote. Remove it; the policy needs none.")
+    figures = {name: math.inf if fields[name] is None else fields[name] for name in names}
+    if not all(type(value) is float or (type(value) is int and abs(value) < 2**53) for value in figures.values()):
+        raise UsageError("A figure under 'tuning' is no number. Remove 'tuning'; the policy needs none.")
+    is_current = tuple(reasons) == policy.keep_fp32
+    return Tuning(tuple((glob, str(why)) for glob, why in reasons.items()), **figures) if is_current else None
