@@ -52,11 +52,12 @@ def case(name, load, output, precision, tolerance, error=None):
             prepared = mezzo.Runtime(chosen, "cpu").prepare(load(name).eval())
             errors = [measure(output(prepared(ids)), wanted) for ids, wanted in zip(unseen, references, strict=True)]
             print(
-                f"On {len(unseen)} unseen windows, {label}: mean {sum(errors) / len(errors):.2%}, worst {max(errors):.2%}"
+                f"{len(unseen)} unseen windows, {label}: mean {sum(errors) / len(errors):.2%}, worst {max(errors):.2%}"
             )
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
     case("google/flan-t5-small", t5_encoder, lambda out: out.last_hidden_state, "fp16-true", 0.01)
     gpt2 = transformers.AutoModelForCausalLM.from_pretrained
     case("openai-community/gpt2", gpt2, lambda out: out.logits, "bf16-true", 0.03, disagreement)

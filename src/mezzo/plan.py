@@ -69,7 +69,7 @@ class Plan(Placement):
 
 def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     asked = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
-    chosen = Strategy.parse(strategy)
+    asked, chosen = asked._bare(), Strategy.parse(strategy)
     found = hardware.find_device(device if chosen is Strategy.SINGLE else joining.own_device(device))
     place = found, chosen, ALONE if chosen is Strategy.SINGLE else joining.join(found)
     candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), *place, True) for name in asked.candidates]

@@ -82,6 +82,10 @@ class Policy:
             raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r}.")
         return dataclasses.replace(self, keep_fp32=names, tuning=None)
 
+    def _bare(self) -> "Policy":
+        """Without what `tune` measured, so that it prints on one line."""
+        return dataclasses.replace(self, tuning=None)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file that `Policy.parse`, `Runtime` and `--precision` accept."""
         fields: dict[str, object] = {"version": 1, "preset": self.name, "keep_fp32": self.keep_fp32}
@@ -94,15 +98,9 @@ class Policy:
 
     def __str__(self) -> str:
         if self.tuning is None:
-            return f"{self}"
-        title = (
-            f"{self.name}, with {'these' if self.keep_fp32 else 'nothing more'} in fp32{':' if self.keep_fp32 else '.'}"
-        )
+            return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
+        title = f"{self.name}, with these in fp32:" if self.keep_fp32 else f"{self.name}, with nothing more in fp32."
         return "\n".join(printable(line).replace("\n", "\\n") for line in [title, *self.tuning.lines()])
-
-    def __format__(self, spec: str) -> str:
-        """One line, for use inside a sentence."""
-        return format(f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name, spec)
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""

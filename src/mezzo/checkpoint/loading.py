@@ -44,8 +44,8 @@ def load(
             raise UsageError(f"The ranks found different checkpoints at {path}. Give all one path, and load again.")
         apply_all(restores, path, world)
 
-    if contents["precision"] != f"{policy}":
-        log.warning("%s was saved under %s, and is loaded under %s.", path, contents["precision"], f"{policy}")
+    if contents["precision"] != str(policy):
+        log.warning("%s was saved under %s, and is loaded under %s.", path, contents["precision"], policy)
     return values
 
 

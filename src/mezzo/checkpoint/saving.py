@@ -36,7 +36,7 @@ def save(
             name: _entry(name, value, common, own, names, trainable_only, world) for name, value in state.items()
         }
     _join_ranks(entries, world)
-    folder.write(path, f"{policy}", entries, resharding.own_parts(common.tensors | own.tensors, world), world)
+    folder.write(path, str(policy), entries, resharding.own_parts(common.tensors | own.tensors, world), world)
 
 
 def _entry(

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from mezzo.cli.terminal import leads, say, warn
+from mezzo.cli.tune import tune
 from mezzo.errors import UsageError
 from mezzo.recipes import RECIPES
 
@@ -191,6 +192,9 @@ def doctor(
 
     launch = None if device is None and precision is None else Launch(device, precision)
     raise typer.Exit(examine(target, json, steps, launch))
+
+
+app.command()(tune)
 
 
 def _given(**flags: Any) -> dict[str, Any]:

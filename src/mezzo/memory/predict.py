@@ -61,12 +61,12 @@ def predict_memory(
         workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
-                rows[f"{policy}"] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
+                rows[str(policy._bare())] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
             except UsageError as refusal:
                 # A cause that already stops the first preset, fp32, lies in the model or the arguments.
                 if asked or not rows:
                     raise
-                rows[f"{policy}"] = str(refusal)
+                rows[str(policy._bare())] = str(refusal)
     where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
     return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import time
 import warnings
@@ -129,7 +130,7 @@ class Trials:
         return outcome
 
     def _watch(self, model: nn.Module) -> None:
-        def record(name: str, args: Any, output: Any) -> None:
+        def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
             for tensor in tensors_in((args[:1], output), {}):
                 if tensor.is_floating_point() and tensor.numel() and tensor.layout is torch.strided:
                     peak = tensor.detach().abs().nan_to_num_(0.0, 0.0).max().item()
@@ -137,7 +138,7 @@ class Trials:
 
         for name, module in model.named_modules():
             if next(module.parameters(recurse=False), None) is not None:
-                module.register_forward_hook(lambda _, args, out, name=plain_name(name): record(name, args, out))
+                module.register_forward_hook(functools.partial(record, plain_name(name)))
 
     def _now(self) -> float:
         if self.device.type != "cpu":
@@ -146,7 +147,7 @@ class Trials:
 
 
 def relative_error(values: Sequence[Any], references: Sequence[Tensor]) -> float:
-    """In the L2 norm, over all the tensors together. An infinity that fp32 has too, as in masked logits, is no error."""
+    """In the L2 norm, over all the tensors. An infinity that fp32 has too, as in masked logits, is no error."""
     wrong = size = 0.0
     for value, reference in zip(values, references, strict=True):
         if not isinstance(value, Tensor) or value.shape != reference.shape:

@@ -1,0 +1,116 @@
+"""What `mezzo tune` searches on: the model of a run's folder with its own batches, or a transformers model and text."""
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo import Runtime, files
+from mezzo.errors import UsageError
+from mezzo.recipes import find_recipe
+from mezzo.recipes.extras import from_pretrained, import_extra, pretrained_tokenizer
+from mezzo.recipes.folder import RunFolder
+from mezzo.recipes.recipe import Task
+from mezzo.recipes.restoring import restore
+from mezzo.recipes.settings import read_config
+
+BATCHES = 3
+TOKENS = 256
+_MOST_CHARACTERS = 40 * BATCHES * TOKENS
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    runs: list[Callable[[Any], Tensor]]
+
+
+@contextmanager
+def subject(target: str, sample: Path | None, device: str, gradients: bool) -> Iterator[Subject]:
+    """`sample` is a file of text, or for a run, its data if that has moved."""
+    rt = Runtime("fp32", device, "single")
+    if not RunFolder(Path(target)).manifest.exists():
+        yield _pretrained(target, sample, rt, gradients)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        task = _restored_task(RunFolder(Path(target)), sample, rt, Path(scratch))
+        run = _loss if gradients else _outputs
+        yield Subject(task.model.train(gradients), [functools.partial(run, task, batch) for batch in range(BATCHES)])
+
+
+def top_choice_error(output: Tensor, reference: Tensor) -> float:
+    """The share of positions whose likeliest choice is not that of fp32."""
+    return ((output.argmax(-1) != reference.argmax(-1)) | output.isnan().any(-1)).float().mean().item()
+
+
+def _restored_task(folder: RunFolder, data: Path | None, rt: Runtime, scratch: Path) -> Task:
+    manifest = folder.read_manifest()
+    recipe = find_recipe(manifest.recipe)
+    if not folder.checkpoint.exists():
+        raise UsageError(f"{folder.path} has no checkpoint yet. Wait for one, or continue training with --resume.")
+    stored = read_config(folder.config, manifest.recipe, recipe.train_settings) | manifest.settings
+    settings = recipe.train_settings.parse(stored | ({"data": str(data.absolute())} if data else {}))
+    task = recipe.task(settings, rt, scratch, manifest.assets)
+    if task.earlier is not None:
+        restore(rt, task.earlier.task.model, folder.stage(task.earlier.name, new=False).path)
+    restore(rt, task.model, folder.path, averaged=bool(settings.ema_decay))
+    task.begin()
+    return task
+
+
+def _loss(task: Task, batch: int, model: nn.Module) -> Tensor:
+    return task.loss(model, batch)[0]
+
+
+def _outputs(task: Task, batch: int, model: nn.Module) -> Tensor:
+    """What the model answers on the way to a batch's loss. The loss itself averages errors away."""
+    outputs: list[Tensor] = []
+
+    def recording(*args: Any, **kwargs: Any) -> Tensor:
+        outputs.append(model(*args, **kwargs))
+        return outputs[-1]
+
+    task.loss(recording, batch)
+    return outputs[0]
+
+
+def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) -> Subject:
+    if sample is None:
+        raise UsageError(
+            f"{source} is no folder of `mezzo train`. If it is a transformers model, give --input a file of typical text."
+        )
+    text = files.read_text(sample, "sample of input", limit=2**26)[:_MOST_CHARACTERS]
+    config, transformers = from_pretrained("AutoConfig", source), import_extra("transformers", "A pretrained model")
+    kind = next((name for name in config.architectures or () if hasattr(transformers, name)), "AutoModel")
+    model = from_pretrained(kind, source, dtype=torch.float32, use_safetensors=True).to(rt.device).eval()
+    if model.main_input_name != "input_ids":
+        raise UsageError(f"{source} does not read text. Call mezzo.tune(model, run, ...) with a batch of its input.")
+    tokenizer = pretrained_tokenizer(source)
+    length = min(TOKENS, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or TOKENS)
+    options = {"max_length": length, "truncation": True, "return_overflowing_tokens": True}
+    windows = tokenizer(text, **options).input_ids[:BATCHES]
+    if not text.strip() or len(windows[0]) < 2:
+        raise UsageError(f"{sample} holds no text. Give --input a few paragraphs like those that the model will read.")
+    batches = [torch.tensor([window], device=rt.device) for window in windows if len(window) > 1]
+    return Subject(model, [functools.partial(_read, ids, gradients) for ids in batches])
+
+
+def _read(ids: Tensor, gradients: bool, model: Any) -> Tensor:
+    if gradients:
+        try:
+            loss: Tensor | None = getattr(model(input_ids=ids, labels=ids), "loss", None)
+        except (TypeError, ValueError):
+            loss = None
+        if loss is None:
+            raise UsageError(f"{type(model).__name__} has no loss on plain text. Call mezzo.tune with your own loss.")
+        return loss
+    has_decoder = model.config.is_encoder_decoder and hasattr(model, "get_decoder")
+    answer = model(input_ids=ids, **{"decoder_input_ids": ids} if has_decoder else {})
+    first: Tensor = answer[0]
+    return first
