@@ -45,6 +45,15 @@ def test_a_policy_is_a_frozen_value():
         policy.replace(keep_fp32=[torch.nn.Linear])
 
 
+def test_version_2_opens_and_is_what_save_writes(tmp_path):
+    fixture = Path(__file__).parent / "fixtures/policy-v2.json"
+    policy = Policy.parse(fixture)
+    assert policy == Policy.parse("fp16-true").replace(keep_fp32="block.[267].layer.1.DenseReluDense.wo")
+    assert "past the format's 65504" in str(policy)
+    policy.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == fixture.read_text()
+
+
 def test_version_1_opens_and_is_what_save_writes(tmp_path):
     assert Policy.parse(str(FIXTURE)) == Runtime(FIXTURE, "cpu").policy == IN_FIXTURE
     IN_FIXTURE.save(tmp_path / "new" / "policy")

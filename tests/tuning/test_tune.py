@@ -113,7 +113,7 @@ def test_a_fault_that_only_one_batch_shows():
         return self.second(self.first(x).tanh()) + self.third(x.clamp(-1, 1))
 
     model = Call(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4), third=nn.Linear(4, 4))
-    runs = [lambda model, x=size * torch.randn(8, 4): model(x) for size in (1, 1e6, 1)]
+    runs = [lambda model, x=x: model(x) for x in (size * torch.randn(8, 4) for size in (1, 1e6, 1))]
     assert mezzo.tune(model, runs, precision="fp16", tolerance=0.01).keep_fp32 == ("first",)
 
 
@@ -187,7 +187,8 @@ def test_a_tolerance_that_only_fp32_meets_is_said_and_the_best_is_given(caplog):
     model, run = Stack(blocks=2), Batch()
     policy = mezzo.tune(model, run, precision="bf16", tolerance=1e-9)
     assert "cannot meet a tolerance of 1e-09 short of fp32" in caplog.text
-    assert error_under(policy, model, run) < error_under("bf16", model, run) / 2
+    assert error_under(policy, model, run) == pytest.approx(policy.tuning.error)
+    assert policy.tuning.error < error_under("bf16", model, run) / 2
 
 
 def test_what_was_asked_for_stays_and_masked_logits_are_no_error():

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from mezzo.cli.compare import compare
 from mezzo.cli.terminal import leads, say, warn
 from mezzo.cli.tune import tune
 from mezzo.errors import UsageError
@@ -203,3 +204,6 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 def _figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
+
+
+app.command()(compare)

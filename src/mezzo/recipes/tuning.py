@@ -83,7 +83,7 @@ def _outputs(task: Task, batch: int, model: nn.Module) -> Tensor:
 def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) -> Subject:
     if sample is None:
         raise UsageError(
-            f"{source} is no folder of `mezzo train`. If it is a transformers model, give --input a file of typical text."
+            f"{source} is no folder of `mezzo train`. For a transformers model, give --input a file of typical text."
         )
     text = files.read_text(sample, "sample of input", limit=2**26)[:_MOST_CHARACTERS]
     config, transformers = from_pretrained("AutoConfig", source), import_extra("transformers", "A pretrained model")

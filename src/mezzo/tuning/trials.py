@@ -25,6 +25,8 @@ from mezzo.update import loss_scale
 Run = Callable[[Any], Any]
 Measure = Callable[[Any, Any], Any]
 
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Outcome:
@@ -83,10 +85,14 @@ class Trials:
             return math.nan
 
     def share_in_16_bits(self, policy: Policy) -> float:
+        """Of all weights if the policy stores them in 16 bits, and otherwise of the matrices that products read."""
         with _quietly():
             kept = find_kept(self._model, policy.keep_fp32).parameters
-        sizes = [(weight.numel(), weight in kept) for weight in self._model.parameters() if weight.is_floating_point()]
-        return sum(size for size, is_kept in sizes if not is_kept) / sum(size for size, _ in sizes)
+        counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
+        if policy.weights is torch.float32:
+            layers = (module for module in self._model.modules() if not isinstance(module, _TABLES))
+            counted = list({w: None for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1}) or counted
+        return sum(weight.numel() for weight in counted if weight not in kept) / sum(map(Tensor.numel, counted))
 
     def _error(self, policy: Policy, batch: int) -> float:
         if (policy, batch) not in self._errors:
