@@ -1,0 +1,91 @@
+"""One run of the user's function in this process, and how it ended."""
+
+import math
+import random
+import reprlib
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo  # Every optimiser imports it, and it is no part of a run's memory.
+from torch import Tensor
+
+from mezzo import hardware
+from mezzo.comparing.observing import ObservedRuntime, Observer
+from mezzo.comparing.peak import Peak
+from mezzo.comparing.records import Run, Status, Train, Trial
+from mezzo.errors import MezzoError, UsageError
+from mezzo.hardware import Format
+from mezzo.update.skips import SKIP_LIMIT
+
+# A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
+EXPLOSION = 10
+_ALLOCATOR_WORDS = ("allocate memory", "not enough memory", "out of memory")
+
+
+def run_here(train: Train, trial: Trial) -> Run:
+    run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
+    try:
+        rt = ObservedRuntime(trial, observer)
+        random.seed(trial.seed)
+        np.random.seed(trial.seed % 2**32)
+        torch.manual_seed(trial.seed)
+        for loss in _numbers(train(rt, trial.seed)):
+            run.losses.append(loss)
+            if not math.isfinite(loss):
+                break
+        _check_outcome(run, observer)
+    except (Exception, SystemExit) as error:
+        record_error(run, error, stuck=observer.skipped >= SKIP_LIMIT - 1)
+    finally:
+        observer.stop_measuring()
+    run.step_seconds, run.peak_bytes = observer.step_seconds, observer.peak.read() or None
+    run.skipped_steps, run.layers = observer.skipped, list(observer.ranges.layers.values())
+    return run
+
+
+def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:
+    message = " ".join(str(error).split())
+    run.traceback = "".join(traceback.format_exception(error))
+    # Only CUDA raises a dedicated type; other allocators are known by their words.
+    exhausted = isinstance(error, RuntimeError) and any(words in message for words in _ALLOCATOR_WORDS)
+    if exhausted or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        run.status, run.detail = Status.OUT_OF_MEMORY, message or "Python could not allocate."
+    elif isinstance(error, UsageError):
+        run.status, run.detail = Status.REFUSED, message
+    elif isinstance(error, MezzoError):
+        run.status, run.detail = Status.DIVERGED if stuck else Status.FAILED, message
+    else:
+        run.status, run.detail = Status.FAILED, f"{type(error).__name__}: {message}"
+
+
+def _numbers(losses: Any) -> Iterator[float]:
+    advice = "Return a list with one loss for each step, or yield each."
+    if not isinstance(losses, Iterable) or isinstance(losses, str | Mapping) or getattr(losses, "ndim", 1) == 0:
+        raise UsageError(f"train returned {reprlib.repr(losses)}. {advice}")
+    for loss in losses:
+        try:
+            number = float(loss.detach() if isinstance(loss, Tensor) else loss)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"train gave {reprlib.repr(loss)} as a loss, which is not one number. {advice}") from None
+        yield number
+
+
+def _check_outcome(run: Run, observer: Observer) -> None:
+    if not run.losses:
+        raise UsageError("train gave no losses. Return a list with one loss for each step, or yield each.")
+    if not math.isfinite(run.losses[-1]):
+        first = next((layer.name for layer in observer.ranges.layers.values() if not layer.finite), None)
+        where = "" if first is None else f" The first layer seen to overflow is {first}."
+        run.status, run.detail = Status.DIVERGED, f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
+    elif not observer.steps:
+        raise UsageError("train took no step through its runtime. Make update = rt.updater(optimizer), and call it.")
+    elif run.final_loss > EXPLOSION * max(abs(run.losses[0]), 1):
+        run.status, run.detail = Status.DIVERGED, f"The loss rose from {run.losses[0]:.4g} to {run.final_loss:.4g}."
+
+
+def _is_emulated(trial: Trial) -> bool:
+    products = Format.FP8 if trial.policy.fp8 else Format.of(trial.policy.compute, trial.policy.tf32)
+    return products not in hardware.native_formats(trial.device)

@@ -1,0 +1,96 @@
+"""A recipe as the training function of a comparison."""
+
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mezzo import Runtime
+from mezzo.comparing import Comparison
+from mezzo.comparing.contest import Contest
+from mezzo.errors import UsageError
+from mezzo.recipes import find_recipe
+from mezzo.recipes.folder import RunFolder
+from mezzo.recipes.loop import Trainer
+from mezzo.recipes.recipe import Task
+from mezzo.recipes.runs import _given, explain_memory_errors
+from mezzo.recipes.settings import TrainSettings
+
+STEPS = 100
+JSON, PAGE = "compare.json", "compare.html"
+_EARLIER_WEIGHTS = "earlier.pt"
+
+
+def compare(
+    name: str,
+    out: Path,
+    config: Path | None,
+    flags: Mapping[str, Any],
+    precisions: Sequence[str] | None,
+    seeds: int,
+    announce: Callable[[str], object],
+) -> Comparison:
+    """`out` is only checked, so that no run is wasted on a folder that cannot take the results."""
+    settings = _settings(name, config, flags)
+    contest = Contest.checked(precisions, seeds, settings.device, settings.seed)
+    dataclasses.replace(settings, seed=contest.seeds[-1])  # Refuses seeds that run past the largest.
+    _check_writable(out)
+    with tempfile.TemporaryDirectory(prefix="mezzo-compare-") as folder:
+        with explain_memory_errors():
+            _lay_groundwork(name, settings, Path(folder), contest.device, announce)
+        torch.cuda.empty_cache()
+        return contest.run(functools.partial(_train, name, settings, Path(folder)), name, announce)
+
+
+def _settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> TrainSettings:
+    given = {"steps": STEPS} | _given(name, config, flags)
+    settings = find_recipe(name).train_settings.for_new_run(given)
+    if "warmup_steps" in given:
+        return settings
+    # A short run would otherwise end before it reached its learning rate.
+    return dataclasses.replace(settings, warmup_steps=min(settings.warmup_steps, settings.steps // 10))
+
+
+def _check_writable(out: Path) -> None:
+    nearest = next(folder for folder in (out, *out.absolute().parents) if os.path.lexists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)) or any((out / file).is_dir() for file in (JSON, PAGE)):
+        raise UsageError(f"Cannot write {JSON} and {PAGE} in {out}. Choose another --out.")
+
+
+def _task(name: str, settings: TrainSettings, scratch: Path, device: torch.device) -> tuple[Task, Runtime]:
+    """What makes the data, such as a text encoder, runs in fp32, so that every preset learns from the same."""
+    exact = Runtime("fp32", device, "single")
+    torch.manual_seed(settings.seed)
+    return find_recipe(name).task(settings, exact, scratch, None), exact
+
+
+def _lay_groundwork(
+    name: str, settings: TrainSettings, scratch: Path, device: torch.device, announce: Callable[[str], object]
+) -> None:
+    """Read the data, which refuses any that is bad, and train an earlier stage once for all the runs."""
+    task, exact = _task(name, settings, scratch, device)
+    if stage := task.earlier:
+        announce(f"Training the {stage.name} in fp32 for {stage.settings.steps} steps, once for all runs.")
+        for _ in _losses(Trainer(name, stage.task, stage.settings, exact, RunFolder(scratch), stage.name)):
+            pass
+        torch.save(exact.full_state_dict(stage.task.model), scratch / _EARLIER_WEIGHTS)
+
+
+def _train(name: str, settings: TrainSettings, scratch: Path, rt: Runtime, seed: int) -> Iterator[float]:
+    settings = dataclasses.replace(settings, seed=seed)
+    task, exact = _task(name, settings, scratch, rt.device)
+    if stage := task.earlier:
+        stage.task.model.load_state_dict(torch.load(scratch / _EARLIER_WEIGHTS, weights_only=True))
+        exact.prepare(stage.task.model)
+    return _losses(Trainer(name, task, settings, rt, RunFolder(scratch)))
+
+
+def _losses(trainer: Trainer) -> Iterator[float]:
+    trainer.task.begin()
+    for _ in range(trainer.settings.steps):
+        yield trainer.train_step()["train_loss"]
