@@ -28,6 +28,11 @@ def test_the_code_on_the_sampling_page_runs():
     assert run_code("docs/sampling.md")["latents"].isfinite().all()
 
 
+def test_the_code_on_the_tuning_page_keeps_the_layer_that_overflows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_code("docs/tune.md")["policy"].keep_fp32 == ("2",)
+
+
 def test_the_code_on_the_doctors_page_finds_its_fault():
     assert [finding.kind for finding in run_code("docs/doctor.md")["report"].faults] == ["lossy-accumulation"]
 
