@@ -8,6 +8,7 @@ from mezzo.comparing.page.markup import Content, Markup, tag
 
 HEIGHT = 270
 LEFT, TOP, BOTTOM = 54, 8, 230
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Axis:
         step = next(s for m in (1, 2, 5, 10) if (s := m * 10.0 ** math.floor(math.log10(rough))) >= rough)
         ticks = (step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1))
         return cls(title, low, high, {tick: f"{tick:g}" for tick in ticks})
+
+    @classmethod
+    def powers(cls, title: str, low: int, high: int) -> "Axis":
+        """For values that are exponents of ten."""
+        step = math.ceil((high - low) / 7)
+        inner = [power for power in range(low + 1, high) if power % step == 0] or [low, high]
+        return cls(title, low, high, {power: f"10{str(power).translate(_SUPERSCRIPTS)}" for power in inner})
 
     def share(self, value: float) -> float:
         return min(max((value - self.low) / (self.high - self.low), 0), 1)

@@ -10,7 +10,7 @@ from mezzo.comparing.page.markup import Markup, tag
 from mezzo.comparing.table import shortened
 from mezzo.comparing.verdict import Row, Verdict
 
-COLOURS, MOST_POINTS = 8, 50
+COLOURS, MOST_POINTS = 8, 40
 _LINE_HEIGHT, _LETTER_WIDTH = 14, 6.5
 
 Curve = dict[float, float]
@@ -25,22 +25,42 @@ def steps_a_point(verdict: Verdict) -> int:
     return max(1, math.ceil(max(len(row.run.losses) for row in verdict.rows) / MOST_POINTS))
 
 
-def losses(verdict: Verdict, relative: bool) -> Markup:
-    """`relative` subtracts fp32's loss on the same seed, since the curves themselves often coincide."""
-    window = steps_a_point(verdict)
-    origin = _curve(verdict.rows[0].run.losses, window) if relative else None
-    curves = [(row, _from(origin, _curve(row.run.losses, window))) for row in verdict.rows]
-    seeds = [_from(origin, _curve(run.losses, window)) for run in verdict.yardstick if run.finished]
-    # A run that diverged may leave the chart, or it would flatten all the others.
-    framed = [curve for row, curve in curves if row.run.finished] + seeds or [curve for _, curve in curves]
-    if not any(framed):
+def losses(verdict: Verdict) -> Markup:
+    curves, seeds = _curves(verdict)
+    if not (framed := _framed(curves, seeds)):
         return tag("p.empty", "No losses to draw.")
-    frame = Frame(
-        Axis.around("step", [0, *(step for _, curve in curves for step in curve)], whole=True),
-        Axis.around("loss less fp32's" if relative else "loss", (y for c in framed for y in c.values()), 0.05),
-    )
-    shared = [step for step in (seeds[0] if seeds else ()) if all(step in curve for curve in seeds)]
-    upper, lower = ([(step, edge(curve[step] for curve in seeds)) for step in shared] for edge in (max, min))
+    return _draw(verdict, Axis.around("loss", framed, 0.05), curves, seeds)
+
+
+def distances(verdict: Verdict) -> Markup:
+    """The losses themselves often coincide, while their distances from fp32's differ by powers of ten."""
+    ((_, origin), *others), seeds = _curves(verdict)
+    curves = [(row, _log_distance(curve, origin)) for row, curve in others]
+    seeds = [_log_distance(curve, origin) for curve in seeds[1:]]
+    if not (framed := _framed(curves, seeds)):
+        return tag("p.empty", "No distances to draw.")
+    up = Axis.powers("distance from fp32's loss", math.floor(min(framed) - 0.1), math.ceil(max(framed) + 0.1))
+    floor = dict.fromkeys(origin, up.low)
+    return _draw(verdict, up, curves, [floor, *(floor | curve for curve in seeds)])
+
+
+def _curves(verdict: Verdict) -> tuple[list[tuple[Row, Curve]], list[Curve]]:
+    """Each preset's, and fp32's on each seed."""
+    window = steps_a_point(verdict)
+    presets = [(row, _curve(row.run.losses, window)) for row in verdict.rows]
+    return presets, [_curve(run.losses, window) for run in verdict.yardstick if run.finished]
+
+
+def _framed(curves: Sequence[tuple[Row, Curve]], seeds: Sequence[Curve]) -> list[float]:
+    """The values that must fit. A run that diverged may leave the chart, or it would flatten all the others."""
+    sound = [*(curve for row, curve in curves if row.run.finished), *seeds]
+    return [value for curve in sound or (curve for _, curve in curves) for value in curve.values()]
+
+
+def _draw(verdict: Verdict, up: Axis, curves: Sequence[tuple[Row, Curve]], band: Sequence[Curve]) -> Markup:
+    frame = Frame(Axis.around("step", [0, *(len(row.run.losses) for row in verdict.rows)], whole=True), up)
+    shared = [step for step in (band[0] if band else ()) if all(step in curve for curve in band)]
+    upper, lower = ([(step, edge(curve[step] for curve in band)) for step in shared] for edge in (max, min))
     lines = (
         tag(f"polyline.{colour(row, verdict)}", tag("title", row.label), points=frame.points(curve.items()))
         for row, curve in curves
@@ -94,9 +114,10 @@ def _free_place(
 
 def _curve(losses: Sequence[float], window: int) -> Curve:
     finite = list(itertools.takewhile(math.isfinite, losses))
-    starts = range(0, len(finite), window)
-    return {min(start + window, len(finite)): statistics.mean(finite[start : start + window]) for start in starts}
+    ends = (min(start + window, len(finite)) for start in range(0, len(finite), window))
+    return {end: statistics.mean(finite[max(end - window, 0) : end]) for end in ends}
 
 
-def _from(origin: Curve | None, curve: Curve) -> Curve:
-    return curve if origin is None else {step: loss - origin[step] for step, loss in curve.items() if step in origin}
+def _log_distance(curve: Curve, origin: Curve) -> Curve:
+    gaps = {step: abs(loss - origin[step]) for step, loss in curve.items() if step in origin}
+    return {step: math.log10(gap) for step, gap in gaps.items() if 0 < gap < math.inf}

@@ -57,12 +57,14 @@ def _presets(verdict: Verdict) -> Content:
         tag("h2", "Training"),
         tag("p.legend", keys, tag("span.key.band", "fp32 over its seeds")),
         tag(
-            "div.figures.three",
-            _figure("Loss", smoothed, charts.losses(verdict, relative=False)),
-            _figure("Distance from fp32", "On the same seed and data.", charts.losses(verdict, relative=True)),
+            "div.figures",
+            _figure("Loss", smoothed, charts.losses(verdict)),
+            _figure(
+                "Distance from fp32", "In the shade, a preset matters less than a seed.", charts.distances(verdict)
+            ),
             _figure(
                 "Speed against memory",
-                "Up and left is better. Hollow is outside the spread.",
+                "Up and left is better. Hollow: outside the spread.",
                 charts.speed_and_memory(verdict),
             ),
         ),
@@ -80,7 +82,7 @@ def _ranges(verdict: Verdict) -> Content:
         tag("h2", "Ranges of the layers"),
         tag(
             "p.note",
-            f"Measured in {row.label}. A bar runs from the 1st percentile of the magnitudes that are not zero to the "
+            f"Measured in {row.label}. A bar runs from the 1st percentile of the nonzero magnitudes to the "
             "largest, for a layer's output and for the gradient that reaches it. No scale is applied: fp16's loss "
             "scale lifts all gradients by one factor, and fp8 (e4m3 forward, e5m2 backward) scales each tensor, so "
             "for those a bar's length matters more than its place. bf16 reaches from 9e-41 to 3e+38.",

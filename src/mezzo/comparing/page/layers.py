@@ -10,7 +10,6 @@ from mezzo.comparing.page.axes import LEFT, Axis, Frame
 from mezzo.comparing.page.markup import Markup, tag
 from mezzo.comparing.records import Layer, Range
 
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 # Room at the right of a chart for the bars of the formats, as a share of the layers' width.
 _GUTTER = 0.17
 
@@ -46,9 +45,7 @@ def magnitudes(layers: Sequence[Layer]) -> Axis:
     spans = [FP16, *(span for side in SIDES for span in map(side.of, layers) if span)]
     low = math.floor(math.log10(min(span.low for span in spans))) - 1
     high = math.ceil(math.log10(max(span.high for span in spans))) + 1
-    step = math.ceil((high - low) / 7)
-    powers = [power for power in range(low + 1, high) if power % step == 0]
-    return Axis("magnitude", low, high, {power: f"10{str(power).translate(_SUPERSCRIPTS)}" for power in powers})
+    return Axis.powers("magnitude", low, high)
 
 
 def summary(layers: Sequence[Layer], side: Side) -> str:
@@ -62,7 +59,7 @@ def overview(layers: Sequence[Layer], side: Side, up: Axis) -> Markup:
     ticks = {tick - 0.5: text for tick, text in Axis.around("", [0, count], whole=True).ticks.items() if tick > 0}
     frame = Frame(Axis("layer, in the order of running", 0, count * (1 + _GUTTER), ticks), up, width=580)
     pitch = frame.x(1) - LEFT
-    width = min(0.7 * pitch, 14) if pitch > 3 else pitch
+    width = min(0.7 * pitch, 14) if pitch > 3 else max(pitch, 1.1)  # Under a pixel, a bar can vanish.
 
     def column(kind: str, x: float, width: float, span: Range, *content: Markup) -> Markup:
         top, bottom = frame.y(math.log10(span.high)), frame.y(math.log10(span.low))
@@ -116,7 +113,7 @@ def _cells(layer: Layer, side: Side, axis: Axis) -> list[Markup]:
     span = side.of(layer)
     zones = (_bar(f"zone.{name}", side.formats[name], axis, height=20) for name in ("fp16", "fp8"))
     bars = (_bar(kind, part, axis, y=6, height=8) for kind, part in _parts(span))
-    figures = tag("td.figures", f"{span.low:.0e} to {span.high:.1e}" if span else "none")
+    figures = tag("td.figures", f"{span.low:.1e} to {span.high:.1e}" if span else "none")
     if side is SIDES[0] and not layer.finite:
         figures = tag("td.figures.bad", "not finite")
     return [tag("td", tag("svg", zones, bars)), figures]
