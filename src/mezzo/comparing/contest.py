@@ -95,7 +95,7 @@ def _labelled(presets: object, device: torch.device) -> dict[Policy, str]:
     for each in asked:
         if not isinstance(each, str | os.PathLike | torch.dtype | Policy):
             raise UsageError(f"presets takes a list of names, policy files and policies, not {reprlib.repr(each)}.")
-        policy = each if isinstance(each, Policy) else Policy.parse(each)  # type: ignore[arg-type]
+        policy = (each if isinstance(each, Policy) else Policy.parse(each))._bare()  # type: ignore[arg-type]
         if policy.candidates:
             policy = Runtime(policy, device, "single").policy
         from_file = policy.keep_fp32 and not isinstance(each, Policy)

@@ -18,6 +18,7 @@ from mezzo.comparing.peak import Peak
 from mezzo.comparing.records import Run, Status, Train, Trial
 from mezzo.errors import MezzoError, UsageError
 from mezzo.hardware import Format
+from mezzo.runtime import Runtime
 from mezzo.update.skips import SKIP_LIMIT
 
 # A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
@@ -26,6 +27,7 @@ _ALLOCATOR_WORDS = ("allocate memory", "not enough memory", "out of memory")
 
 
 def run_here(train: Train, trial: Trial) -> Run:
+    _load_kernels(trial)
     run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
     try:
         rt = ObservedRuntime(trial, observer)
@@ -44,6 +46,14 @@ def run_here(train: Train, trial: Trial) -> Run:
     run.step_seconds, run.peak_bytes = observer.step_seconds, observer.peak.read() or None
     run.skipped_steps, run.layers = observer.skipped, list(observer.ranges.layers.values())
     return run
+
+
+def _load_kernels(trial: Trial) -> None:
+    """The lean step's compiler takes 110 MiB whatever the model, which would hide what a small one saves."""
+    if trial.policy.weights is torch.bfloat16 and trial.device.type == "cpu":
+        rt, layer = Runtime(trial.policy.replace(keep_fp32=()), trial.device, "single"), torch.nn.Linear(2, 1)
+        layer, optimizer = rt.prepare(layer, torch.optim.AdamW(layer.parameters()))
+        rt.updater(optimizer)(layer(torch.ones(2)).sum())
 
 
 def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:

@@ -18,7 +18,7 @@ from mezzo.recipes import find_recipe
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.loop import Trainer
 from mezzo.recipes.recipe import Task
-from mezzo.recipes.runs import _given, explain_memory_errors
+from mezzo.recipes.runs import explain_memory_errors, given_settings
 from mezzo.recipes.settings import TrainSettings
 
 STEPS = 100
@@ -48,7 +48,7 @@ def compare(
 
 
 def _settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> TrainSettings:
-    given = {"steps": STEPS} | _given(name, config, flags)
+    given = {"steps": STEPS} | given_settings(name, config, flags)
     settings = find_recipe(name).train_settings.for_new_run(given)
     if "warmup_steps" in given:
         return settings

@@ -24,7 +24,7 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
     world, folder = everyone(), RunFolder(out)
     with ExitStack() as holding, explain_memory_errors():
         with world.together():
-            settings = find_recipe(name).train_settings.for_new_run(_given(name, config, flags))
+            settings = find_recipe(name).train_settings.for_new_run(given_settings(name, config, flags))
             holding.enter_context(folder.create() if world.rank == 0 else nullcontext())
         with world.together():
             trainer = _trainer(name, settings, folder, assets=None)
@@ -53,7 +53,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
             saved = folder.checkpoint.exists()
             has_config = saved or folder.config.exists() or manifest.recipe != name
             stored = read_config(folder.config, name, kind) if has_config else manifest.settings
-            settings = kind.parse(stored | _given(name, config, flags))
+            settings = kind.parse(stored | given_settings(name, config, flags))
             _refuse_changes(kind.parse(manifest.settings), settings)
         with world.together():
             trainer = _trainer(name, settings, folder, manifest.assets if saved else None)
@@ -84,7 +84,7 @@ def size(
 ) -> str:
     """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
     recipe = find_recipe(name)
-    settings = recipe.train_settings.for_new_run(_given(name, config, flags))
+    settings = recipe.train_settings.for_new_run(given_settings(name, config, flags))
     blueprint = recipe.blueprint(settings)
     prediction = predict_memory(
         blueprint.build_model,
@@ -100,7 +100,7 @@ def size(
     return str(prediction)
 
 
-def _given(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def given_settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user spelled out. Flags win over the file."""
     kind = find_recipe(name).train_settings
     if config == Path("original") and not config.is_file():

@@ -91,7 +91,9 @@ class Trials:
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
         if policy.weights is torch.float32:
             layers = (module for module in self._model.modules() if not isinstance(module, _TABLES))
-            counted = list({w: None for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1}) or counted
+            counted = (
+                list({w: None for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1}) or counted
+            )
         return sum(weight.numel() for weight in counted if weight not in kept) / sum(map(Tensor.numel, counted))
 
     def _error(self, policy: Policy, batch: int) -> float:
