@@ -67,15 +67,22 @@ class Event:
     def wait(self, stream: object = None) -> None: ...
 
 
-class Stream(contextlib.nullcontext["Stream"]):
+class Stream(torch.Stream):
     """There is one queue of work, so every order that streams could ask for already holds."""
 
     device = torch.device("cuda", 0)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(self)
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
+        return super().__new__(cls, device="cpu")  # PyTorch parses an op's arguments before any mode sees them.
 
-    def record_event(self, event: Event | None = None) -> Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def record_event(self, event: Any = None) -> Any:
         (event := event or Event()).record()
         return event
 

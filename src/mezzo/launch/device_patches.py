@@ -16,6 +16,8 @@ from mezzo.launch.moves import ON_DEVICE, names_cuda
 from mezzo.launch.patches import Patch, around, with_arguments
 
 _NEEDS_THE_MODE = re.compile(r"cuda|half|float16")
+# Narrower, since a module that is left as Python cannot be saved as TorchScript.
+_ASKS_FOR_CUDA = re.compile(r"""(\.to\(|device ?= ?|torch\.device\()["']cuda|\.cuda\(""")
 
 
 def patches(mode: ScriptMode) -> list[Patch]:
@@ -40,6 +42,9 @@ def patches(mode: ScriptMode) -> list[Patch]:
     def script(original: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
         if inspect.isfunction(target) and _NEEDS_THE_MODE.search(_source(target)):
             run.changes.note("a TorchScript function that names CUDA or 16 bits ran as Python")
+            return target
+        if run.redirects and isinstance(target, torch.nn.Module) and _computes_on_cuda(target):
+            run.changes.note("a TorchScript module that names CUDA ran as Python")
             return target
         if inspect.isclass(target):  # A class's names are looked up in the frames above.
             kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
@@ -80,6 +85,13 @@ def _generator(real: Any, redirect: Callable[[Any], Any]) -> type:
 
     kind: type = Redirecting(real.__name__, (real,), {"__module__": real.__module__})
     return kind
+
+
+def _computes_on_cuda(model: torch.nn.Module) -> bool:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    members = (item for kind in kinds if kind.__module__.partition(".")[0] != "torch" for item in vars(kind).items())
+    methods = (member for name, member in members if inspect.isfunction(member) and name != "__init__")
+    return any(_ASKS_FOR_CUDA.search(_source(method)) for method in methods)
 
 
 def _source(function: Callable[..., Any]) -> str:

@@ -101,13 +101,37 @@ def _demands_cuda(file: str, code: CodeType, instruction: int) -> bool:
     place = Place.at(code, instruction)
     if "cuda" not in place.source or not place.source.lstrip().startswith(("assert", "if")):
         return False
+    read = expressions.node_at(place)
+    if not _reads_device(read):  # Such as `isinstance`, whose own code reads the device.
+        return False
     match expressions.statement_at(place):
         case ast.Assert(test):
-            return not _is_negative(test)
+            return _needs_cuda_to_be(True, test, read)
         case ast.If(test, [ast.Raise()]):
-            return _is_negative(test)
+            return _needs_cuda_to_be(False, test, read)
     return False
 
 
-def _is_negative(test: ast.expr) -> bool:
-    return any(isinstance(node, (ast.Not, ast.NotEq, ast.NotIn)) for node in ast.walk(test))
+def _needs_cuda_to_be(wanted: bool, test: ast.expr, read: ast.AST | None) -> bool:
+    """Whether the clause of `test` that holds `read` comes out as wanted only for a tensor on CUDA."""
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _needs_cuda_to_be(not wanted, operand, read)
+        case ast.BoolOp(_, clauses):
+            return any(_needs_cuda_to_be(wanted, clause, read) for clause in clauses)
+    nodes = list(ast.walk(test))
+    is_negative = sum(isinstance(node, (ast.Not, ast.NotEq, ast.NotIn)) for node in nodes) % 2 == 1
+    return read in nodes and _asks_for_cuda(test) and is_negative is not wanted
+
+
+def _asks_for_cuda(node: ast.AST) -> bool:
+    """How the tensor came about is no part of the question, as in `x.to("cuda").device == y.device`."""
+    if isinstance(node, ast.Attribute) and _reads_device(node) and ast.unparse(node) != "torch.device":
+        return node.attr == "is_cuda"
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str) and names_cuda(node.value)
+    return any(map(_asks_for_cuda, ast.iter_child_nodes(node)))
+
+
+def _reads_device(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr in ("device", "is_cuda")

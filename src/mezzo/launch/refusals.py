@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from mezzo.errors import MezzoError
@@ -30,7 +31,7 @@ class NeedsCuda(RuntimeError):
 
 def explain(ending: BaseException | None, device: str) -> MezzoError | None:
     """The error to give, if the script ended for want of CUDA."""
-    for error in chain(ending):
+    for error in _causes(ending):
         if (what := _needing_cuda(error)) is not None:
             lines = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             where = next((f", at {place}," for place in reversed(lines) if place.owner is Owner.USER), "")
@@ -39,6 +40,14 @@ def explain(ending: BaseException | None, device: str) -> MezzoError | None:
                 "or run it with --device cuda."
             )
     return None
+
+
+def _causes(ending: BaseException | None) -> Iterator[BaseException]:
+    """An error that a script's fallback meets on its own is not caused by the one that it was handling."""
+    for error in chain(ending):
+        yield error
+        if error.__cause__ is None:
+            return
 
 
 def _needing_cuda(error: BaseException) -> str | None:
