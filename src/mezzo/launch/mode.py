@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from mezzo.compiling import constant_when_compiled, leave_uncompiled
 from mezzo.kernels.operands import HALF, map_tensors, widen
-from mezzo.launch import casts
+from mezzo.launch import casts, dtype_checks
 from mezzo.launch.arithmetic import Arithmetic
 from mezzo.launch.changes import caller
 from mezzo.launch.moves import CPU, ON_DEVICE, Moves, names_cuda
@@ -128,6 +128,9 @@ class ScriptMode(TorchFunctionMode):
             self.moves.reported_device(device) if self.run.redirects and not torch.compiler.is_compiling() else device
         )
 
+    def _dtype(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        return dtype_checks.reported(self.run, func(*args))
+
     def _is_cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return func(*args) or (self.run.redirects and not torch.compiler.is_compiling() and self.moves.is_demanded())
 
@@ -183,6 +186,7 @@ _HANDLERS: dict[object, str] = {
     torch.device: "_name_device",
     torch._C._nn._parse_to: "_name_device",
     Tensor.device.__get__: "_device",  # type: ignore[attr-defined]
+    Tensor.dtype.__get__: "_dtype",  # type: ignore[attr-defined]
     Tensor.is_cuda.__get__: "_is_cuda",
     Tensor.pin_memory: "_pin_memory",
     Tensor.record_stream: "_record_stream",
