@@ -145,7 +145,7 @@ def _cuda(run: Run) -> dict[str, Any]:
         **dict.fromkeys(("CUDAGraph", "graph"), Graph),
         **{f"{kind}Tensor": _legacy_type(run, f"{kind}Tensor") for kind in _LEGACY.split()},
         "is_available": is_available,
-        "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+        "device_count": _device_count,
         "current_device": lambda: current[0],
         "set_device": set_device,
         "synchronize": lambda device=None: _synchronize(),
@@ -212,6 +212,12 @@ def _legacy_type(run: Run, name: str) -> type:
             return isinstance(value, Tensor) and value.dtype is on_cpu.dtype and value.device.type == run.device.type
 
     return Legacy(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
+
+
+def _device_count() -> int:
+    """One for each local rank, or for each GPU that the user has listed, for scripts that start their own ranks."""
+    listed = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    return max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), len(listed))
 
 
 def _returning(value: object) -> Callable[..., Any]:
