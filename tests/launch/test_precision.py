@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mezzo
+from mezzo.launch.table import Launch
 from tests.launch.support import (
     BF16,
     FP16,
@@ -319,3 +320,12 @@ def test_a_scripts_own_runtime_is_given_the_device_and_the_precision(precision, 
         overridden = script(mezzo.Runtime("bf16-true", device="cuda"))
     assert overridden[0] is dtype
     assert overridden == script(mezzo.Runtime(precision, device="cpu"))
+
+
+def test_an_in_place_exponential_has_the_range_that_it_had_in_fp32():
+    features = torch.nn.functional.normalize(torch.randn(4, 8), dim=1)
+    with Launch("cpu", "fp16").applied():
+        scores = (features @ features.T).div_(0.07)
+        assert scores.dtype is torch.float16
+        scores.exp_()
+    torch.testing.assert_close(scores, (features @ features.T / 0.07).exp(), rtol=0.03, atol=0)

@@ -166,6 +166,19 @@ class ScriptMode(TorchFunctionMode):
             set_flag(copy, ON_DEVICE, True)
         return copy
 
+    def _grow_in_place(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """No op rule can widen `scores.exp_()`, and a script written for fp32 has left it no room."""
+        tensor = args[0]
+        is_weight = tensor.is_leaf and (tensor.requires_grad or flag(tensor, casts.TRAINED_IN_16_BITS))
+        if tensor.dtype not in HALF or is_weight or not self.run.lowers or self.run.position.as_written:
+            return func(*args, **kwargs)
+        wide = func(tensor.float(), *args[1:], **kwargs)
+        if tensor.requires_grad or tensor._base is not None or torch.compiler.is_compiling():
+            tensor.copy_(wide)
+            return wide
+        tensor.data = wide
+        return tensor
+
     def _average(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """`lerp` wants one dtype, and an fp32 average may follow 16-bit weights."""
         if self.run.lowers and len(args) > 1 and all(tensor.dtype is torch.float32 for tensor in args[0]):
@@ -185,9 +198,7 @@ _HANDLERS: dict[object, str] = {
     Tensor.type: "_type",
     torch.device: "_name_device",
     torch._C._nn._parse_to: "_name_device",
-    Tensor.device.__get__: "_device",  # type: ignore[attr-defined]
-    Tensor.dtype.__get__: "_dtype",  # type: ignore[attr-defined]
-    Tensor.is_cuda.__get__: "_is_cuda",
+    **{getattr(Tensor, name).__get__: f"_{name}" for name in ("device", "dtype", "is_cuda")},
     Tensor.pin_memory: "_pin_memory",
     Tensor.record_stream: "_record_stream",
     Tensor.numpy: "_numpy",
@@ -196,6 +207,9 @@ _HANDLERS: dict[object, str] = {
     torch.clone: "_copy",
     Tensor.__deepcopy__: "_copy",
     torch._foreach_lerp_: "_average",
+    **{
+        getattr(Tensor, name): "_grow_in_place" for name in ("exp_", "expm1_", "pow_", "square_", "cumsum_", "cumprod_")
+    },
 }
 
 
