@@ -55,6 +55,7 @@ class Launch:
     def applied(self) -> Iterator[None]:
         if not self.run.redirects and ":" in (self._asked[0] or ""):
             torch.cuda.set_device(self.run.device)
+        self._mode.is_on = True
         with applied(self.table()), self._optimizers.hooked(), self._in_thread():
             try:
                 yield
