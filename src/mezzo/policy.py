@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -19,6 +20,8 @@ FILE_VERSIONS = (1, 2)
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     """What `tune` measured for a policy, on its calibration batches."""
+
+    OWN_LIST: ClassVar = "the model's own list keeps it"
 
     reasons: tuple[tuple[str, str], ...]
     """Each glob, and why it is kept."""
@@ -99,7 +102,7 @@ class Policy:
     def __str__(self) -> str:
         if self.tuning is None:
             return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
-        title = f"{self.name}, with these in fp32:" if self.keep_fp32 else f"{self.name}, with nothing more in fp32."
+        title = f"{self.name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
         return "\n".join(printable(line).replace("\n", "\\n") for line in [title, *self.tuning.lines()])
 
     def __repr__(self) -> str:
@@ -180,5 +183,5 @@ def _tuning(fields: object, policy: Policy) -> Tuning | None:
     figures = {name: math.inf if fields[name] is None else fields[name] for name in names}
     if not all(type(value) is float or (type(value) is int and abs(value) < 2**53) for value in figures.values()):
         raise UsageError("A figure under 'tuning' is no number. Remove 'tuning'; the policy needs none.")
-    is_current = tuple(reasons) == policy.keep_fp32
+    is_current = tuple(glob for glob in reasons if reasons[glob] != Tuning.OWN_LIST) == policy.keep_fp32
     return Tuning(tuple((glob, str(why)) for glob, why in reasons.items()), **figures) if is_current else None

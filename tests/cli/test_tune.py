@@ -41,6 +41,7 @@ def test_a_transformers_model_in_a_folder(pretrained, cli, encoding):
     Path("sample.TXT").write_text(TEXT, encoding=encoding, newline="\r\n")
     result = cli("tune", "model", "--input", "sample.TXT", "--precision", "fp16-true", "--measure", "top")
     assert result.code == 0
+    assert cli("tune", "model", "--input", "sample.TXT", "--out", "model/config.json").refused("no policy file")
     assert "h.1.mlp" in Policy.parse("policy.json").keep_fp32[0]
 
 

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import random
 import threading
 
 import pytest
@@ -138,7 +139,7 @@ def test_tied_weights_are_kept_together_and_counted_once():
     policy = mezzo.tune(model, run, precision="bf16-true", tolerance=0.02)
     assert policy.keep_fp32 == ("embed", "head")
     assert policy.tuning.share_in_16_bits == pytest.approx(1 - 40 * WIDTH / len(flat(model.parameters())))
-    assert "embed and head share a weight" in str(policy)
+    assert "embed and head are tied" in str(policy)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split"])
@@ -218,6 +219,45 @@ def test_the_globs_keep_exactly_the_chosen_layers(data):
     assert find_kept(model, tuple(Globs(model, units).of(chosen))).parameters == wanted
 
 
+def test_a_name_that_recurs_deeper_is_anchored():
+    model, x = (
+        nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))),
+        torch.randn(8, 4),
+    )
+    policy = mezzo.tune(model, lambda model: model(1e6 * x), precision="fp16", tolerance=0.01)
+    assert (policy.keep_fp32, kept_matrices(policy, model)) == (("^0",), ["0.weight"])
+
+
+def test_a_run_that_calls_the_original_is_refused_before_it_changes_it():
+    model, run = Stack(1), Batch(as_loss=True)
+    with pytest.raises(UsageError, match="called the original model"):
+        mezzo.tune(model, lambda _: run(model), precision="bf16", tolerance=0.1, gradients=True)
+    assert all(weight.grad is None for weight in model.parameters())
+    run(model)
+
+
+def test_weights_that_forward_writes_and_pythons_draws_are_left_alone():
+    model, tokens = nn.Sequential(nn.Embedding(8, 8, max_norm=0.1), nn.Linear(8, 8)), torch.arange(8)
+    before, stream = flat(model.parameters()), random.getstate()
+    assert mezzo.tune(model, lambda m: random.random() * m(tokens), precision="bf16", tolerance=0.02).keep_fp32 == ()
+    assert torch.equal(flat(model.parameters()), before)
+    assert random.getstate() == stream
+
+
+def test_a_part_that_has_a_runtime_of_its_own_is_judged_against_fp32():
+    model = Stack(2)
+    model.blocks[1].cancel()
+    mezzo.Runtime("bf16", "cpu").prepare(model.blocks[1])
+    assert mezzo.tune(model, Batch(), precision="bf16", tolerance=0.03).keep_fp32 == ("blocks.1.down",)
+
+
+def test_the_models_own_list_is_shown(tmp_path):
+    model = Stack(2)
+    model._keep_in_fp32_modules = ["head"]
+    mezzo.tune(model, Batch(), precision="bf16-true", tolerance=0.1).save(tmp_path / "policy.json")
+    assert "head  the model's own list keeps it" in str(mezzo.Policy.parse(tmp_path / "policy.json"))
+
+
 def locked():
     model = nn.Linear(2, 2)
     model.lock = threading.Lock()
@@ -228,7 +268,7 @@ def locked():
     ("change", "message"),
     [
         ({"model": "gpt2"}, "takes a module"),
-        ({"model": nn.ReLU()}, "no floating-point weights"),
+        ({"model": nn.ReLU()}, "no fp32 or 16-bit weights"),
         ({"model": nn.LazyLinear(2)}, "no values yet"),
         ({"model": locked()}, "cannot be copied"),
         ({"run": []}, "run must be a function"),

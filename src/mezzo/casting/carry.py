@@ -137,6 +137,12 @@ def is_prepared(module: nn.Module) -> bool:
     return _CARRIER in vars(module) and vars(module)[_CARRIER]._is_model
 
 
+def disown_parts(model: nn.Module) -> None:
+    """Let the next `prepare` of `model` reach the parts that were prepared as models of their own."""
+    for module in filter(is_prepared, model.modules()):
+        vars(module)[_CARRIER]._is_model = False
+
+
 def kept_parameters(model: nn.Module) -> set[torch.Tensor]:
     """The parameters of a prepared model that fp32 products read."""
     carriers = (vars(module)[_CARRIER] for module in model.modules() if _CARRIER in vars(module))

@@ -62,7 +62,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
             )
         matched.update(hits)
     for prefix, module in modules.items():
-        for entry in _own_list(module):
+        for entry in own_list(module):
             inside = (name for name in names if not prefix or name.startswith(f"{prefix}."))
             matched.update(name for name in inside if matches(name, entry))
 
@@ -77,10 +77,15 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
 
 
 def matches(name: str, glob: str) -> bool:
-    """A glob matches a whole name or its dotted tail, so that it survives wrapping the model in another."""
+    """A glob matches a whole name or its dotted tail, so that it survives wrapping the model in another.
+
+    One that starts with `^` matches only a whole name.
+    """
+    if glob.startswith("^"):
+        return fnmatchcase(name, glob[1:])
     return fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 
 
-def _own_list(module: nn.Module) -> list[str]:
+def own_list(module: nn.Module) -> list[str]:
     lists = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
     return [entry for entries in lists for entry in entries or ()]

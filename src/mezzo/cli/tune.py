@@ -44,6 +44,11 @@ def tune(
     start, beside = mezzo.Policy.parse(precision), RunFolder(out.parent)
     if beside.manifest.exists() and out in beside.contents:
         raise UsageError(f"{out} belongs to the run. Choose another --out.")
+    try:
+        if out.exists():
+            mezzo.Policy.parse(out)
+    except UsageError:
+        raise UsageError(f"{out} exists, and is no policy file. Choose another --out.") from None
     error = tuning.top_choice_error if measure is Measure.TOP else None
     with explain_memory_errors(), tuning.subject(model, sample, device, gradients) as subject:
         policy = mezzo.tune(

@@ -55,6 +55,8 @@ def _restored_task(folder: RunFolder, data: Path | None, rt: Runtime, scratch: P
     if not folder.checkpoint.exists():
         raise UsageError(f"{folder.path} has no checkpoint yet. Wait for one, or continue training with --resume.")
     stored = read_config(folder.config, manifest.recipe, recipe.train_settings) | manifest.settings
+    if data is not None and not data.exists():
+        raise UsageError(f"{data} does not exist. Give --input the run's data, or leave it out.")
     settings = recipe.train_settings.parse(stored | ({"data": str(data.absolute())} if data else {}))
     task = recipe.task(settings, rt, scratch, manifest.assets)
     if task.earlier is not None:
@@ -92,12 +94,22 @@ def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) 
     if model.main_input_name != "input_ids":
         raise UsageError(f"{source} does not read text. Call mezzo.tune(model, run, ...) with a batch of its input.")
     tokenizer = pretrained_tokenizer(source)
-    length = min(TOKENS, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or TOKENS)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    # Some models count their positions from 2.
+    length = min(TOKENS, tokenizer.model_max_length, positions - 2 if positions > 3 else TOKENS)
     options = {"max_length": length, "truncation": True, "return_overflowing_tokens": True}
     windows = tokenizer(text, **options).input_ids[:BATCHES]
     if not text.strip() or len(windows[0]) < 2:
         raise UsageError(f"{sample} holds no text. Give --input a few paragraphs like those that the model will read.")
     batches = [torch.tensor([window], device=rt.device) for window in windows if len(window) > 1]
+    try:
+        with torch.no_grad():
+            _read(batches[0][:, :8], False, model)
+        if max(map(max, filter(None, windows))) >= model.get_input_embeddings().num_embeddings:
+            raise IndexError("its tokenizer has more tokens than it has")
+    except Exception as error:  # A model's own checks share no narrower base.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"{source} cannot run on text alone: {reason}. Call mezzo.tune with its input.") from error
     return Subject(model, [functools.partial(_read, ids, gradients) for ids in batches])
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import re
+import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -37,8 +38,8 @@ class Globs:
         found: dict[str, list[Unit]] = defaultdict(list)
         for name, units in tops.items():
             exact = filter(is_exact, (s for s in _spellings(name) if s[0] not in "*0123456789" or s == starred(name)))
-            best = max(exact, key=lambda spelling: len(self._matched[spelling]), default=name)
-            found[self._written(best)] += units
+            best = max(exact, key=lambda spelling: len(self._matched[spelling]), default=None)
+            found[f"^{glob.escape(name)}" if best is None else self._written(best)] += units
         return _with_numbers_joined(found)
 
     def _top(self, name: str, kept: set[Unit]) -> str:
@@ -51,7 +52,8 @@ class Globs:
 
     def _written(self, spelling: str) -> str:
         parts = (part if part == "*" else glob.escape(part) for part in spelling.split("."))
-        return "*." * ("*" not in spelling and len(self._matched[spelling]) > 1) + ".".join(parts)
+        is_tail_of_many = len(self._matched[spelling]) > 1 and spelling not in self._matched[spelling]
+        return "*." * ("*" not in spelling and is_tail_of_many) + ".".join(parts)
 
 
 def _parents(name: str) -> list[str]:
@@ -70,11 +72,12 @@ def _with_numbers_joined(found: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
     """`h.2.mlp` and `h.5.mlp` become `h.[25].mlp`."""
     families: dict[tuple[str, str], dict[str, list[Unit]]] = defaultdict(dict)
     for spelling, units in found.items():
-        match = re.fullmatch(r"(.*?(?<![^.]))(\d)((?:\..*)?)", spelling)
+        match = re.fullmatch(r"(.*?(?<![^.^])\d*?)(\d)((?:\..*)?)", spelling)
         start, digit, end = match.groups() if match else (spelling, "", "")
         families[start, end][digit] = units
     joined = {}
     for (start, end), members in families.items():
         digits = "".join(sorted(members))
+        digits = f"{digits[0]}-{digits[-1]}" if len(digits) > 3 and digits in string.digits else digits
         joined[f"{start}[{digits}]{end}" if len(digits) > 1 else start + digits + end] = sum(members.values(), [])  # noqa: RUF017
     return joined

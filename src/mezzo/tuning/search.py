@@ -74,7 +74,7 @@ class Search:
     def _rank(self, whole: Group) -> list[Group]:
         """Split whichever of the groups that would be kept holds the most weights, while there are runs for it."""
         groups = [whole]
-        while self._has_runs(2 + 3 * self._trials.batches + 3):
+        while self._has_runs(2 + 2 * self._trials.batches + 4):
             splittable = [group for group in groups[self._affordable(groups) :] if self._halves(group)]
             if not splittable:
                 break
@@ -147,4 +147,4 @@ class Search:
 
 
 def describe(error: float) -> str:
-    return f"an error of {error:.2g}" if math.isfinite(error) else "no finite result"
+    return f"an error of {error:.3g}" if math.isfinite(error) else "no finite result"

@@ -4,15 +4,18 @@ import copy
 import dataclasses
 import functools
 import math
+import random
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mezzo.casting.carry import disown_parts
 from mezzo.casting.keep import find_kept
 from mezzo.errors import UsageError, log
 from mezzo.kernels.operands import tensors_in
@@ -81,7 +84,7 @@ class Trials:
     def seconds(self, policy: Policy) -> float:
         try:
             return self._run(policy, self._runs[0]).seconds
-        except (RuntimeError, ValueError):
+        except Exception:
             return math.nan
 
     def share_in_16_bits(self, policy: Policy) -> float:
@@ -91,18 +94,17 @@ class Trials:
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
         if policy.weights is torch.float32:
             layers = (module for module in self._model.modules() if not isinstance(module, _TABLES))
-            counted = (
-                list({w: None for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1}) or counted
-            )
+            matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
+            counted = list(matrices) or counted
         return sum(weight.numel() for weight in counted if weight not in kept) / sum(map(Tensor.numel, counted))
 
     def _error(self, policy: Policy, batch: int) -> float:
         if (policy, batch) not in self._errors:
             try:
                 outcome = self._run(policy, self._runs[batch])
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, MemoryError):
                 raise
-            except (RuntimeError, ValueError):  # It ran in fp32, so this is what 16 bits did: a NaN in a draw, say.
+            except Exception:  # It ran in fp32, so this is what 16 bits did: a NaN in a draw, say.
                 self._errors[policy, batch] = math.inf
             else:
                 self._errors[policy, batch] = self._distance(outcome, self._references[batch])
@@ -120,14 +122,18 @@ class Trials:
     def _run(self, policy: Policy, run: Run, watch: bool = False) -> _Outcome:
         """Every run starts from the same weights, buffers and random state, and changes none of the caller's."""
         self.count += 1
-        devices = [] if self.device.type == "cpu" else [self.device]
-        with _quietly(), torch.random.fork_rng(devices, device_type=self.device.type), torch.inference_mode(False):
+        with _quietly(), _same_draws(self.device), torch.inference_mode(False):
             rt = Runtime(policy, self.device, "single")
             model = rt.prepare(_working_copy(self._model))
             if watch:
                 self._watch(model)
             start = self._now()
-            with torch.set_grad_enabled(self._gradients), rt.autocast():
+            # As each is used: a training loop puts its loss under the policy too, and inference only calls the model.
+            with (
+                rt.autocast() if self._gradients else nullcontext(),
+                torch.set_grad_enabled(self._gradients),
+                _out_of_bounds(self._model) if watch else nullcontext(),
+            ):
                 output = run(model)
             gradients = _gradients(output, model, policy) if self._gradients else []
             output = output.detach().clone() if isinstance(output, Tensor) else output
@@ -192,20 +198,48 @@ def _gradients(loss: Any, model: nn.Module, policy: Policy) -> list[Tensor]:
 
 
 def _working_copy(model: nn.Module) -> nn.Module:
-    """A copy whose weights share the model's memory. Preparing gives them new memory where it changes their format."""
+    """With memory of its own, since some layers write to their weights in forward."""
     memo: dict[int, Any] = {}
     for weight in model.parameters():
         if type(weight) is nn.Parameter:
-            memo[id(weight)] = nn.Parameter(weights.best(weight), weight.requires_grad)
+            memo[id(weight)] = nn.Parameter(weights.best(weight).clone(), weight.requires_grad)
     for module in model.modules():  # Such as the weight that a hook computes, which PyTorch refuses to copy.
         memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}
     try:
-        return copy.deepcopy(model, memo)
+        disown_parts(twin := copy.deepcopy(model, memo))
     except (TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(
             f"tune works on copies, but this model cannot be copied: {reason}. Remove that part."
         ) from None
+
+    return twin
+
+
+@contextmanager
+def _out_of_bounds(original: nn.Module) -> Iterator[None]:
+    def refuse(*_: Any) -> None:
+        raise UsageError(
+            "run called the original model, and not the copy that it was given. Write it as "
+            "`lambda model: model(batch)`, and remove any wrapper of `forward` that refers to the original."
+        )
+
+    with ExitStack() as hooks:
+        for module in original.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+        yield
+
+
+@contextmanager
+def _same_draws(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _as_number(error: Any) -> float:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from mezzo.names import plain_name
 
@@ -49,6 +50,9 @@ def _parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
     children = [(key, child) for key, child in module._modules.items() if child is not None]
     own: list[Tensor] = list(module.parameters(recurse=False))
     has_weighted_child = any(next(child.parameters(), None) is not None for _, child in children)
+    if name and is_parametrized(module):  # Its weight is computed from several, which must agree in dtype.
+        yield name, list(module.parameters())
+        return
     if name and not has_weighted_child and not isinstance(module, CONTAINERS):
         yield from () if isinstance(module, _INERT) else [(name, own)]
         return
