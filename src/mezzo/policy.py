@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -180,7 +180,7 @@ def _tuning(fields: object, policy: Policy) -> Tuning | None:
     reasons = fields.get("reasons") if isinstance(fields, dict) else None
     if not isinstance(fields, dict) or not isinstance(reasons, dict) or not all(name in fields for name in names):
         raise UsageError("'tuning' is not what mezzo.tune wrote. Remove it; the policy needs none.")
-    figures = {name: math.inf if fields[name] is None else fields[name] for name in names}
+    figures: dict[str, Any] = {name: math.inf if fields[name] is None else fields[name] for name in names}
     if not all(type(value) is float or (type(value) is int and abs(value) < 2**53) for value in figures.values()):
         raise UsageError("A figure under 'tuning' is no number. Remove 'tuning'; the policy needs none.")
     is_current = tuple(glob for glob in reasons if reasons[glob] != Tuning.OWN_LIST) == policy.keep_fp32

@@ -184,7 +184,8 @@ def test_an_overflow_does_not_harm_a_hand_written_step():
     with launched("fp16"):
         model = small_network()
         (loss_of(model) * 100).backward()
-    assert not gradient_of(model).any()
+    assert gradient_of(model).isfinite().all()
+    assert gradient_of(model).any()
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")

@@ -21,7 +21,7 @@ from mezzo.launch.state import Run
 Op = Callable[..., Any]
 
 _NO_KERNEL = re.compile(r"not implemented for '|[Uu]nsupported (dtype|ScalarType)|[Ll]ow precision")
-_MISMATCH = re.compile(r"dtype|[Ss]calar type")
+_MISMATCH = re.compile(r"dtype|[Ss]calar type|did not match")
 _CONSTRUCTORS = ("__init__", "__post_init__", "reset_parameters", "_init_weights")
 
 

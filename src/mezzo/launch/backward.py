@@ -4,14 +4,15 @@ Each leaf's gradient is divided by the scale on its way in. So `.grad` is always
 clip it, log it or add to it as it did in fp32.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from mezzo.casting import fp32_switches
@@ -24,8 +25,8 @@ from mezzo.update import gradients
 from mezzo.update.loss_scale import FLOOR, LossScale
 from mezzo.update.skips import Skips
 
-# A loss that ends in a constant factor is scaled by hand if that is a large power of two, or is huge.
-_HAND_SCALE, _HUGE = 128, 2**13
+# A loss that ends in a constant factor is scaled by hand if that is a power of two, and at least this.
+_HAND_SCALE = 128
 
 
 class Backward:
@@ -35,7 +36,7 @@ class Backward:
         self._script_scales = False
         self._unscaling: tuple[float, dict[Tensor, None], ExitStack] | None = None
         self._spoiled: dict[int, object] = {}  # For each leaf that lost a gradient, a stamp of what it has now.
-        self._is_unchecked = False
+        self._is_unchecked = self._overflowed_early = False
         self._skipped = 0
 
     def patches(self) -> list[Patch]:
@@ -75,7 +76,7 @@ class Backward:
             if policy is not None and policy.weights in HALF and accumulates and not _has_peers():
                 _sum_in_fp32(outputs)
             if is_nested and self._unscaling is not None and accumulates:
-                self._unscale_at(leaf for leaf in _leaves(outputs) if isinstance(leaf, nn.Parameter))
+                self._unscale_at(leaf for leaf in _leaves(outputs) if not self._run.hidden_scale.is_relay(leaf))
             if is_nested or not self._lacks_scale(outputs, args[0]):
                 return engine(outputs, *args)
             run.changes.note("the loss was scaled")
@@ -95,34 +96,73 @@ class Backward:
         if any(hasattr(type(output), "_mode_key") for output in outputs):
             return False  # The compiler is tracing a backward pass, which will be scaled when it runs.
         is_batched = any(seed is not None and torch._C._functorch.is_legacy_batchedtensor(seed) for seed in seeds)
-        return not is_batched and not any(map(_is_scaled_by_hand, outputs))
+        self._script_scales = any(map(_is_scaled_by_hand, outputs))
+        return not (is_batched or self._script_scales)
 
     def _accumulate(self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...]) -> Any:
-        leaves: dict[Tensor, None] = {}
-        with ExitStack() as hooks:
-            self._unscaling = self._skips.scale, leaves, hooks
-            try:
-                self._unscale_at(_leaves(outputs))
-                with self._run.hidden_scale.applied(self._skips.scale):
-                    result = engine(_scaled(outputs, self._skips.scale), *args)
-            finally:
-                self._unscaling = None
+        inner = [wanted for wanted in args[3] if isinstance(wanted, Tensor) and not wanted.is_leaf]
+        for wanted in inner:  # The engine retains these by itself.
+            wanted.retain_grad()
+            self._run.hidden_scale.retain(wanted)
+        found = list(_leaves(outputs))
+        if not (self._run.has_optimizer or _has_peers() or any(map(_is_stepped_in_backward, found))):
+            return self._until_finite(engine, outputs, args, [*found, *inner])
+        leaves = self._pass(engine, outputs, args, found)
         self._spoiled.update((id(leaf), _stamp(leaf)) for leaf in leaves if id(leaf) in self._spoiled)
         # Ranks agree on an overflow only once their gradients have been reduced, so they check at the step.
         self._is_unchecked = _has_peers() and self._run.has_optimizer
         if not self._is_unchecked:
-            self._check(list(leaves), all(bool(output.isfinite().all()) for output in outputs))
-        return result
+            self._check(leaves, _are_finite(outputs))
+        return ()
 
-    def _unscale_at(self, found: Iterator[Tensor]) -> None:
+    def _until_finite(
+        self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...], found: list[Tensor]
+    ) -> Any:
+        """With no optimiser there is no step to skip, and perhaps no second pass: a saliency map needs this one."""
+        earlier = {leaf: leaf.grad for leaf in found}
+        while True:
+            gradients.clear(found)
+            self._spoiled.clear()
+            found = [*dict.fromkeys([*found, *self._pass(engine, outputs, (args[0], True, *args[2:]), found)])]
+            if not _are_finite(outputs) or self._skips.scale <= FLOOR:
+                break
+            self._check(found, is_loss_finite=True)
+            if not self._spoiled:
+                break
+        for leaf, grad in earlier.items():
+            if grad is not None:
+                leaf.grad = grad if leaf.grad is None else grad + leaf.grad if args[2] else grad.add_(leaf.grad)
+        return ()
+
+    def _pass(
+        self, engine: Callable[..., Any], outputs: Sequence[Tensor], args: tuple[Any, ...], found: list[Tensor]
+    ) -> list[Tensor]:
+        """Returns the leaves that it reached. A reentrant checkpoint shows some only as it runs."""
+        scale, leaves = self._skips.scale, dict[Tensor, None]()
+        with ExitStack() as hooks, self._run.hidden_scale.applied(scale):
+            self._unscaling = scale, leaves, hooks
+            try:
+                self._unscale_at(found)
+                engine(_scaled(outputs, scale), *args)
+            finally:
+                self._unscaling = None
+        return list(leaves)
+
+    def _unscale_at(self, found: Iterable[Tensor]) -> None:
         assert self._unscaling is not None
         scale, leaves, hooks = self._unscaling
         for leaf in found:
-            if leaf not in leaves:
+            if leaf.is_leaf and leaf not in leaves:
                 if self._spoiled.get(id(leaf), (None,)) != _stamp(leaf):
                     self._spoiled.pop(id(leaf), None)  # The script has thrown that gradient away, as a GAN does.
                 leaves[leaf] = None
-                hooks.enter_context(leaf.register_hook(lambda grad: None if grad is None else grad * (1 / scale)))
+                hooks.enter_context(leaf.register_hook(functools.partial(self._unscale, leaf, scale)))
+
+    def _unscale(self, leaf: Tensor, scale: float, grad: Tensor | None) -> Tensor | None:
+        if grad is not None and _is_stepped_in_backward(leaf) and not gradients.is_finite(grad):
+            self._spoiled[id(leaf)], self._overflowed_early = None, True  # Its step comes before any check at the end.
+            return torch.zeros_like(grad)
+        return None if grad is None else grad * (1 / scale)
 
     @torch.no_grad()
     def _check(self, leaves: Sequence[Tensor], is_loss_finite: bool) -> None:
@@ -132,7 +172,8 @@ class Backward:
         norm = gradients.total_norm([torch.view_as_real(p) if p.is_complex() else p for p in parts], self._run.device)
         if any(part is not grad and not grad.is_sparse for part, grad in zip(parts, grads, strict=True)):
             dist.all_reduce(norm)  # Each rank holds a part of a sharded gradient.
-        if math.isfinite(norm.item()):
+        overflowed_early, self._overflowed_early = self._overflowed_early, False
+        if math.isfinite(norm.item()) and not overflowed_early:
             self._skips.count_success()
             return
         faulty = [
@@ -151,11 +192,19 @@ class Backward:
             with self._run.hidden_scale.applied(scale):
                 grads = engine(_scaled(outputs, scale), seeds, True, *rest)
             is_sound = all(grad is None or bool(gradients.is_finite(grad.detach().abs())) for grad in grads)
-            if is_sound or scale <= FLOOR or not all(bool(output.isfinite().all()) for output in outputs):
+            if is_sound or scale <= FLOOR or not _are_finite(outputs):
                 break
             self._grad_scale.overflowed()
         self._grad_scale.succeeded()
         return tuple(None if grad is None else (widen(grad) / scale).to(grad.dtype) for grad in grads)
+
+
+def _are_finite(outputs: Sequence[Tensor]) -> bool:
+    return all(bool(output.isfinite().all()) for output in outputs)
+
+
+def _is_stepped_in_backward(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
 
 
 def _stamp(leaf: Tensor) -> object:
@@ -173,7 +222,7 @@ def _is_scaled_by_hand(output: Tensor) -> bool:
         return False
     factor = node._saved_other
     size = abs(factor.item()) if factor is not None and factor.numel() == 1 else 0
-    return size >= _HUGE or (size >= _HAND_SCALE and math.log2(size).is_integer())
+    return size >= _HAND_SCALE and math.log2(size).is_integer()
 
 
 def _leaves(outputs: Sequence[Any]) -> Iterator[Tensor]:

@@ -124,9 +124,10 @@ def _cuda(run: Run) -> dict[str, Any]:
     major, minor = _CAPABILITY
     properties = types.SimpleNamespace(name=name, total_memory=memory, major=major, minor=minor, uuid=None)
     properties.multi_processor_count = os.cpu_count()
+    properties.warp_size = 32
 
     def set_device(device: Any) -> None:
-        current[0] = device if isinstance(device, int) else torch.device(device).index or 0
+        current[0] = max(device, 0) if isinstance(device, int) else torch.device(device).index or 0
 
     def is_available() -> bool:
         run.changes.note("CUDA was said to be available")
@@ -160,6 +161,7 @@ def _cuda(run: Run) -> dict[str, Any]:
         "get_per_process_memory_fraction": _returning(1.0),
         "is_current_stream_capturing": _returning(False),
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
+        "default_generators": (torch.default_generator,) * _device_count(),
         "initial_seed": torch.initial_seed,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],

@@ -16,6 +16,7 @@ class HiddenScale:
     def __init__(self) -> None:
         self._scale = 1.0
         self._retaining = WeakIdKeyDictionary()
+        self._relays = WeakIdKeyDictionary()
 
     @contextmanager
     def applied(self, scale: float) -> Iterator[None]:
@@ -38,6 +39,13 @@ class HiddenScale:
     def retain(self, tensor: Tensor) -> None:
         if not tensor.is_leaf:
             self._retaining[tensor] = None
+
+    def relay(self, leaf: Tensor) -> None:
+        """A leaf that a checkpoint makes during backward hands its gradient on, so that must stay scaled."""
+        self._relays[leaf] = None
+
+    def is_relay(self, leaf: Tensor) -> bool:
+        return leaf in self._relays
 
     def in_true_units(self, hook: Hook) -> Hook:
         def unscaled(grad: Tensor) -> Tensor | None:

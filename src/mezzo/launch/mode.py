@@ -19,6 +19,7 @@ from mezzo.launch.arithmetic import Arithmetic
 from mezzo.launch.changes import caller
 from mezzo.launch.moves import CPU, ON_DEVICE, Moves, names_cuda
 from mezzo.launch.state import Run, flag, set_flag
+from mezzo.optim.weights import set_grad
 
 Op = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -67,7 +68,9 @@ class ScriptMode(TorchFunctionMode):
             if self.run.redirects and kwargs.get("pin_memory"):
                 kwargs = {**kwargs, "pin_memory": False}
             if self.run.redirects and names_cuda(kwargs.get("device")):
-                return self.moves.make(func, args, kwargs)
+                made = self.moves.make(func, args, kwargs)
+                is_inherited_half = isinstance(made, Tensor) and made.dtype in HALF and kwargs.get("dtype") is None
+                return made.to(casts.overridden(self.run, made.dtype)) if is_inherited_half else made
         return self._arithmetic.run(func, args, kwargs)
 
     def _to(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -110,9 +113,14 @@ class ScriptMode(TorchFunctionMode):
 
     def _convert(self, tensor: Tensor, options: Kwargs) -> Any:
         device = options.pop("device", None)
-        if options.get("dtype") is not None:
-            options["dtype"] = casts.overridden(self.run, options["dtype"], tensor)
-        return tensor.to(**options) if device is None else self.moves.move(tensor, device, options)
+        # Halves also arrive from files and from NumPy, and are overridden on their way to the device.
+        asked = options.get("dtype") or (tensor.dtype if tensor.dtype in HALF and device is not None else None)
+        if asked is not None:
+            options["dtype"] = casts.overridden(self.run, asked, tensor)
+            if options["dtype"] is tensor.dtype is not asked and type(tensor) is Tensor:
+                options["copy"] = True  # As the cast would have.
+        result = tensor.to(**options) if device is None else self.moves.move(tensor, device, options)
+        return result if asked is not tensor.dtype or type(tensor) is not Tensor else self._as_snapshot(tensor, result)
 
     def _name_device(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """`torch.device(0)` and `model.to(0)` need an accelerator, to know what the number is an index of."""
@@ -154,17 +162,30 @@ class ScriptMode(TorchFunctionMode):
         return func(widen(args[0]) if self.run.lowers else args[0], *args[1:], **kwargs)
 
     def _copy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        """A copy of a trained 16-bit weight is fp32, since it is most often the start of a moving average."""
-        copy = func(*args, **kwargs)
-        if not args or not isinstance(copy, Tensor) or copy is args[0]:
+        copy = self._any(func, args, kwargs)
+        if not args or not isinstance(copy, Tensor):
             return copy
-        is_snapshot = copy.dtype in HALF and copy.grad_fn is None and not self.run.position.as_written
-        if is_snapshot and flag(args[0], casts.TRAINED_IN_16_BITS) and copy.grad is None:
-            self.run.changes.note("copies of trained weights were kept in fp32")
-            copy.data = copy.data.float()
-        if flag(args[0], ON_DEVICE):
+        if "device" not in kwargs and flag(args[0], ON_DEVICE):
             set_flag(copy, ON_DEVICE, True)
+        return copy if func in _LIKES else self._as_snapshot(args[0], copy)
+
+    def _as_snapshot(self, source: Tensor, copy: Tensor) -> Tensor:
+        """A copy of a trained 16-bit weight is fp32, since it is most often the start of a moving average."""
+        is_snapshot = copy is not source and copy.dtype in HALF and not self.run.position.as_written
+        if is_snapshot and flag(source, casts.TRAINED_IN_16_BITS) and copy.grad_fn is None and copy.grad is None:
+            self.run.changes.note("copies of trained weights were kept in fp32")
+            side, copy.data = flag(copy, ON_DEVICE), copy.data.float()
+            set_flag(copy, ON_DEVICE, side)
         return copy
+
+    def _set_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_lean = isinstance(args[1], Tensor) and flag(args[0], casts.TRAINED_IN_16_BITS)
+        return set_grad(*args) if is_lean else func(*args)
+
+    def _require_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        if not torch.compiler.is_compiling() and self.run.position.in_backward:
+            self.run.hidden_scale.relay(args[0])
+        return func(*args, **kwargs)
 
     def _grow_in_place(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """No op rule can widen `scores.exp_()`, and a script written for fp32 has left it no room."""
@@ -173,8 +194,8 @@ class ScriptMode(TorchFunctionMode):
         if tensor.dtype not in HALF or is_weight or not self.run.lowers or self.run.position.as_written:
             return func(*args, **kwargs)
         wide = func(tensor.float(), *args[1:], **kwargs)
+        tensor.copy_(wide)  # For its views.
         if tensor.requires_grad or tensor._base is not None or torch.compiler.is_compiling():
-            tensor.copy_(wide)
             return wide
         tensor.data = wide
         return tensor
@@ -186,6 +207,7 @@ class ScriptMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+_LIKES = (torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like)
 _HANDLERS: dict[object, str] = {
     Tensor.to: "_to",
     Tensor.cuda: "_cuda",
@@ -203,6 +225,10 @@ _HANDLERS: dict[object, str] = {
     Tensor.record_stream: "_record_stream",
     Tensor.numpy: "_numpy",
     Tensor.__array__: "_numpy",
+    Tensor.grad.__set__: "_set_grad",  # type: ignore[union-attr]
+    Tensor.requires_grad.__set__: "_require_grad",  # type: ignore[attr-defined]
+    Tensor.requires_grad_: "_require_grad",
+    **dict.fromkeys(_LIKES, "_copy"),
     Tensor.clone: "_copy",
     torch.clone: "_copy",
     Tensor.__deepcopy__: "_copy",

@@ -21,7 +21,7 @@ from mezzo.launch.mode import ScriptMode
 from mezzo.launch.patches import Patch, around
 from mezzo.launch.state import set_flag
 from mezzo.optim import storage
-from mezzo.policy import Policy
+from mezzo.policy import PRESETS, Policy
 
 # In inference these take a fused path, which any function mode turns off, and which rounds differently.
 _FUSED_IN_INFERENCE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -31,6 +31,7 @@ class Models:
     def __init__(self, mode: ScriptMode) -> None:
         self._mode, self._run = mode, mode.run
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._narrowed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.before_call: Callable[[], None] = lambda: None
 
     def patches(self) -> list[Patch]:
@@ -48,6 +49,7 @@ class Models:
     def train(self, parameters: Collection[Tensor]) -> None:
         """An optimiser has been made. It is given no model, so the models that hold its weights are searched for."""
         self._run.has_optimizer = True
+        self._widen_again()
         if (policy := self._run.overriding) is None or not _needs_names(policy, parameters):
             return
         wanted = set(map(id, parameters))
@@ -58,6 +60,16 @@ class Models:
         for module in modules:
             if id(module) not in children and not wanted.isdisjoint(map(id, nn.Module.parameters(module))):
                 self._adopt(module, is_trained=True)
+        for parameter in parameters:  # Of no model, as a soft prompt is.
+            if storage.loses_updates(parameter, policy):
+                parameter.data = parameter.data.float()
+
+    def _widen_again(self) -> None:
+        """The script trains after all, so a layer that only ran until now may be stepped by hand, or averaged into."""
+        with self._mode.present(False):
+            for module in list(self._narrowed.values()):
+                storage.store_module(module, PRESETS["fp32"], next(module.parameters(recurse=False)).device, ())
+        self._narrowed.clear()
 
     @compile_only_callees
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +89,8 @@ class Models:
     def _call_outermost(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         run = self._run
         self.before_call()
+        if self._narrowed and _may_train(module):
+            self._widen_again()
         if id(module) not in self._known and not run.position.as_written:
             self._adopt(module, is_trained=False)
         with ExitStack() as stack:
@@ -99,8 +113,7 @@ class Models:
             globs = tuple(glob for glob in policy.keep_fp32 if any(matches(name, glob) for name in names))
             kept = find_kept(model, globs)
             # Beside a model in training, another may be its moving average, whose small steps 16 bits would lose.
-            may_train = model.training and torch.is_grad_enabled() and _is_trainable(model)
-            only_runs = not (self._run.has_optimizer or may_train)
+            only_runs = not (self._run.has_optimizer or _may_train(model))
             if is_trained or only_runs or policy.compute is torch.float32:
                 self._store(model, policy, kept, is_trained)
             if is_new and self._run.lowers:
@@ -123,6 +136,8 @@ class Models:
             first = next(iter(weights.values()))
             with torch.inference_mode(first.is_inference()):
                 storage.store_module(module, stored, first.device, kept.parameters)
+            if not (is_trained or first.is_inference()) and torch.float32 in before and policy.weights in HALF:
+                self._narrowed[id(module)] = module
             for weight, dtype in zip(weights.values(), before, strict=True):
                 set_flag(weight, TRAINED_IN_16_BITS, is_trained and weight.requires_grad and weight.dtype in HALF)
                 if weight.dtype is not dtype:
@@ -154,5 +169,5 @@ def _needs_names(policy: Policy, parameters: Collection[Tensor]) -> bool:
     return policy.weights in HALF or any(parameter.dtype in HALF for parameter in parameters)
 
 
-def _is_trainable(model: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in model.parameters())
+def _may_train(model: nn.Module) -> bool:
+    return model.training and torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())

@@ -30,7 +30,8 @@ class Optimizers:
         models.before_call = self._recover
 
     def patches(self) -> list[Patch]:
-        return [around(Optimizer, "__init__", self._make), around(Optimizer, "add_param_group", self._add_group)]
+        methods = {"__init__": self._make, "__setstate__": self._restore, "add_param_group": self._add_group}
+        return [around(Optimizer, name, method) for name, method in methods.items()]  # type: ignore[arg-type]
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -39,6 +40,15 @@ class Optimizers:
 
     def _make(self, original: Callable[..., None], optimizer: Optimizer, /, params: Any, defaults: Any) -> None:
         original(optimizer, params, defaults)
+        self._adopt(optimizer)
+
+    def _restore(self, original: Callable[..., None], optimizer: Optimizer, /, state: dict[str, Any]) -> None:
+        is_unpickled = "param_groups" not in vars(optimizer)  # `load_state_dict` comes here too.
+        original(optimizer, state)
+        if is_unpickled:
+            self._adopt(optimizer)
+
+    def _adopt(self, optimizer: Optimizer) -> None:
         self._drop_capturable(optimizer)
         policy = self._run.overriding
         if policy is not None:
@@ -105,7 +115,7 @@ class Optimizers:
     def _recover(self) -> None:
         """A step that raised never reached its second hook."""
         frame: FrameType | None = sys._getframe() if self._run.position.as_written else None
-        while frame is not None and frame.f_code.co_name not in ("step", "fetch"):
+        while frame is not None and frame.f_code.co_name not in ("step", "fetch", "trace"):
             frame = frame.f_back
         if frame is None:
             self._run.position.as_written = 0

@@ -40,7 +40,16 @@ def patches(run: Run) -> list[Patch]:
         if state_dict:  # One that was saved in another precision is empty.
             original(scaler, state_dict)
 
+    def save_scaler(original: Callable[..., Any], scaler: GradScaler) -> Any:
+        """One that was turned off still gives its settings, which scripts read and later runs load."""
+        was_enabled, scaler._enabled = scaler._enabled, hasattr(scaler, "_init_scale")
+        try:
+            return original(scaler)
+        finally:
+            scaler._enabled = was_enabled
+
     table = [
+        around(GradScaler, "state_dict", save_scaler),
         around(torch.autocast, "__init__", functools.partial(_make_region, run)),
         around(GradScaler, "__init__", functools.partial(_make_scaler, run)),
         around(GradScaler, "load_state_dict", load_scaler),

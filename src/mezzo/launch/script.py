@@ -49,7 +49,7 @@ class Script:
     def as_main(self) -> Iterator[None]:
         """Give the script its own `__main__`, `sys.argv` and import path. `run` goes inside."""
         main: Any = types.ModuleType("__main__")
-        main.__builtins__ = builtins
+        main.__builtins__, main.__annotations__ = builtins, {}
         outer = sys.modules["__main__"], sys.argv, list(sys.path)
         sys.modules["__main__"], sys.argv = main, [self.target, *self.arguments]
         if not sys.flags.safe_path:

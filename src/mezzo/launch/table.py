@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -56,7 +56,8 @@ class Launch:
         if not self.run.redirects and ":" in (self._asked[0] or ""):
             torch.cuda.set_device(self.run.device)
         self._mode.is_on = True
-        with applied(self.table()), self._optimizers.hooked(), self._in_thread():
+        environment = device_patches.without_hub_kernels() if self.run.redirects else nullcontext()
+        with environment, applied(self.table()), self._optimizers.hooked(), self._in_thread():
             try:
                 yield
             finally:

@@ -40,7 +40,7 @@ def tune(
     given a copy of the model. The error is relative in the L2 norm, or is `error(output, reference)`. With
     `gradients`, `run` returns a loss, whose gradients must be within the tolerance too.
     """
-    runs = list(run) if isinstance(run, (list, tuple)) else [run]
+    runs: list[Any] = list(run) if isinstance(run, (list, tuple)) else [run]
     _check(model, runs, tolerance, error)
     model = inner_model(model)
     trials = Trials(model, runs, gradients, error)
