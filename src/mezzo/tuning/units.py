@@ -51,12 +51,14 @@ def _parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
     own: list[Tensor] = list(module.parameters(recurse=False))
     has_weighted_child = any(next(child.parameters(), None) is not None for _, child in children)
     if name and is_parametrized(module):  # Its weight is computed from several, which must agree in dtype.
-        yield name, list[Tensor](module.parameters())
+        yield name, list(module.parameters())
         return
     if name and not has_weighted_child and not isinstance(module, CONTAINERS):
-        yield from () if isinstance(module, _INERT) else [(name, own)]
+        if not isinstance(module, _INERT):
+            yield name, own
         return
     prefix = f"{name}." if name else ""
-    yield from ((prefix + key, [weight]) for key, weight in module.named_parameters(recurse=False))
+    for key, weight in module.named_parameters(recurse=False):
+        yield prefix + key, [weight]
     for key, child in children:
         yield from _parts(child, prefix + key)
