@@ -3,17 +3,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test constraints
+.PHONY: demo test checks pytest constraints
 
 demo: $(VENV)/installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/mezzo train gpt --out $$run && $(BIN)/mezzo sample $$run
 
+# Side by side, since the checks use one core.
 test: $(VENV)/installed-dev
+	$(MAKE) --jobs 2 --no-print-directory checks pytest
+
+checks: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+pytest: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Records the installed versions as the tested ones.
 constraints: $(VENV)/installed-dev

@@ -93,6 +93,7 @@ def test_an_unpickled_optimiser_takes_lean_steps_and_fp32_gradients():
 
 
 @old_spellings
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_generators_pickle_scalers_give_their_settings_and_models_trace():
     with launched("bf16"):
         generator = torch.Generator("cuda").manual_seed(3)

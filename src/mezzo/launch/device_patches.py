@@ -58,7 +58,8 @@ def patches(mode: ScriptMode) -> list[Patch]:
         """A trace is for export, so it records the model and not the policy."""
         run.position.as_written += 1
         try:
-            return original(*args, **kwargs)
+            with torch._C._DisableAutocast():
+                return original(*args, **kwargs)
         finally:
             run.position.as_written = max(0, run.position.as_written - 1)
 
