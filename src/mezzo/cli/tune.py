@@ -30,7 +30,7 @@ def tune(
     device: Annotated[str, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.")] = "auto",
     out: Annotated[Path, Option(metavar="FILE", help="The policy file to write.")] = Path("policy.json"),
 ) -> None:
-    """Find the layers that must stay in fp32, and write a policy for --precision. Exits with 1 if none suffice."""
+    """Find the layers that must stay in fp32, and write their policy. Exits with 1 if the tolerance is missed."""
     if out.is_dir() or out.suffix.lower() != ".json":
         raise UsageError(f"--out takes the JSON file to write, not {out}. Try --out policy.json.")
     if gradients and measure is Measure.TOP:
