@@ -2,16 +2,16 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from mezzo.cli.compare import compare
+from mezzo.cli.options import Config, Data, Device, RecipeName, given
 from mezzo.cli.terminal import leads, say, warn
 from mezzo.cli.tune import tune
 from mezzo.errors import UsageError
-from mezzo.recipes import RECIPES
 
 app = typer.Typer(
     help="Low precision for PyTorch that you can switch on and trust.",
@@ -22,10 +22,6 @@ app = typer.Typer(
 )
 
 _PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
-RecipeName = Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")]
-Data = Annotated[str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")]
-Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings, or `original`. Flags win over it.")]
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
 Strategy = Annotated[
     str | None, Option(metavar="NAME", help="ddp replicates the model on each process, and fsdp shards it.")
 ]
@@ -71,7 +67,7 @@ def train(
     from mezzo.recipes.loop import Stopped
 
     out = out or Path("runs", recipe)
-    flags = _given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
+    flags = given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
     try:
         with showing_progress() as display:
             summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
@@ -121,9 +117,9 @@ def sample(
     """Sample from a run's folder, in any precision."""
     from mezzo.recipes import samples
 
-    flags = _given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
-    flags |= _given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
-    flags |= _given(guidance=guidance, sampler=sampler, offload=offload or None)
+    flags = given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
+    flags |= given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
+    flags |= given(guidance=guidance, sampler=sampler, offload=offload or None)
     say(samples.sample(run, flags, out))
 
 
@@ -146,7 +142,7 @@ def memory(
     from mezzo.recipes import runs
 
     budget = None if fit is None else parse_size(fit)
-    say(runs.size(recipe, config, _given(data=data, strategy=strategy), precision or (), budget, ranks))
+    say(runs.size(recipe, config, given(data=data, strategy=strategy), precision or (), budget, ranks))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -196,14 +192,8 @@ def doctor(
 
 
 app.command()(tune)
-
-
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+app.command()(compare)
 
 
 def _figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
-
-
-app.command()(compare)

@@ -3,30 +3,26 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from mezzo.cli.options import Config, Data, Device, RecipeName, given
 from mezzo.cli.terminal import say, warn
-from mezzo.recipes import RECIPES
 
 
 def compare(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")],
+    recipe: RecipeName,
     precision: Annotated[
         list[str] | None,
         Option(metavar="P", help="A preset or a policy's JSON file. May be repeated. Default: those that train here."),
     ] = None,
-    data: Annotated[
-        str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")
-    ] = None,
-    config: Annotated[
-        Path | None, Option(metavar="FILE", help="TOML settings, or `original`. Flags win over it.")
-    ] = None,
+    data: Data = None,
+    config: Config = None,
     steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps in each run. Default: 100.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="The seed that all presets share. Default: 0.")] = None,
     seeds: Annotated[
         int, Option(metavar="N", help="How many seeds fp32 runs on, for its spread. Default: 3.", show_default=False)
     ] = 3,
-    device: Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")] = None,
+    device: Device = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where the JSON and the page go. Default: runs/compare-RECIPE.")
     ] = None,
@@ -35,9 +31,8 @@ def compare(
     from mezzo.recipes import comparing
 
     out = out or Path("runs", f"compare-{recipe}")
-    flags = {"data": data, "steps": steps, "seed": seed, "device": device}
-    given = {name: value for name, value in flags.items() if value is not None}
-    comparison = comparing.compare(recipe, out, config, given, precision or None, seeds, warn)
+    flags = given(data=data, steps=steps, seed=seed, device=device)
+    comparison = comparing.compare(recipe, out, config, flags, precision or None, seeds, warn)
     say(str(comparison))
     comparison.save(out / comparing.JSON)
     comparison.save(out / comparing.PAGE)

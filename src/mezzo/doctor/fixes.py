@@ -11,6 +11,9 @@ from mezzo.doctor.record.sites import Site
 from mezzo.launch import expressions
 from mezzo.launch.places import Owner, Place
 
+ALL_IN_BF16 = """rt = mezzo.Runtime("bf16-true")
+model, optimizer = rt.prepare(model, optimizer)"""
+
 _NAMESPACE = re.compile(r"(torch|th|F|nn)(\.(nn|functional|linalg|special|fft))*")
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
 _FACTORIES = re.compile(r"(new_)?(zeros|ones|empty|full|rand|randn|arange|linspace|logspace|eye|tensor)(_like)?")
@@ -30,7 +33,7 @@ def in_fp32(site: Site, what: str) -> Fix:
             'model = mezzo.Runtime("bf16-true").prepare(model)',
         )
     if (site.in_layer or site.library is not None) and site.module and "." in site.module:
-        return keep_module(site, f"Keep {what} in fp32.")
+        return _keep_module(site, f"Keep {what} in fp32.")
     if site.library is not None or site.in_layer:
         return Fix(f"Keep {what} in fp32: give this call fp32 inputs, and fp32 weights if it has any.")
     node = expressions.node_at(site.place)
@@ -43,10 +46,10 @@ def in_fp32(site: Site, what: str) -> Fix:
     return Fix(f"Compute {what} in fp32, and cast back only where a 16-bit layer reads it.", code)
 
 
-def keep_module(site: Site, advice: str, precision: str | None = None) -> Fix:
+def _keep_module(site: Site, advice: str) -> Fix:
     """The same layer of every block is kept, since its neighbours are seldom far behind."""
     glob = re.sub(r"(?<=\.)\d+(?=\.)", "*", (site.module or "").partition(".")[2], count=1)
-    precision = precision or ("fp16" if site.dtype is torch.float16 else "bf16") + ("" if site.autocast else "-true")
+    precision = ("fp16" if site.dtype is torch.float16 else "bf16") + ("" if site.autocast else "-true")
     return Fix(
         f"{advice} In place of your own cast or autocast, mezzo can do that for this layer alone.",
         f'policy = mezzo.Policy.parse("{precision}").replace(keep_fp32=["{glob}"])\n'

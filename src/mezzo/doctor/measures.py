@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mezzo.doctor.record.ops import Op, Operand, is_finite, rms, take
+from mezzo.doctor.record.samples import WHOLE_TABLE
 from mezzo.doctor.record.traces import Rounding
 from mezzo.kernels.operands import widen
 
@@ -107,13 +108,8 @@ def redone_on_twins(op: Op) -> tuple[Tensor, Tensor] | None:
         return None
     result = op.results[0].tensor
     whole = all(operand.trace.drift is None or operand.error() is not None for operand in op.read)
-    shape = None if (whole and result.numel() <= 2**22) or not op.signature.elementwise else result.shape
-
-    def twin(operand: Operand) -> Tensor:
-        tensor, error = widen(take(operand.tensor, shape)), operand.error(shape)
-        return tensor if error is None else tensor + error
-
-    redone = op.redo(twin)
+    shape = None if (whole and result.numel() <= WHOLE_TABLE) or not op.signature.elementwise else result.shape
+    redone = op.redo(lambda operand: operand.twin(shape))
     return None if redone is None else (take(result, shape), redone[0])
 
 

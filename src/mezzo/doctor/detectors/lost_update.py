@@ -17,8 +17,6 @@ from mezzo.kernels.operands import HALF
 
 _MOST_KEPT = 64
 _ADDITIONS = ("add", "sub", "addcmul", "addmm")
-_LEAN = """rt = mezzo.Runtime("bf16-true")
-model, optimizer = rt.prepare(model, optimizer)"""
 
 
 class LostUpdate(Detector):
@@ -93,7 +91,7 @@ def _evidence(op: Op, result: Result, progress: Progress) -> str | None:
 def _fault(op: Op, result: Result, evidence: str) -> Fault:
     cause = result.trace.origin_site
     if op.site.phase is Phase.STEP:
-        fix = Fix("Keep the weights in fp32 under autocast, or let mezzo round them stochastically.", _LEAN)
+        fix = Fix("Keep the weights in fp32 under autocast, or let mezzo round them stochastically.", fixes.ALL_IN_BF16)
     elif cause is not None and not cause.casts_module and (result.before is not None or cause.count == 1):
         fix = fixes.in_fp32(cause, "the stored value")
     elif cause is not None and result.trace.weight:

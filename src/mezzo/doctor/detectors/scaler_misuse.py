@@ -21,6 +21,7 @@ from mezzo.doctor.scale_flow import IN_ORDER, ScaleFlow, Unit
 from mezzo.kernels.operands import tensors_in
 from mezzo.launch.patches import Patch, around
 from mezzo.launch.places import Place
+from mezzo.optim.borrowing import parameters_of
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _WIDEN_TRAINED = """for weight in model.parameters():
@@ -88,7 +89,7 @@ class ScalerMisuse(Detector):
         if raiser.f_globals is not vars(torch.amp.grad_scaler):
             return
         fault = Fault(site, f'the scaler refuses this call: "{str(error)[:200]}"', IN_ORDER, "error")
-        weights = [p for a in arguments if isinstance(a, Optimizer) for g in a.param_groups for p in g["params"]]
+        weights = [p for a in arguments if isinstance(a, Optimizer) for p in parameters_of(a)]
         halves = [weight for weight in weights if weight.grad is not None and weight.dtype is torch.float16]
         if halves and "FP16" in str(error) and (origin := self.record.trace_of(halves[0]).origin) is not None:
             message = f'trained weights become fp16 here, {len(halves)} tensors in all, and the scaler says: "{error}"'

@@ -7,17 +7,16 @@ from torch.optim import Optimizer
 
 from mezzo.doctor.detector import Detector, Marks
 from mezzo.doctor.findings import Fault
-from mezzo.doctor.fixes import Fix
+from mezzo.doctor.fixes import ALL_IN_BF16, Fix
 from mezzo.doctor.record.ops import Op
 from mezzo.doctor.record.recorder import Recorder, is_readable
 from mezzo.doctor.record.sites import Phase, Site
 from mezzo.doctor.record.traces import Source
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.memory.sizes import format_size
+from mezzo.optim.borrowing import parameters_of
 
 _WORTH_SAYING = 2**17  # Of gradients and optimiser state, which is where the fix saves.
-_LEAN = """rt = mezzo.Runtime("bf16-true")
-model, optimizer = rt.prepare(model, optimizer)"""
 
 
 class WastedMemory(Detector):
@@ -64,7 +63,7 @@ class WastedMemory(Detector):
     def see_step(self, optimizer: Optimizer, call: Site) -> None:
         if not (self._held and call.looking_hard) or len(self._steps) > 16:
             return
-        weights = [weight for group in optimizer.param_groups for weight in group["params"] if is_readable(weight)]
+        weights = [weight for weight in parameters_of(optimizer) if is_readable(weight)]
         state = tensors_in(tuple(value for entry in optimizer.state.values() for value in _values(entry)), {})
         moments = [tensor for tensor in state if tensor.numel() > 1]
         gradients = sum(weight.nbytes for weight in weights if weight.requires_grad)
@@ -81,7 +80,7 @@ class WastedMemory(Detector):
             parts = ", ".join(f"{purpose} {format_size(size)}" for purpose, size in held.most_common())
             total, plain_total = format_size(held.total()), format_size(in_fp32)
             message = f"training holds {total}, and in fp32 it would hold about {plain_total}: {parts}."
-            fix = Fix("To save memory, store the weights and the optimiser's state in 16 bits too.", _LEAN)
+            fix = Fix("To save memory, store the weights and the optimiser's state in 16 bits too.", ALL_IN_BF16)
             yield Fault(calls[0], message, fix, "note")
 
 

@@ -44,6 +44,11 @@ class Operand:
         is_same_sample = shape == tensor.shape and drift.layout == samples.layout_of(tensor, sampled=True)
         return drift.error if is_same_sample else None
 
+    def twin(self, shape: torch.Size | None) -> Tensor:
+        """Its twin where that is known, and otherwise its own values, widened. `shape` is as for `error`."""
+        actual, error = widen(take(self.tensor, shape)), self.error(shape)
+        return actual if error is None else actual + error
+
     def pair(self) -> tuple[Tensor, Tensor] | None:
         """Its values and their twins: all of them, or some whole rows of a large tensor."""
         for shape in (None, self.tensor.shape)[: 1 + (self.tensor.ndim > 0)]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mezzo.doctor.record import laps, lineage
+from mezzo.doctor.record import laps, lineage, samples
 from mezzo.doctor.record.ops import Op, Operand, Result, argument, outputs
 from mezzo.doctor.record.regions import Regions
 from mezzo.doctor.record.signatures import Signature, signature_of
@@ -140,7 +140,7 @@ class Recorder(TorchDispatchMode):
             matches[-1 if "out" in signature.written else 0].written = True
         if written and len(op.read) + len(written) > len(operands):
             op.kept = any(o.tensor.dtype in HALF or o.trace.drift is not None for o in operands) and (
-                signature.elementwise or op.is_due() or all(t.numel() <= 2**17 for t in written)
+                signature.elementwise or op.is_due() or all(t.numel() <= samples.WHOLE for t in written)
             )
             for operand in op.read if op.kept else ():
                 if any(operand.live is tensor for tensor in written):

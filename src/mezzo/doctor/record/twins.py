@@ -58,13 +58,7 @@ class Twins:
             return [self._undrawn(take(first.tensor, op.sampled))]
         if op.name == "lift_fresh":
             return _literal(first.tensor)
-
-        def twin(operand: Operand) -> Tensor:
-            tensor = take(operand.tensor, op.sampled)
-            error = operand.error(op.sampled) if operand in drifting else None
-            return widen(tensor) if error is None else widen(tensor) + error
-
-        return op.redo(twin)
+        return op.redo(lambda o: o.twin(op.sampled) if o in drifting else widen(take(o.tensor, op.sampled)))
 
     def _undrawn(self, drawn: Tensor) -> Tensor:
         """A finer uniform draw that would round to each 16-bit one. Those that round up to 1 come out as 0."""
