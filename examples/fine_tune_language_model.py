@@ -1,5 +1,7 @@
 """Fine-tune a transformers language model on a text for a few steps, then continue a prompt.
 
+It needs transformers, and downloads the model unless --model is a folder.
+
 python examples/fine_tune_language_model.py --precision bf16-true
 """
 

@@ -1,5 +1,7 @@
 """Draw a row of pictures from a diffusers pipeline with 16-bit weights and fp32 latents.
 
+It needs diffusers, and downloads the model unless --model is a folder.
+
 python examples/sample_diffusers_pipeline.py --precision fp16-true --out pictures.png
 """
 
