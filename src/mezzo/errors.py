@@ -3,7 +3,8 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # With logging left unconfigured, Python prints a warning as one plain line on standard error.
 log = logging.getLogger("mezzo")
@@ -11,6 +12,7 @@ log = logging.getLogger("mezzo")
 _SHARED = "_mezzo_shared"
 # Every control character but tab and line feed. A terminal would obey them rather than show them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ALLOCATOR_WORDS = ("allocate memory", "not enough memory", "out of memory")
 
 
 class MezzoError(Exception):
@@ -31,8 +33,31 @@ def is_shared(error: BaseException) -> bool:
     return _SHARED in vars(error)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA raises a type of its own. The other allocators raise a `RuntimeError`, which is known by its words."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # This file needs no torch.
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _ALLOCATOR_WORDS)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For work that would repeat notices which have been given already."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def printable(text: str) -> str:
+    """Running text, such as a sample, with only what a terminal would obey spelled out."""
     return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    """A name, path or message, with all that cannot be seen spelled out: line ends, bidi marks, lone surrogates."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

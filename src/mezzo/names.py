@@ -24,10 +24,11 @@ def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
 
 def unique_labels(parameters: Iterable[Tensor], names: Mapping[Tensor, str]) -> dict[Tensor, str]:
     """A label for each parameter: "weight", then "weight#2" for another model's, and "#1" for no name."""
-    seen: Counter[str] = Counter()
-    labels = {}
-    for parameter in parameters:
-        name = names.get(parameter, "")
-        seen[name] += 1
-        labels[parameter] = name if name and seen[name] == 1 else f"{name}#{seen[name]}"
-    return labels
+    taken: Counter[str] = Counter()
+    return {parameter: numbered(names.get(parameter, ""), taken) for parameter in parameters}
+
+
+def numbered(name: str, taken: Counter[str]) -> str:
+    """Count one more use of `name`, and return a label for it that no earlier use had. Checkpoints store these."""
+    taken[name] += 1
+    return name if name and taken[name] == 1 else f"{name}#{taken[name]}"

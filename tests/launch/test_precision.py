@@ -146,12 +146,15 @@ def test_initial_weights_angles_and_optimiser_steps_are_not_lowered():
 
 
 def test_a_step_that_raises_does_not_turn_the_precision_off():
+    def step():  # A function of the script's own, which only its name makes like an optimiser's.
+        return nn.Linear(2, 2)(torch.ones(2))
+
     with launched("bf16"):
         model = nn.Embedding(2, 2, sparse=True)
         model(torch.tensor([0])).sum().backward()
         with pytest.raises(RuntimeError, match="sparse"):
             torch.optim.Adam(model.parameters()).step()
-        assert nn.Linear(2, 2)(torch.ones(2)).dtype is BF16
+        assert step().dtype is BF16
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -199,6 +199,17 @@ def test_what_was_asked_for_stays_and_masked_logits_are_no_error():
     assert "head  you asked for it" in str(policy)
 
 
+def test_running_out_of_memory_is_not_blamed_on_the_precision():
+    def run(model):
+        if (batch := next(batches, None)) is None:
+            torch.empty(2**60, dtype=torch.uint8)
+        return batch(model)
+
+    batches = iter([Batch()])
+    with pytest.raises(RuntimeError, match="allocate"):
+        mezzo.tune(Stack(1), run, precision="bf16", tolerance=0.01)
+
+
 def test_the_result_saves_with_its_reasons(tmp_path):
     model = Stack()
     model.blocks[1].overflow()

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from mezzo.casting.preparing import inner_model
 from mezzo.casting.region import outside_regions
 from mezzo.comparing.records import Layer, Range
-from mezzo.names import plain_name
+from mezzo.names import numbered, plain_name
 
 SAMPLE = 4096
 # The very smallest value is a matter of luck, so a range starts here.
@@ -35,9 +35,7 @@ class Ranges:
     def add(self, model: nn.Module) -> None:
         for path, module in inner_model(model).named_modules():
             if module not in self._names and inner_model(module) is module:
-                name = plain_name(path) or f"({type(module).__name__})"
-                self._taken[name] += 1
-                self._names[module] = name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
+                self._names[module] = numbered(plain_name(path) or f"({type(module).__name__})", self._taken)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:

@@ -16,14 +16,13 @@ from mezzo import hardware
 from mezzo.comparing.observing import ObservedRuntime, Observer
 from mezzo.comparing.peak import Peak
 from mezzo.comparing.records import Run, Status, Train, Trial
-from mezzo.errors import MezzoError, UsageError
+from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
 from mezzo.runtime import Runtime
 from mezzo.update.skips import SKIP_LIMIT
 
 # A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
 EXPLOSION = 10
-_ALLOCATOR_WORDS = ("allocate memory", "not enough memory", "out of memory")
 
 
 def run_here(train: Train, trial: Trial) -> Run:
@@ -59,9 +58,7 @@ def _load_kernels(trial: Trial) -> None:
 def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:
     message = " ".join(str(error).split())
     run.traceback = "".join(traceback.format_exception(error))
-    # Only CUDA raises a dedicated type; other allocators are known by their words.
-    exhausted = isinstance(error, RuntimeError) and any(words in message for words in _ALLOCATOR_WORDS)
-    if exhausted or isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         run.status, run.detail = Status.OUT_OF_MEMORY, message or "Python could not allocate."
     elif isinstance(error, UsageError):
         run.status, run.detail = Status.REFUSED, message

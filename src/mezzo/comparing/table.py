@@ -3,15 +3,11 @@
 import textwrap
 
 from mezzo.comparing.verdict import Row, Verdict
+from mezzo.errors import one_line
 from mezzo.memory.sizes import format_size
 
 HEADINGS = ("precision", "step", "speed", "peak memory", "final loss", "from fp32", "")
 _LABEL_WIDTH, _LINE_WIDTH = 40, 110
-
-
-def visible(text: str) -> str:
-    """Spell out what a terminal or a browser would obey or choke on: controls, bidi marks and lone surrogates."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def shortened(text: str, width: int) -> str:
@@ -51,7 +47,7 @@ def extent(verdict: Verdict, device: str) -> str:
 
 
 def as_text(verdict: Verdict, title: str, device: str) -> str:
-    labels = [shortened(visible(row.label), _LABEL_WIDTH) for row in verdict.rows]
+    labels = [shortened(one_line(row.label), _LABEL_WIDTH) for row in verdict.rows]
     figures = [cells(row, verdict) for row in verdict.rows if row.run.finished]
     widths = [max(map(len, column)) for column in zip(HEADINGS[1:-1], *figures, strict=True)]
     margin = max(map(len, [HEADINGS[0], *labels]))
@@ -59,13 +55,13 @@ def as_text(verdict: Verdict, title: str, device: str) -> str:
     def aligned(texts: list[str]) -> str:
         return "  ".join(text.rjust(width) for text, width in zip(texts, widths, strict=True))
 
-    lines = [f"{visible(title)}: {extent(verdict, device)}", f"{HEADINGS[0]:<{margin}}  {aligned([*HEADINGS[1:-1]])}"]
+    lines = [f"{one_line(title)}: {extent(verdict, device)}", f"{HEADINGS[0]:<{margin}}  {aligned([*HEADINGS[1:-1]])}"]
     for label, row in zip(labels, verdict.rows, strict=True):
         if row.run.finished:
             text = f"{aligned(cells(row, verdict))}  {', '.join([standing(row, verdict), *remarks(row)])}"
         else:
-            text = f"{row.run.status}: {shortened(visible(row.run.detail), 300)}"
+            text = f"{row.run.status}: {shortened(one_line(row.run.detail), 300)}"
         lines.append(f"{label:<{margin}}  {text}")
-    choice = f"Recommended: {visible(verdict.best.label)}." if verdict.best else "No recommendation."
+    choice = f"Recommended: {one_line(verdict.best.label)}." if verdict.best else "No recommendation."
     advice = textwrap.wrap(f"{choice} {verdict.reason}", _LINE_WIDTH, break_on_hyphens=False, break_long_words=False)
     return "\n".join([*lines, "", yardstick(verdict), *advice])

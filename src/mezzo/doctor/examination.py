@@ -16,10 +16,10 @@ from mezzo.doctor.detectors import every_detector
 from mezzo.doctor.findings import Fault
 from mezzo.doctor.ranking import gather
 from mezzo.doctor.record.recorder import Recorder
-from mezzo.doctor.record.sites import step_depth
 from mezzo.doctor.report import Report
 from mezzo.errors import UsageError
 from mezzo.launch.patches import Patch, applied, around
+from mezzo.launch.state import step_depth
 
 _one_at_a_time = threading.Lock()
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from mezzo import files
 from mezzo.doctor.findings import SEVERITIES, Excerpt, Finding, list_names
-from mezzo.errors import printable
+from mezzo.errors import one_line
 from mezzo.launch.places import short_path
 
 _FIELDS = ("kind", "severity", "file", "line", "message", "fix")
@@ -107,7 +107,7 @@ def _paragraph(text: str) -> list[Text]:
 
 def _text(text: str, style: str = "") -> Text:
     """Source lines, names and paths are the user's, so they are never read as markup or as terminal codes."""
-    return Text.assemble((printable(text).replace("\n", "\\n").replace("\t", " "), style))
+    return Text.assemble((one_line(text.replace("\t", " ")), style))
 
 
 def _count(number: int, noun: str) -> str:

@@ -52,3 +52,15 @@ def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:
         return dtype
     run.changes.note(f"the default dtype {Format.of(dtype)} stayed fp32")
     return torch.float32
+
+
+def legacy_type(kind: Any, plain: torch.dtype) -> dict[str, Any] | None:
+    """The device and dtype of a dense type such as `torch.cuda.HalfTensor`, or of its name. `Tensor` has `plain`."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    legacy: Any = getattr(torch, name.split(".")[-1], None)
+    if "sparse" in name or not hasattr(legacy, "dtype"):
+        return None
+    return {
+        "device": "cuda" if "cuda" in name else torch.device("cpu"),
+        "dtype": plain if legacy is Tensor else legacy.dtype,
+    }

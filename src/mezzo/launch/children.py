@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch.utils.data._utils import fetch
 
 from mezzo.launch.patches import Patch, around
@@ -36,20 +35,12 @@ def patches(
             args = [*args[:start], "-m", "mezzo", "run", *flags, *args[start:]]
         original(child, args, *more, **kwargs)
 
-    def fetch_batch(original: Callable[..., Any], /, *args: Any) -> Any:
-        run.position.as_written += 1
-        try:
-            with torch._C._DisableAutocast():
-                return original(*args)
-        finally:
-            run.position.as_written = max(0, run.position.as_written - 1)
-
     return [
         around(threading.Thread, "_bootstrap_inner", thread),
         around(multiprocessing.spawn, "get_preparation_data", spawn),
         around(subprocess.Popen, "__init__", process),
-        around(fetch._MapDatasetFetcher, "fetch", fetch_batch),
-        around(fetch._IterableDatasetFetcher, "fetch", fetch_batch),
+        around(fetch._MapDatasetFetcher, "fetch", run.position.call_as_written),
+        around(fetch._IterableDatasetFetcher, "fetch", run.position.call_as_written),
     ]
 
 

@@ -37,10 +37,11 @@ def patches(mode: ScriptMode) -> list[Patch]:
         return storage.to(device=device("cuda"))
 
     def default_type(original: Callable[..., Any], kind: Any) -> None:
-        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-        legacy = getattr(torch, name.split(".")[-1])
-        torch.set_default_dtype(torch.float32 if legacy is torch.Tensor else legacy.dtype)
-        if (wanted := device("cuda") if "cuda" in name else torch.device("cpu")) != torch.get_default_device():
+        if (named := casts.legacy_type(kind, torch.float32)) is None:
+            original(kind)
+            return
+        torch.set_default_dtype(named["dtype"])
+        if (wanted := device(named["device"])) != torch.get_default_device():
             torch.set_default_device(wanted)
 
     def script(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,15 +54,6 @@ def patches(mode: ScriptMode) -> list[Patch]:
         if inspect.isclass(obj):  # A class's names are looked up in the frames above.
             kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
         return original(obj, *args, **kwargs)
-
-    def trace(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A trace is for export, so it records the model and not the policy."""
-        run.position.as_written += 1
-        try:
-            with torch._C._DisableAutocast():
-                return original(*args, **kwargs)
-        finally:
-            run.position.as_written = max(0, run.position.as_written - 1)
 
     def on_one_device(original: Callable[..., Any], /, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs.get("module_kwargs") or {})
@@ -77,7 +69,8 @@ def patches(mode: ScriptMode) -> list[Patch]:
 
     everywhere = [
         around(torch, "set_default_dtype", lambda original, d: original(casts.default_dtype(run, d))),
-        around(torch.jit, "trace", trace),
+        # A trace is for export, so it records the model and not the policy.
+        around(torch.jit, "trace", run.position.call_as_written),
         around(torch.jit, "script", script),
     ]
     if not run.redirects:

@@ -63,15 +63,8 @@ class Handlers:
         kind = args[1] if len(args) > 1 else kwargs.get("dtype")
         if isinstance(kind, torch.dtype):
             return self._convert(args[0], {"dtype": kind})
-        name = kind if isinstance(kind, str) or kind is None else f"{kind.__module__}.{kind.__name__}"
-        if (
-            name is None
-            or "sparse" in name
-            or not hasattr(legacy := getattr(torch, name.split(".")[-1], None), "dtype")
-        ):
-            return func(*args, **kwargs)
-        dtype = torch.get_default_dtype() if legacy is Tensor else legacy.dtype  # type: ignore[union-attr]
-        return self._convert(args[0], {"device": "cuda" if "cuda" in name else CPU, "dtype": dtype})
+        named = casts.legacy_type(kind, torch.get_default_dtype())
+        return func(*args, **kwargs) if named is None else self._convert(args[0], named)
 
     def _convert(self, tensor: Tensor, options: Kwargs) -> Any:
         device = options.pop("device", None)

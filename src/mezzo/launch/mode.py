@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module under any function mode.
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from mezzo.compiling import leave_uncompiled
 from mezzo.launch.arithmetic import Arithmetic
@@ -40,7 +40,7 @@ class ScriptMode(TorchFunctionMode):
     @contextmanager
     def present(self, wanted: bool = True) -> Iterator[None]:
         """Put the mode on this thread's stack, or take it off the top."""
-        stack = _stack()
+        stack = _get_current_function_mode_stack()
         if (self in stack) is wanted:
             yield
             return
@@ -49,11 +49,7 @@ class ScriptMode(TorchFunctionMode):
             yield
         finally:
             # The script may have set a default device meanwhile, which is a mode too.
-            _set_stack([mode for mode in _stack() if mode is not self] if wanted else stack)
-
-
-def _stack() -> list[Any]:
-    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+            _set_stack([mode for mode in _get_current_function_mode_stack() if mode is not self] if wanted else stack)
 
 
 def _set_stack(modes: list[Any]) -> None:

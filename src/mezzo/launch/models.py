@@ -32,7 +32,6 @@ class Models:
         self._mode, self._run = mode, mode.run
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._narrowed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self.before_call: Callable[[], None] = lambda: None
 
     def patches(self) -> list[Patch]:
         def replicate(
@@ -88,7 +87,7 @@ class Models:
     @compile_only_callees
     def _call_outermost(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         run = self._run
-        self.before_call()
+        run.position.forget_failed_steps()
         if self._narrowed and _may_train(module):
             self._widen_again()
         if id(module) not in self._known and not run.position.as_written:

@@ -1,10 +1,8 @@
 """A script's optimisers: lean or fused as the policy has them, skipped after an overflow, and never lowered."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +25,6 @@ class Optimizers:
     def __init__(self, mode: ScriptMode, models: Models, backward: Backward) -> None:
         self._mode, self._run, self._models, self._backward = mode, mode.run, models, backward
         self._hidden: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        models.before_call = self._recover
 
     def patches(self) -> list[Patch]:
         methods = {"__init__": self._make, "__setstate__": self._restore, "add_param_group": self._add_group}
@@ -70,7 +67,7 @@ class Optimizers:
             self._models.train(optimizer.param_groups[-1]["params"])
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        self._run.position.as_written += 1
+        self._run.position.open_steps += 1
         self._drop_capturable(optimizer)  # A checkpoint from a GPU brings it back.
         if self._run.lowers and not vars(optimizer).get(_SEEN):
             vars(optimizer)[_SEEN] = True
@@ -89,11 +86,11 @@ class Optimizers:
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         position = self._run.position
-        outer, position.as_written = position.as_written, 0
+        outer, position.open_steps = position.open_steps, 0
         try:
             loss = closure(*args, **kwargs)
         finally:
-            position.as_written = outer
+            position.open_steps = outer
         self._skip_if_spoiled(optimizer)
         return loss
 
@@ -106,16 +103,8 @@ class Optimizers:
                 weight.grad = None
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._run.position.as_written = max(0, self._run.position.as_written - 1)
+        self._run.position.open_steps = max(0, self._run.position.open_steps - 1)
         weight_cache.clear()
         for weight, grad in self._hidden.pop(id(optimizer), ()):
             if weight.grad is None:
                 weights.set_grad(weight, grad)
-
-    def _recover(self) -> None:
-        """A step that raised never reached its second hook."""
-        frame: FrameType | None = sys._getframe() if self._run.position.as_written else None
-        while frame is not None and frame.f_code.co_name not in ("step", "fetch", "trace"):
-            frame = frame.f_back
-        if frame is None:
-            self._run.position.as_written = 0

@@ -1,7 +1,10 @@
 """What every part of a run shares: what was asked for, what has been changed, and where each thread stands."""
 
 import dataclasses
+import sys
 import threading
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +16,34 @@ from mezzo.launch.changes import Changes
 from mezzo.launch.hidden_scale import HiddenScale
 from mezzo.policy import Policy
 
+STEP_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
+"""Of the wrapper that runs every optimiser's step and its hooks."""
+
 
 class Position(threading.local):
     in_model = False
     in_backward = False
-    as_written = 0
-    """Above zero in an optimiser's step and in a dataset's code, whose arithmetic no policy lowers."""
+    open_steps = 0
+    """Counted by an optimiser's two hooks, and zero while its closure runs."""
+    _is_exempt = False
+
+    @property
+    def as_written(self) -> bool:
+        """Whether no policy lowers the arithmetic here: in an optimiser's step, or beneath `call_as_written`."""
+        return self.open_steps > 0 or self._is_exempt
+
+    def call_as_written(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, self._is_exempt = self._is_exempt, True
+        try:
+            with torch._C._DisableAutocast():
+                return function(*args, **kwargs)
+        finally:
+            self._is_exempt = outer
+
+    def forget_failed_steps(self) -> None:
+        """A step that raised never reached its second hook."""
+        if self.open_steps and not step_depth():
+            self.open_steps = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,6 +73,11 @@ class Run:
     @property
     def lowers(self) -> bool:
         return self.overriding is not None and self.overriding.compute in HALF
+
+
+def step_depth() -> int:
+    """How many optimisers' steps the caller is inside. A wrapper's step holds that of the one it wraps."""
+    return sum(frame.f_code is STEP_CODE for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def flag(tensor: Tensor, name: str) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from mezzo import hardware, plan
-from mezzo.errors import log, printable
+from mezzo.errors import muted, one_line
 from mezzo.launch import children, cuda_stand_ins, device_patches, distributed, regions
 from mezzo.launch.backward import Backward
 from mezzo.launch.mode import ScriptMode
@@ -85,7 +85,7 @@ class Launch:
         lines = run.changes.lines()
         title = f"mezzo run: {run.policy or 'the precision of the script'} on {run.device}"
         title += "." if lines else ", with nothing to redirect or override."
-        return "\n".join(printable(line).replace("\n", "\\n") for line in [title, *(f"  {line}" for line in lines)])
+        return "\n".join(map(one_line, [title, *(f"  {line}" for line in lines)]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +102,8 @@ _for_good = ExitStack()
 
 def _inherit(device: str | None, policy: Policy | None) -> None:
     """In a spawned process, which is the script's until it ends."""
-    log.disabled = True  # The parent has given the notices.
-    launch = Launch(device, policy)
-    log.disabled = False
+    with muted():  # The parent has given the notices.
+        launch = Launch(device, policy)
     _for_good.enter_context(launch.applied())
 
     def summarise() -> None:

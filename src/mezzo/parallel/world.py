@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mezzo.errors import MezzoError, UsageError, is_shared, shared
+from mezzo.lots import as_bytes, in_lots
 
 Value = TypeVar("Value")
 
@@ -90,7 +92,7 @@ class World:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's, as bytes, since the backends lack some dtypes."""
         for batch in _batches(tensors) if self.size > 1 else ():
-            message = self._sendable(torch.cat([_as_bytes(tensor) for tensor in batch]))
+            message = self._sendable(torch.cat([as_bytes(tensor) for tensor in batch]))
             dist.broadcast(message, 0)
             for tensor, part in zip(batch, message.split([tensor.nbytes for tensor in batch]), strict=True):
                 if self.rank:  # The clone aligns the bytes for the wider dtype.
@@ -109,20 +111,8 @@ def seed_from(generator_state: Tensor, rank: int) -> int:
 
 
 def _batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    size = 0
-    for tensor in filter(Tensor.numel, tensors):
-        if batch and (size + tensor.nbytes > _BROADCAST_BYTES or tensor.device != batch[0].device):
-            yield batch
-            batch, size = [], 0
-        batch.append(tensor)
-        size += tensor.nbytes
-    if batch:
-        yield batch
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    for _, neighbours in itertools.groupby(filter(Tensor.numel, tensors), lambda tensor: tensor.device):
+        yield from in_lots(neighbours, lambda tensor: tensor.nbytes, _BROADCAST_BYTES)
 
 
 def is_lost_peer(error: BaseException) -> bool:

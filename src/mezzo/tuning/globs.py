@@ -28,9 +28,10 @@ class Globs:
     def of(self, kept: Collection[Unit]) -> dict[str, list[Unit]]:
         """Each glob, with the units that it stands for."""
         tops: dict[str, list[Unit]] = defaultdict(list)
+        all_kept = set(kept)
         for unit in kept:
             for name in unit.names:
-                tops[self._top(name, set(kept))].append(unit)
+                tops[self._top(name, all_kept)].append(unit)
 
         def is_exact(spelling: str) -> bool:
             return all(name in tops or not tops.keys().isdisjoint(_parents(name)) for name in self._matched[spelling])

@@ -3,14 +3,14 @@
 import sys
 import time
 
-from mezzo.errors import printable
+from mezzo.errors import one_line
 
 _QUIET_SECONDS = 10
 
 
 class Progress:
     def __init__(self, title: str) -> None:
-        self._title, self._stream = printable(title), sys.stderr
+        self._title, self._stream = one_line(title), sys.stderr
         self._last, self._width = time.monotonic(), 0
 
     def show(self, runs: int, most: int) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mezzo.casting.carry import disown_parts
 from mezzo.casting.keep import find_kept
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError, is_out_of_memory, muted
 from mezzo.kernels.operands import tensors_in
 from mezzo.names import plain_name
 from mezzo.optim import weights
@@ -102,9 +102,10 @@ class Trials:
         if (policy, batch) not in self._errors:
             try:
                 outcome = self._run(policy, self._runs[batch])
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Exception:  # It ran in fp32, so this is what 16 bits did: a NaN in a draw, say.
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                # It ran in fp32, so this is what 16 bits did: a NaN in a draw, say.
                 self._errors[policy, batch] = math.inf
             else:
                 self._errors[policy, batch] = self._distance(outcome, self._references[batch])
@@ -252,10 +253,6 @@ def _as_number(error: Any) -> float:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Preparing says the same things at every trial."""
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "keep_fp32")
-            yield
-    finally:
-        log.disabled = was_disabled
+    with muted(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "keep_fp32")
+        yield

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from mezzo.comparing.table import visible
+from mezzo.errors import one_line
 
 
 class Markup(str):
@@ -28,4 +28,4 @@ def _joined(content: Content) -> str:
 
 
 def _text(value: str | float) -> str:
-    return html.escape(visible(value)) if isinstance(value, str) else f"{round(value, 1):g}"
+    return html.escape(one_line(value)) if isinstance(value, str) else f"{round(value, 1):g}"

@@ -6,7 +6,7 @@ import torch
 
 from mezzo.doctor import fixes, measures
 from mezzo.doctor.detector import Detector, Marks, Votes, op_name, percent
-from mezzo.doctor.findings import Fault
+from mezzo.doctor.findings import Fault, Severity
 from mezzo.doctor.fixes import Fix
 from mezzo.doctor.record.ops import Op, Result
 from mezzo.doctor.record.recorder import Recorder
@@ -52,14 +52,18 @@ class Underflow(Detector):
         yield from (fault for _, fault in self._votes.carried())
 
     def _see_divisor(self, op: Op, flushed_at: Site) -> None:
-        start = f"values from {op_name(flushed_at)} fall below fp16's least, {_LEAST:.0e}, and become zero, so"
-        fix = fixes.in_fp32(flushed_at, "this")
+        severity: Severity
         if count := measures.broken_count(op) or _zero_divisions(op):
-            message = f"{start} {op_name(op.site)} gives {count:,} infinite or NaN values."
-            self._certain[flushed_at] = Fault(flushed_at, message, fix, "error", damage=op.site)
+            harm, severity = f"{op_name(op.site)} gives {count:,} infinite or NaN values", "error"
         elif self._flushed_at.on(op.read[-1].trace) and (share := measures.magnified_share(op)) >= measures.MANY:
-            message = f"{start} {percent(share)} of the results of {op_name(op.site)} are far off."
-            self._certain[flushed_at] = Fault(flushed_at, message, fix, damage=op.site)
+            harm, severity = f"{percent(share)} of the results of {op_name(op.site)} are far off", "warning"
+        else:
+            return
+        message = (
+            f"values from {op_name(flushed_at)} fall below fp16's least, {_LEAST:.0e}, and become zero, so {harm}."
+        )
+        fix = fixes.in_fp32(flushed_at, "this")
+        self._certain[flushed_at] = Fault(flushed_at, message, fix, severity, damage=op.site)
 
 
 def _vanishes(op: Op, result: Result) -> bool:

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from mezzo.launch.places import Owner, Place, owner_of
+from mezzo.launch.state import STEP_CODE
 from mezzo.names import plain_name
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _MODULE_CAST = nn.Module._apply.__code__
-_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 # Only these parts of PyTorch hold arithmetic of their own. The rest pass a call on to one op.
 _TORCH_ARITHMETIC = ("optim", "distributions", "utils")
@@ -148,12 +148,12 @@ class Sites:
         codes = [code for code, _ in path]
         self._codes.update((id(code), code) for code in codes)
         shown = [entry for entry in path if owner_of(entry[0].co_filename) is not Owner.PLUMBING]
-        shown = [entry for entry in shown if entry[0] is not _STEP]
+        shown = [entry for entry in shown if entry[0] is not STEP_CODE]
         places = tuple(Place.at(code, at) for code, at in shown)
         if in_backward:
             phase = Phase.RECOMPUTATION if places and torch.is_grad_enabled() else Phase.BACKWARD
         else:
-            phase = Phase.STEP if any(c is _STEP for c in codes) and not torch.is_grad_enabled() else Phase.FORWARD
+            phase = Phase.STEP if any(c is STEP_CODE for c in codes) and not torch.is_grad_enabled() else Phase.FORWARD
         inner = list(itertools.takewhile(lambda entry: owner_of(entry[0].co_filename) is Owner.TORCH, shown))
         site = Site(op, places, module, phase, len(self._known), forward)
         site.in_layer = any(code is _MODULE_CALL for code, _ in inner)
@@ -188,8 +188,3 @@ def _stack(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
 def calling_frame() -> FrameType | None:
     frames = (frame for frame, _ in _stack(sys._getframe()))
     return next((frame for frame in frames if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING), None)
-
-
-def step_depth() -> int:
-    """How many optimisers' steps the caller is inside. A wrapper's step holds that of the one it wraps."""
-    return sum(frame.f_code is _STEP for frame, _ in _stack(sys._getframe()))
