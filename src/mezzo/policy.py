@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from mezzo import files
-from mezzo.errors import UsageError, printable, suggest
+from mezzo.errors import UsageError, one_line, suggest
 
 # Version 2 adds "tuning". A policy with none is still written as version 1, which every release reads.
 FILE_VERSIONS = (1, 2)
@@ -103,7 +103,7 @@ class Policy:
         if self.tuning is None:
             return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
         title = f"{self.name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
-        return "\n".join(printable(line).replace("\n", "\\n") for line in [title, *self.tuning.lines()])
+        return "\n".join(map(one_line, [title, *self.tuning.lines()]))
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""

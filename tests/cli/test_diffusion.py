@@ -108,7 +108,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch, recipe):
             if parent == "mezzo.recipes":
                 monkeypatch.delattr(sys.modules[parent], child, raising=False)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert cli("train", recipe).refused("pip install 'mezzo[recipes]'")
+    assert cli("train", recipe).refused("'recipes' extra: pip install \"pillow")
     assert not Path("runs").exists()
 
 

@@ -45,7 +45,7 @@ def test_a_users_own_plot_is_left_alone(train):
 def test_gpt_trains_without_the_extra_and_says_what_it_lacks(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     result = train()
-    assert (result.code, result.err.count("mezzo[recipes]")) == (0, 1)
+    assert (result.code, result.err.count("'recipes' extra: pip install")) == (0, 1)
 
 
 def test_a_failed_preview_does_not_end_the_run(train, monkeypatch):

@@ -15,12 +15,14 @@ class Terminal(io.StringIO):
         return True
 
 
-def test_help_does_not_import_torch():
+def test_no_help_imports_a_slow_package():
     script = """
 import sys
-from mezzo.cli import main
-assert not any(main(arguments) for arguments in ([], ["train", "--help"], ["sample", "-h"]))
-assert "torch" not in sys.modules
+import typer
+from mezzo.cli import app, main
+commands = [[name, "--help"] for name in typer.main.get_command(app).commands]
+assert not any(main(arguments) for arguments in ([], ["sample", "-h"], *commands))
+assert not {"torch", "numpy", "numba", "rich", "safetensors", "filelock"} & sys.modules.keys()
 """
     assert "--resume" in subprocess.check_output([sys.executable, "-c", script], text=True)
 

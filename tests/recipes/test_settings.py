@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from mezzo.errors import UsageError
 from mezzo.recipes import RECIPES, find_recipe
+from mezzo.recipes.config import format_config, read_config
 from mezzo.recipes.gpt.settings import GPTSettings
 from mezzo.recipes.latent.settings import LatentSettings
-from mezzo.recipes.settings import format_config, read_config
 
 NAMES = [field.name for field in dataclasses.fields(GPTSettings)]
 SCALARS = st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=())) | st.dates()

@@ -3,9 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
-import torch
-
-from mezzo.errors import MezzoError, UsageError, is_shared, shared
+from mezzo.errors import MezzoError, UsageError, is_out_of_memory, is_shared, shared
 from mezzo.parallel.world import World, is_lost_peer
 
 
@@ -27,11 +25,7 @@ def apply_all(restores: Mapping[str, Restore], source: object, world: World) -> 
                 restore.apply()
     except BaseException as error:
         stuck = [name for name in reversed(begun) if not _undo(restores[name])]
-        if (
-            not (begun and isinstance(error, Exception))
-            or is_lost_peer(error)
-            or isinstance(error, MemoryError | torch.OutOfMemoryError)
-        ):
+        if not (begun and isinstance(error, Exception)) or is_lost_peer(error) or is_out_of_memory(error):
             raise
         reason = " ".join(str(error).split())
         if not isinstance(error, MezzoError):

@@ -15,6 +15,7 @@ from mezzo.checkpoint.manifest import NAME, Chunk, Manifest, Shard, StoredTensor
 from mezzo.checkpoint.resharding import box, overlaps
 from mezzo.checkpoint.tensors import dtype_name
 from mezzo.errors import UsageError
+from mezzo.lots import as_bytes, in_lots
 
 SHARD_BYTES = 2**32
 
@@ -39,16 +40,7 @@ DTYPES = {
 
 def split(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Group tensors into shards of at most `SHARD_BYTES`. A larger tensor has a shard to itself."""
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    if shard:
-        yield shard
+    return map(dict, in_lots(tensors.items(), lambda item: item[1].nbytes, SHARD_BYTES))
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> tuple[Shard, dict[str, StoredTensor]]:
@@ -84,9 +76,7 @@ def _header(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def _bytes(tensor: Tensor) -> memoryview:
-    dense = tensor.cpu().resolve_neg().contiguous()
-    # Unlike flatten(), this gives a stride of 1 even to a single element cut from a larger tensor.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    return as_bytes(tensor.cpu()).numpy().data
 
 
 class Reader:

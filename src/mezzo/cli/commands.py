@@ -1,17 +1,16 @@
-"""The commands and their flags. Each imports what it needs when it runs, so that --help loads no torch."""
-
-import sys
-from pathlib import Path
-from typing import Annotated
+"""The table of commands. Each imports what it needs when it runs, so that --help loads no torch."""
 
 import typer
-from typer import Argument, Option
 
 from mezzo.cli.compare import compare
-from mezzo.cli.options import Config, Data, Device, RecipeName, given
-from mezzo.cli.terminal import leads, say, warn
+from mezzo.cli.info import info
+from mezzo.cli.memory import memory
+from mezzo.cli.sample import sample
+from mezzo.cli.scripts import doctor, run
+from mezzo.cli.train import train
 from mezzo.cli.tune import tune
-from mezzo.errors import UsageError
+
+_REST_IS_THE_SCRIPTS = {"allow_interspersed_args": False}
 
 app = typer.Typer(
     help="Low precision for PyTorch that you can switch on and trust.",
@@ -20,180 +19,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
-Strategy = Annotated[
-    str | None, Option(metavar="NAME", help="ddp replicates the model on each process, and fsdp shards it.")
-]
-Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
-ScriptName = Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")]
-ScriptArguments = Annotated[list[str] | None, Argument(metavar="ARGS", help="All that follows is the script's.")]
-ScriptPrecision = Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the script's own.")]
-IsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with `python -m`.")]
-
-
-@app.command()
-def info() -> None:
-    """Show what this machine runs natively, and what `auto` picks."""
-    from importlib.metadata import version
-
-    import torch
-
-    from mezzo import Runtime, hardware
-
-    say(f"mezzo {version('mezzo')} on torch {torch.__version__}")
-    for device in hardware.devices():
-        native = ", ".join(unit for unit in hardware.Format if unit in hardware.native_formats(device))
-        say(f"{device}: {hardware.device_name(device)}, with native {native}")
-    say(f"\n{Runtime()}")
-
-
-@app.command()
-def train(
-    recipe: RecipeName,
-    data: Data = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")] = None,
-    precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: auto.")] = None,
-    device: Device = None,
-    strategy: Strategy = None,
-    steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
-    seed: Seed = None,
-    config: Config = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-) -> None:
-    """Train a recipe. Ctrl-C saves and exits."""
-    from mezzo.cli.progress import showing_progress
-    from mezzo.recipes import runs
-    from mezzo.recipes.loop import Stopped
-
-    out = out or Path("runs", recipe)
-    flags = given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
-    try:
-        with showing_progress() as display:
-            summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
-    except Stopped as stopped:
-        whose = f" of the {stopped.stage}" if stopped.stage else ""
-        if leads():
-            warn(f"Stopped at step {stopped.step}{whose} and saved in {out}. Add --resume to continue.")
-        raise typer.Exit(128 + stopped.signal) from None
-    quality = summary["quality"]
-    say(
-        f"Finished {summary['steps']} steps in {summary['seconds']:.0f} s: val loss "
-        f"{_figure(summary['val_loss'])}, {quality['name']} {_figure(quality['value'])}. Saved in {out}."
-    )
-
-
-@app.command()
-def sample(
-    run: Annotated[Path, Argument(metavar="DIR", help="A folder that `mezzo train` wrote.")],
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, or what to draw.")] = None,
-    out: Annotated[
-        Path | None, Option(metavar="PATH", help="The file to write. Pictures default to DIR/samples.")
-    ] = None,
-    precision: Annotated[str | None, Option(metavar="P", help=f"{_PRECISIONS} Default: the run's.")] = None,
-    device: Device = None,
-    strategy: Strategy = None,
-    seed: Seed = None,
-    tokens: Annotated[int | None, Option(metavar="N", help="gpt: how many to generate. Default: 500.")] = None,
-    temperature: Annotated[
-        float | None, Option(metavar="T", help="gpt, masked-diffusion: 0 always takes the likeliest token.")
-    ] = None,
-    top_k: Annotated[
-        int | None, Option(metavar="K", help="gpt: draw from the K likeliest tokens, or all if 0. Default: 200.")
-    ] = None,
-    count: Annotated[int | None, Option(metavar="N", help="How many quizzes, images or clips.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Denoising steps. Default: the run's.")] = None,
-    guidance: Annotated[
-        float | None, Option(metavar="G", help="unet, video: how hard to follow the prompt. Default: the run's.")
-    ] = None,
-    sampler: Annotated[str | None, Option(metavar="NAME", help="unet: ddim or plms. Default: ddim.")] = None,
-    offload: Annotated[
-        bool, Option("--offload", help="unet, video: keep each model on the CPU outside its stage.")
-    ] = False,
-    data: Annotated[
-        str | None, Option(metavar="PATH", help="masked-diffusion: ARC tasks to solve, as a file or folder.")
-    ] = None,
-) -> None:
-    """Sample from a run's folder, in any precision."""
-    from mezzo.recipes import samples
-
-    flags = given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
-    flags |= given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
-    flags |= given(guidance=guidance, sampler=sampler, offload=offload or None)
-    say(samples.sample(run, flags, out))
-
-
-@app.command()
-def memory(
-    recipe: RecipeName,
-    data: Data = None,
-    precision: Annotated[
-        list[str] | None, Option(metavar="P", help=f"{_PRECISIONS} May be repeated. Default: every preset.")
-    ] = None,
-    config: Config = None,
-    fit: Annotated[
-        str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
-    ] = None,
-    strategy: Strategy = None,
-    ranks: Annotated[int, Option(metavar="N", help="How many processes. The figures are each one's.")] = 1,
-) -> None:
-    """Predict a recipe's memory in each preset, without allocating it."""
-    from mezzo.memory.sizes import parse_size
-    from mezzo.recipes import runs
-
-    budget = None if fit is None else parse_size(fit)
-    say(runs.size(recipe, config, given(data=data, strategy=strategy), precision or (), budget, ranks))
-
-
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    context: typer.Context,
-    script: ScriptName,
-    arguments: ScriptArguments = None,
-    module: IsModule = False,
-    precision: ScriptPrecision = None,
-    device: Device = None,
-) -> None:
-    """Run an unmodified script on any device, in any precision. Exits with the script's own code."""
-    from mezzo.launch.script import Script
-
-    (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
-
-    from mezzo.launch import command
-    from mezzo.launch.table import Launch
-
-    terminal = sys.stderr  # The script may send standard error to a log.
-    raise typer.Exit(command.run(target, Launch(device, precision), lambda summary: say(summary, terminal)))
-
-
-@app.command(context_settings={"allow_interspersed_args": False})
-def doctor(
-    context: typer.Context,
-    script: ScriptName,
-    arguments: ScriptArguments = None,
-    module: IsModule = False,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the findings there.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N optimiser steps.")] = None,
-    precision: ScriptPrecision = None,
-    device: Annotated[str | None, Option(metavar="D", help="Redirect CUDA there, as `mezzo run` does.")] = None,
-) -> None:
-    """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
-    from mezzo.launch.script import Script
-
-    (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
-    if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
-        raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
-
-    from mezzo.doctor.command import examine
-    from mezzo.launch.table import Launch
-
-    launch = None if device is None and precision is None else Launch(device, precision)
-    raise typer.Exit(examine(target, json, steps, launch))
-
-
+app.command()(info)
+app.command()(train)
+app.command()(sample)
+app.command()(memory)
+app.command(context_settings=_REST_IS_THE_SCRIPTS)(run)
+app.command(context_settings=_REST_IS_THE_SCRIPTS)(doctor)
 app.command()(tune)
 app.command()(compare)
-
-
-def _figure(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}"

@@ -1,4 +1,4 @@
-"""`mezzo compare`. It imports torch only when it runs, so that --help is quick."""
+"""`mezzo compare`."""
 
 from pathlib import Path
 from typing import Annotated

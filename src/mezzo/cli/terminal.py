@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from mezzo.errors import log, printable
+from mezzo.errors import log, one_line, printable
 
 
 def leads() -> bool:
@@ -22,7 +22,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 def warn(text: str) -> None:
     """One line on standard error."""
-    _write(sys.stderr, text.replace("\n", "\\n"))
+    _write(sys.stderr, one_line(text))
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mezzo.errors import UsageError, suggest
-from mezzo.recipes.extras import import_extra
+from mezzo.extras import import_extra
 
 if TYPE_CHECKING:
     from mezzo.recipes.recipe import Recipe

@@ -15,10 +15,11 @@ from mezzo.comparing import Comparison
 from mezzo.comparing.contest import Contest
 from mezzo.errors import UsageError
 from mezzo.recipes import find_recipe
+from mezzo.recipes.config import given_settings
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.loop import Trainer
 from mezzo.recipes.recipe import Task
-from mezzo.recipes.runs import explain_memory_errors, given_settings
+from mezzo.recipes.runs import explain_memory_errors
 from mezzo.recipes.settings import TrainSettings
 
 STEPS = 100

@@ -18,8 +18,10 @@ from filelock import FileLock, Timeout
 from mezzo import Policy, files
 from mezzo.errors import UsageError
 from mezzo.parallel.world import World
+from mezzo.recipes import find_recipe
+from mezzo.recipes.config import format_config, read_config
 from mezzo.recipes.recipe import Assets
-from mezzo.recipes.settings import TrainSettings, format_config
+from mezzo.recipes.settings import TrainSettings
 
 FORMAT_VERSION = 1
 MANIFEST_LIMIT = 2**27  # Room for any tokenizer.
@@ -148,6 +150,14 @@ class RunFolder:
         if {name: type(value) for name, value in fields.items()} != expected:
             raise damaged(self.manifest)
         return Manifest(**fields)
+
+    def read_trained(self) -> tuple[Manifest, TrainSettings]:
+        """What it takes to build the model that the checkpoint holds."""
+        manifest = self.read_manifest()
+        kind = find_recipe(manifest.recipe).train_settings
+        if not self.checkpoint.exists():
+            raise UsageError(f"{self.path} has no checkpoint yet. Wait for one, or continue training with --resume.")
+        return manifest, kind.parse(read_config(self.config, manifest.recipe, kind) | manifest.settings)
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.manifest, {"version": FORMAT_VERSION, **dataclasses.asdict(manifest)})

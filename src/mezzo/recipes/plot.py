@@ -9,7 +9,7 @@ import numpy as np
 
 from mezzo import files
 from mezzo.errors import UsageError, log
-from mezzo.recipes.extras import import_extra
+from mezzo.extras import import_extra
 
 PAUSE_SECONDS = 10
 _SOFTWARE = "mezzo"

@@ -1,22 +1,22 @@
-"""Starting a run, resuming one and sizing one: from flags and files to a recipe at work."""
+"""Starting a run and resuming one: from flags and files to a recipe at work."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mezzo import MezzoError, Runtime, predict_memory
-from mezzo.errors import UsageError
-from mezzo.recipes import RECIPES, find_recipe
+from mezzo import MezzoError, Runtime
+from mezzo.errors import UsageError, is_out_of_memory
+from mezzo.recipes import find_recipe
+from mezzo.recipes.config import given_settings, read_config
 from mezzo.recipes.folder import Manifest, RunFolder, damaged, read_json
 from mezzo.recipes.loop import Trainer, Watcher
 from mezzo.recipes.ranks import everyone, may_restart, runtime
 from mezzo.recipes.recipe import Assets
-from mezzo.recipes.settings import TrainSettings, read_config
+from mezzo.recipes.settings import TrainSettings
 
 
 def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
@@ -79,36 +79,6 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
         return read_json(folder.summary)
 
 
-def size(
-    name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None, ranks: int
-) -> str:
-    """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
-    recipe = find_recipe(name)
-    settings = recipe.train_settings.for_new_run(given_settings(name, config, flags))
-    blueprint = recipe.blueprint(settings)
-    prediction = predict_memory(
-        blueprint.build_model,
-        blueprint.loss,
-        batch_size=settings.batch_size,
-        precision=precisions,
-        accumulate=settings.accumulate,
-        ema=bool(settings.ema_decay),
-        fit=fit,
-        strategy=settings.strategy,
-        ranks=ranks,
-    )
-    return str(prediction)
-
-
-def given_settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the user spelled out. Flags win over the file."""
-    kind = find_recipe(name).train_settings
-    if config == Path("original") and not config.is_file():
-        config = Path(str(resources.files(RECIPES[name]) / "original.toml"))
-    from_file = read_config(config, name, kind) if config else {}
-    return kind.anchor_paths({**from_file, **flags}, Path())
-
-
 def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Assets | None) -> Trainer:
     rt = runtime(settings.precision, settings.device, settings.strategy)
     torch.manual_seed(settings.seed)
@@ -149,9 +119,8 @@ def _refuse_changes(before: TrainSettings, after: TrainSettings) -> None:
 def explain_memory_errors() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        # Only accelerators raise a dedicated type; the CPU allocator's failure is known by its words.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         raise MezzoError(
             "Out of memory. Lower 'batch_size' and raise 'accumulate' to match, or choose a smaller model."

@@ -13,7 +13,6 @@ from mezzo.recipes import find_recipe
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.ranks import everyone, runtime
 from mezzo.recipes.runs import explain_memory_errors
-from mezzo.recipes.settings import read_config
 
 PICTURE_SUFFIXES = (".png", ".gif", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".mp4", ".webm", ".svg", ".pdf")
 
@@ -27,15 +26,11 @@ def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
 
 def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     folder = RunFolder(run)
-    manifest = folder.read_manifest()
+    manifest, trained = folder.read_trained()
     recipe = find_recipe(manifest.recipe)
-    kind = recipe.train_settings
-    trained = kind.parse(read_config(folder.config, manifest.recipe, kind) | manifest.settings)
     if foreign := sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)}):
         raise UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {manifest.recipe}. Leave it out.")
     settings = recipe.sample_settings.for_run(trained, flags)
-    if not folder.checkpoint.exists():
-        raise UsageError(f"{run} has no checkpoint yet. Wait for one, or continue training with --resume.")
     is_picture = recipe.suffix in PICTURE_SUFFIXES
     if out is not None:
         _check_destination(out, folder)

@@ -1,17 +1,14 @@
-"""The settings that all recipes share, and how any settings are checked, read and written."""
+"""The settings that all recipes share, and how any settings are checked."""
 
 import dataclasses
-import json
 import math
 import os
 import reprlib
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from mezzo import files
 from mezzo.errors import UsageError, suggest
 
 
@@ -160,23 +157,3 @@ class SampleSettings(Settings):
 def check_heads(width: int, heads: int) -> None:
     if width % heads:
         raise UsageError(f"'width' ({width}) must be a multiple of 'heads' ({heads}).")
-
-
-def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str, Any]:
-    """The values that a TOML file gives, not yet checked."""
-    text = files.read_text(path, "config file")
-    try:
-        values = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
-    if (meant_for := values.pop("recipe", recipe)) != recipe:
-        raise UsageError(f"{path} is for the recipe {meant_for!r}, not {recipe!r}. Use another file.")
-    return kind.anchor_paths(values, path.parent)
-
-
-def format_config(recipe: str, settings: TrainSettings) -> str:
-    """TOML that `read_config` reads back to the same settings."""
-    values = {"recipe": recipe, **dataclasses.asdict(settings)}
-    lines = (f"{name} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in values.items() if v is not None)
-    # JSON's scalars and arrays are also TOML's, except that TOML forbids a bare DEL.
-    return "".join(lines).replace("\x7f", "\\u007f")

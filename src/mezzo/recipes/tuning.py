@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from mezzo import Runtime, files
 from mezzo.errors import UsageError
+from mezzo.extras import import_extra
 from mezzo.recipes import find_recipe
-from mezzo.recipes.extras import from_pretrained, import_extra, pretrained_tokenizer
 from mezzo.recipes.folder import RunFolder
+from mezzo.recipes.hub import first_line, from_pretrained, pretrained_tokenizer
 from mezzo.recipes.recipe import Task
 from mezzo.recipes.restoring import restore
-from mezzo.recipes.settings import read_config
 
 BATCHES = 3
 TOKENS = 256
@@ -50,15 +50,11 @@ def top_choice_error(output: Tensor, reference: Tensor) -> float:
 
 
 def _restored_task(folder: RunFolder, data: Path | None, rt: Runtime, scratch: Path) -> Task:
-    manifest = folder.read_manifest()
-    recipe = find_recipe(manifest.recipe)
-    if not folder.checkpoint.exists():
-        raise UsageError(f"{folder.path} has no checkpoint yet. Wait for one, or continue training with --resume.")
-    stored = read_config(folder.config, manifest.recipe, recipe.train_settings) | manifest.settings
+    manifest, settings = folder.read_trained()
     if data is not None and not data.exists():
         raise UsageError(f"{data} does not exist. Give --input the run's data, or leave it out.")
-    settings = recipe.train_settings.parse(stored | ({"data": str(data.absolute())} if data else {}))
-    task = recipe.task(settings, rt, scratch, manifest.assets)
+    settings = dataclasses.replace(settings, data=str(data.absolute())) if data else settings
+    task = find_recipe(manifest.recipe).task(settings, rt, scratch, manifest.assets)
     if task.earlier is not None:
         restore(rt, task.earlier.task.model, folder.stage(task.earlier.name, new=False).path)
     restore(rt, task.model, folder.path, averaged=bool(settings.ema_decay))
@@ -108,7 +104,7 @@ def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) 
         if max(map(max, filter(None, windows))) >= model.get_input_embeddings().num_embeddings:
             raise IndexError("its tokenizer has more tokens than it has")
     except Exception as error:  # A model's own checks share no narrower base.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise UsageError(f"{source} cannot run on text alone: {reason}. Call mezzo.tune with its input.") from error
     return Subject(model, [functools.partial(_read, ids, gradients) for ids in batches])
 

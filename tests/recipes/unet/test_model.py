@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from mezzo import predict_memory
-from mezzo.recipes.settings import read_config
+from mezzo.recipes.config import read_config
 from mezzo.recipes.unet import RECIPE, build_autoencoder, build_unet
 from mezzo.recipes.unet.layers import Attention, group_norm
 from mezzo.recipes.unet.settings import UNetSettings

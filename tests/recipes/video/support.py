@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from mezzo.recipes.config import read_config
 from mezzo.recipes.latent.text import Text
-from mezzo.recipes.settings import read_config
 from mezzo.recipes.video.model import VideoTransformer
 from mezzo.recipes.video.settings import VideoSettings
 

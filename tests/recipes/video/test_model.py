@@ -5,8 +5,8 @@ import torch
 
 from mezzo.casting.keep import find_kept
 from mezzo.errors import UsageError
+from mezzo.recipes.config import read_config
 from mezzo.recipes.loop import adamw
-from mezzo.recipes.settings import read_config
 from mezzo.recipes.video.autoencoder import build_autoencoder
 from mezzo.recipes.video.folding import fold, unfold
 from mezzo.recipes.video.model import VideoTransformer

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.recipes.extras import from_pretrained, pretrained_tokenizer
+from mezzo.recipes.hub import from_pretrained, pretrained_tokenizer
 
 # Options of transformers' GPT-2 that this model has no switch for, with the values that it computes.
 _ARCHITECTURE = {

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mezzo.errors import UsageError
-from mezzo.recipes.extras import import_extra
+from mezzo.extras import import_extra
 
 Tokens = NDArray[np.integer[Any]]
 

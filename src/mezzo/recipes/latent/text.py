@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mezzo.errors import UsageError
-from mezzo.recipes.extras import from_pretrained, pretrained_tokenizer
+from mezzo.recipes.hub import from_pretrained, pretrained_tokenizer
 
 # B captions, T tokens, D width.
 

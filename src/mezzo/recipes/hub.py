@@ -1,29 +1,13 @@
-"""What recipes take from optional packages and from the Hugging Face hub."""
+"""Models and tokenizers from the Hugging Face hub, or from a folder in its layout."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from mezzo.errors import UsageError
-
-_EXTRAS = {"PIL": "recipes", "matplotlib": "recipes", "sklearn": "recipes", "transformers": "hf", "tokenizers": "hf"}
-
-
-def import_extra(module: str, needed_by: str) -> Any:
-    """Import `module`. If that fails for want of an optional package, name the extra that brings it."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        missing = package if package in _EXTRAS else (error.name or "").partition(".")[0]
-        if (extra := _EXTRAS.get(missing)) is None:
-            raise
-        raise UsageError(
-            f"{needed_by} needs {missing}, from the {extra!r} extra: pip install 'mezzo[{extra}]'."
-        ) from None
+from mezzo.extras import import_extra
 
 
 def from_pretrained(kind: str, source: str, **options: Any) -> Any:
@@ -35,8 +19,12 @@ def from_pretrained(kind: str, source: str, **options: Any) -> Any:
         with _quiet(transformers.logging):
             return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:  # The hub, the file readers and transformers share no narrower base.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UsageError(f"Cannot load {source}: {reason}. Give a hub name or a model's folder.") from error
+        raise UsageError(f"Cannot load {source}: {first_line(error)}. Give a hub name or a model's folder.") from error
+
+
+def first_line(error: Exception) -> str:
+    """Errors from transformers go on for paragraphs."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 @contextmanager

@@ -1,0 +1,34 @@
+"""The optional packages, and what to say when one is missing."""
+
+from importlib import import_module
+from typing import Any
+
+from mezzo.errors import UsageError
+
+# As in pyproject.toml. Hints name these and never mezzo itself, since that name on PyPI is not this project's.
+REQUIREMENTS = {
+    "recipes": ("pillow>=11", "matplotlib>=3.9", "scikit-learn>=1.5"),
+    "hf": ("transformers>=5", "diffusers>=0.36"),
+    "fp8": ("torchao>=0.18",),
+}
+_EXTRA_OF = {
+    "PIL": "recipes",
+    "matplotlib": "recipes",
+    "sklearn": "recipes",
+    "transformers": "hf",
+    "tokenizers": "hf",
+    "torchao": "fp8",
+}
+
+
+def import_extra(module: str, needed_by: str) -> Any:
+    """Import `module`. If that fails for want of an optional package, name the extra that brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        missing = package if package in _EXTRA_OF else (error.name or "").partition(".")[0]
+        if (extra := _EXTRA_OF.get(missing)) is None:
+            raise
+        quoted = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
+        raise UsageError(f"{needed_by} needs {missing}, from the {extra!r} extra: pip install {quoted}") from None
