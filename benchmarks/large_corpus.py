@@ -29,16 +29,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus.txt")
         write_corpus(corpus, args.gigabytes * 1e9)
-        flags = [
-            "--data",
-            corpus,
-            "--out",
-            Path(scratch, "run"),
-            "--steps",
-            str(args.steps),
-            "--device",
-            "cpu",
-        ]
+        flags = ["--data", corpus, "--out", Path(scratch, "run"), "--steps", str(args.steps), "--device", "cpu"]
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "mezzo", "train", "gpt", *flags], check=True)
         seconds = time.perf_counter() - started

@@ -111,7 +111,7 @@ def test_the_table_has_every_preset_and_says_what_is_missing(monkeypatch):
     assert set(PRESETS) - set(rows) == {"auto"}
     assert rows["fp32"].split()[1:7] == ["1.0", "MiB", "1.0", "MiB", "2.0", "MiB"]
     assert rows["fp16-true"].endswith("inference")
-    assert "mezzo[fp8]" in rows["fp8"]
+    assert "fp8 needs torchao" in rows["fp8"]
     assert "fp8" not in prediction
     with pytest.raises(MezzoError, match="torchao"):
         predict_memory(matrices, loss, precision="fp8")
