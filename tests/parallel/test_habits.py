@@ -74,6 +74,26 @@ def penalising_the_weights(rt):
     return model
 
 
+class Forwarding(torch.optim.Optimizer):
+    """A wrapper that skips `Optimizer.__init__` and passes on whatever it is asked, as Lightning's does."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self):
+        self.inner.step()
+
+
+def wrapping_the_optimizer(rt):
+    model = nn.Linear(4, 4)
+    model, optimizer = rt.prepare(model, Forwarding(sgd(model.parameters())))
+    rt.updater(optimizer)(model(own_half(rt, torch.randn(6, 4))).square().mean())
+    return model
+
+
 def outcome(habit, strategy):
     torch.manual_seed(0)
     rt = Runtime("fp32", "cpu", strategy)
@@ -90,6 +110,7 @@ def outcome(habit, strategy):
         adding_a_head,
         dropping_a_teacher_at_different_times,
         penalising_the_weights,
+        wrapping_the_optimizer,
     ],
 )
 def test_a_habit_gives_the_weights_of_one_process(on_ranks, habit, strategy):

@@ -50,7 +50,8 @@ def adopt(optimizer: Optimizer, policy: Policy, world: World, models: Iterable[n
                 if isinstance(value, Tensor) and value.shape == piece.whole.shape:
                     state[name] = piece.cut(value).clone()
     _rebind(optimizer, _shown)
-    if not is_adopted(optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    # A wrapper that skips `Optimizer.__init__` takes no hooks, though it may answer for those of the one it wraps.
+    if not is_adopted(optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer):
         hand_steps = vars(optimizer)[_HAND_STEPS] = _HandSteps(world, models)
         handle = optimizer.register_step_pre_hook(hand_steps.before)
         vars(optimizer)["_optimizer_step_pre_hooks"].move_to_end(handle.id, last=False)
