@@ -23,9 +23,22 @@ def launch_environment(rank, size, port):
     return {name: str(value) for name, value in values.items()} | {"OMP_NUM_THREADS": "1"}
 
 
+def fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.parallel.preloaded"])
+    return context
+
+
+def become_a_rank():
+    """On a shared core, gloo's thread would wake, displace the one whose lock it needs, and spin for a whole turn."""
+    torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(environment, pipe):
     os.environ.update(environment)
-    torch.set_num_threads(1)
+    become_a_rank()
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())
@@ -39,8 +52,7 @@ def _serve(environment, pipe):
 
 class Cluster:
     def __init__(self, size):
-        context, port = multiprocessing.get_context("forkserver"), free_port()
-        context.set_forkserver_preload(["mezzo.runtime", "torch.distributed.fsdp", "torch._dynamo", "numba", "pytest"])
+        context, port = fork_server(), free_port()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -9,14 +9,16 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+import torch.distributed.run
 from safetensors.torch import load_file
 
+import mezzo
 from mezzo import Runtime
 from mezzo.cli import main
 from mezzo.recipes.loop import Trainer
 from mezzo.recipes.plot import LossPlot
 from tests.cli.inspection import metrics, summary
-from tests.parallel.cluster import PATIENCE_SECONDS, free_port, launch_environment
+from tests.parallel.cluster import PATIENCE_SECONDS, become_a_rank, fork_server, free_port, launch_environment
 from tests.parallel.support import STRATEGIES, assert_identical
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -69,9 +71,8 @@ def test_two_ranks_learn_what_one_does_with_twice_the_batches(on_ranks, gpt, tmp
     assert summary(tmp_path / "two")["ranks"] == 2
 
     assert command(*gpt("two", "accumulate = 2"), "--resume", "--steps", 7, "--strategy", "auto")[0] == 0
-    assert [code for code, _ in on_ranks(3, command, *gpt("two", "accumulate = 2"), "--resume", "--steps", 8)] == [
-        0
-    ] * 3
+    on_three = on_ranks(3, command, *gpt("two", "accumulate = 2"), "--resume", "--steps", 8)
+    assert [code for code, _ in on_three] == [0] * 3
 
 
 @pytest.mark.parametrize(
@@ -85,19 +86,8 @@ def test_two_ranks_learn_what_one_does_with_twice_the_batches(on_ranks, gpt, tmp
 )
 def test_a_recipe_stops_together_resumes_exactly_and_samples_sharded(on_ranks, tmp_path, recipe, strategy, precision):
     config = RECIPES / recipe.replace("-", "_") / "tiny.toml"
-    train = (
-        "train",
-        recipe,
-        "--config",
-        config,
-        "--steps",
-        3,
-        "--strategy",
-        strategy,
-        "--precision",
-        precision,
-        "--out",
-    )
+    flags = ("--steps", 3, "--strategy", strategy, "--precision", precision)
+    train = ("train", recipe, "--config", config, *flags, "--out")
     assert on_ranks(2, command, *train, tmp_path / "straight")[1] == (0, "")
     (code, printed), other = on_ranks(2, command, *train, tmp_path / "run", stop_at=2)
     assert (code, other) == (130, (130, ""))
@@ -165,12 +155,21 @@ def test_memory_takes_a_strategy_and_ranks():
     assert not dist.is_initialized()
 
 
-def wait_for(condition, process):
+def wait_for(condition, is_alive):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
-        assert process.poll() is None
+        assert is_alive()
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def torchrun(arguments, output):
+    """`torchrun -m mezzo ...`, but forking its workers, since four interpreters would each import everything."""
+    become_a_rank()
+    launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = Path(mezzo.__file__).with_name("__main__.py")
+    with output.open("w") as file, contextlib.redirect_stdout(file):
+        torch.distributed.run.main([*launcher, "--start-method=fork", "--run-path", *map(str, [script, *arguments])])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
@@ -178,17 +177,18 @@ def test_torchrun_restarts_a_killed_rank_and_ends_on_the_same_weights(on_ranks, 
     flags = ("--steps", 30, "--precision", "bf16-true", "--strategy", "fsdp")
     settings = "dropout = 0.1\ncheckpoint_every = 3"
     on_ranks(2, command, *gpt("straight", settings), *flags)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
-    arguments = [*launcher, f"--master-port={free_port()}", "-m", "mezzo", *gpt("run", settings), *flags, "--resume"]
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as torchrun:
-        try:
-            wait_for((tmp_path / "run" / "checkpoint").exists, torchrun)
-            workers = Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split()
-            os.kill(int(workers[-1]), signal.SIGKILL)
-            assert "from step" in torchrun.communicate(timeout=PATIENCE_SECONDS)[0]
-            assert torchrun.returncode == 0
-        finally:
-            torchrun.terminate()
+    agent = fork_server().Process(target=torchrun, args=([*gpt("run", settings), *flags, "--resume"], tmp_path / "out"))
+    agent.start()
+    try:
+        wait_for((tmp_path / "run" / "checkpoint").exists, agent.is_alive)
+        workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
+        os.kill(int(workers[-1]), signal.SIGKILL)
+        agent.join(PATIENCE_SECONDS)
+        assert agent.exitcode == 0
+    finally:
+        agent.terminate()
+        agent.join()
+    assert "from step" in (tmp_path / "out").read_text()
     assert_identical(stored(tmp_path / "run"), stored(tmp_path / "straight"))
     assert metrics(tmp_path / "run") == metrics(tmp_path / "straight")
 
@@ -206,7 +206,7 @@ def test_a_survivor_exits_with_one_line_even_with_no_launcher_to_stop_it(gpt, tm
     )
     with leader, survivor:
         try:
-            wait_for((tmp_path / "run" / "checkpoint").exists, leader)
+            wait_for((tmp_path / "run" / "checkpoint").exists, lambda: leader.poll() is None)
             leader.kill()
             printed = survivor.communicate(timeout=PATIENCE_SECONDS)[1]
         finally:

@@ -125,7 +125,9 @@ class Peak(TorchDispatchMode):
         if type(result) is torch.Tensor and not result.is_meta:
             reference = torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage())
             self.storages[reference] = result.untyped_storage().nbytes()
-            self.most = max(self.most, sum(size for ref, size in self.storages.items() if not ref.expired()))
+            if sum(self.storages.values()) > self.most:  # Only then does it matter which of them have been freed.
+                self.storages = {ref: size for ref, size in self.storages.items() if not ref.expired()}
+                self.most = max(self.most, sum(self.storages.values()))
         return result
 
 
