@@ -26,9 +26,15 @@ def test_presets_share_a_seed_and_fp32_runs_on_the_others(started, tmp_path):
     assert "refused: fp16-true is for inference" in str(result)
 
 
+def test_a_glob_that_matches_nothing_is_told_to_the_caller(started, caplog):
+    compare(regression, Policy.parse("bf16").replace(keep_fp32=("2", "haed")), seeds=2, device="cpu")
+    [message] = [message for message in caplog.messages if "matches no" in message]
+    assert "'haed' matches no module" in message
+
+
 def test_an_error_under_fp32_stops_at_once(started):
     with pytest.raises(MezzoError, match=r"fails in fp32.*ZeroDivisionError") as caught:
-        compare(lambda rt, seed: 1 / 0, device="cpu")
+        compare(lambda rt, seed: 1 / 0, seeds=10**12, device="cpu")
     assert "in <lambda>" in caught.value.__notes__[0]
     assert len(started) == 1
 
@@ -68,12 +74,18 @@ def test_a_run_cannot_start_a_comparison(started, monkeypatch):
         ({"bf16": (1.7, 0.1, 100)}, "fp32", "No other preset"),
         ({"bf16": (2.0, 2.0, 100)}, "fp32", "is faster"),
         ({"bf16": (2.0, 0.99, 990)}, "fp32", "is faster"),
+        ({}, "fp32", "Nothing else ran"),
     ],
 )
 def test_the_recommendation(runs, choice, reason):
     result = comparison({name: finished(*figures) for name, figures in runs.items()})
     assert result.recommended == Policy.parse(choice)
     assert reason in " ".join(str(result).split())
+
+
+def test_the_reason_claims_nothing_that_was_not_measured():
+    assert "too short to time" in str(comparison({"bf16": finished(2.0, None)}, finished(2.0, None)))
+    assert "No other preset finished" in str(comparison({"bf16": Run(seed=0, status=Status.REFUSED)}))
 
 
 def test_without_fp32_nothing_is_recommended(tmp_path):

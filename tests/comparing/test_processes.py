@@ -42,11 +42,19 @@ def test_a_closure_from_a_script_runs_in_another_process(capfd):
     assert found.losses[0] != os.getpid()
     assert found.losses[1:] == run(regression, seed=5).losses
     assert capfd.readouterr().out == ""
+    assert (found.peak_bytes or 0) < 2**23  # The code of PyTorch's that a first step pages in is more than this.
 
 
 def test_a_killed_process_ran_out_of_memory(monkeypatch):
     before_waiting(monkeypatch, subprocess.Popen.kill)
     assert processes.run_in_child(processes.pack(regression), trial()).status == "out of memory"
+
+
+def test_a_process_that_dies_is_known_by_its_last_line(monkeypatch):
+    start, dying = subprocess.Popen.__init__, [sys.executable, "-c", "raise SystemExit('first\\nlast')"]
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda child, _, **options: start(child, dying, **options))
+    found = processes.run_in_child(processes.pack(regression), trial())
+    assert (found.status, found.detail) == ("failed", "Its process exited with code 1. It last printed: last")
 
 
 def test_ctrl_c_leaves_no_child(monkeypatch):

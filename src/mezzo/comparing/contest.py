@@ -3,7 +3,7 @@
 import numbers
 import os
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any, Self
@@ -65,17 +65,22 @@ class Contest:
     def run(self, train: Train, title: str, announce: Callable[[str], object]) -> Comparison:
         packed = processes.pack(train)
         runs: dict[Policy, list[Run]] = {policy: [] for policy in self.policies}
-        trials = [Trial(policy, self.seeds[0], self.device) for policy in self.policies]
-        trials += [Trial(REFERENCE, seed, self.device) for seed in self.seeds[1:]]
-        for number, trial in enumerate(trials, 1):
+        count = len(self.policies) + self.seeds[-1] - self.seeds[0]
+        for number, trial in enumerate(self._trials(), 1):
             if trial.seed != self.seeds[0] and not runs[REFERENCE][0].finished:
                 break
-            announce(f"Run {number} of {len(trials)}: {self.policies[trial.policy]}, seed {trial.seed}.")
+            announce(f"Run {number} of {count}: {self.policies[trial.policy]}, seed {trial.seed}.")
             runs[trial.policy].append(run := processes.run_in_child(packed, trial))
+            for message in dict.fromkeys(run.unmatched):
+                log.warning(f"In {self.policies[trial.policy]}, {message}")
             if trial.policy == REFERENCE and run.status in (Status.FAILED, Status.REFUSED):
                 raise _broken(title, run)
         entries = [(self.policies[policy], policy, found[0]) for policy, found in runs.items()]
         return Comparison(title, f"{self.device} ({hardware.device_name(self.device)})", entries, runs[REFERENCE])
+
+    def _trials(self) -> Iterator[Trial]:
+        yield from (Trial(policy, self.seeds[0], self.device) for policy in self.policies)
+        yield from (Trial(REFERENCE, seed, self.device) for seed in self.seeds[1:])
 
 
 def _broken(title: str, run: Run) -> MezzoError:

@@ -1,6 +1,7 @@
 """A runtime that times its steps and measures its layers, while the user's function sees an ordinary one."""
 
 import statistics
+import warnings
 from contextlib import ExitStack, nullcontext
 from time import perf_counter
 from typing import Any
@@ -25,6 +26,7 @@ class Observer:
     def __init__(self, peak: Peak) -> None:
         self.peak, self.ranges = peak, Ranges()
         self.steps = self.skipped = 0
+        self.unmatched: list[str] = []
         self.measuring = False
         self._seconds: list[float] = []
         self._step_began = 0.0
@@ -69,7 +71,11 @@ class ObservedRuntime(Runtime):
         self._observer = observer
 
     def prepare(self, /, *objects: Any, **options: Any) -> Any:
-        prepared = super().prepare(*objects, **options)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "keep_fp32")
+            prepared = super().prepare(*objects, **options)
+        said = (str(warning.message) for warning in caught)
+        self._observer.unmatched += [message for message in said if message.startswith("keep_fp32")]
         for model in self._models:
             self._observer.ranges.add(model)
         return prepared

@@ -69,4 +69,5 @@ def _death(trial: Trial, code: int, output: str) -> Run:
         detail = "Killed by SIGKILL, which the system sends when memory runs out."
         return Run(seed=trial.seed, status=Status.OUT_OF_MEMORY, detail=detail)
     cause = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.", traceback=output)
+    last_words = "".join(f" It last printed: {line}" for line in output.strip().splitlines()[-1:])
+    return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.{last_words}", traceback=output)

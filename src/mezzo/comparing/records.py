@@ -63,6 +63,8 @@ class Run:
     skipped_steps: int = 0
     emulated: bool = False
     layers: list[Layer] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    """The warnings about globs of `keep_fp32` that matched nothing."""
 
     @property
     def finished(self) -> bool:

@@ -5,6 +5,7 @@ import random
 import reprlib
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ EXPLOSION = 10
 
 
 def run_here(train: Train, trial: Trial) -> Run:
-    _load_kernels(trial)
+    _warm_up(trial)
     run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
     try:
         rt = ObservedRuntime(trial, observer)
@@ -43,16 +44,21 @@ def run_here(train: Train, trial: Trial) -> Run:
     finally:
         observer.stop_measuring()
     run.step_seconds, run.peak_bytes = observer.step_seconds, observer.peak.read() or None
+    run.unmatched = observer.unmatched
     run.skipped_steps, run.layers = observer.skipped, list(observer.ranges.layers.values())
     return run
 
 
-def _load_kernels(trial: Trial) -> None:
-    """The lean step's compiler takes 110 MiB whatever the model, which would hide what a small one saves."""
-    if trial.policy.weights is torch.bfloat16 and trial.device.type == "cpu":
-        rt, layer = Runtime(trial.policy.replace(keep_fp32=()), trial.device, "single"), torch.nn.Linear(2, 1)
-        layer, optimizer = rt.prepare(layer, torch.optim.AdamW(layer.parameters()))
-        rt.updater(optimizer)(layer(torch.ones(2)).sum())
+def _warm_up(trial: Trial) -> None:
+    """Load the code that a step needs whatever the model, such as numba's 110 MiB, before memory is counted.
+
+    Every preset does so. One that did not would be charged for PyTorch's own code, and the others would seem smaller.
+    """
+    if trial.device.type == "cpu":
+        with suppress(MezzoError):  # The run itself meets the same refusal, and reports it.
+            rt, layer = Runtime(trial.policy.replace(keep_fp32=()), trial.device, "single"), torch.nn.Linear(16, 16)
+            layer, optimizer = rt.prepare(layer, torch.optim.AdamW(layer.parameters()))
+            rt.updater(optimizer)(layer(torch.ones(16, 16)).mean())
 
 
 def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:

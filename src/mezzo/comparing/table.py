@@ -37,13 +37,16 @@ def remarks(row: Row) -> list[str]:
 
 
 def yardstick(verdict: Verdict) -> str:
-    finals = ", ".join(f"{run.final_loss:#.5g}" if run.finished else run.status for run in verdict.yardstick)
+    finals = ", ".join(
+        f"{run.final_loss:#.5g}" if run.finished else f"none ({run.status})" for run in verdict.yardstick
+    )
     spread = "" if verdict.spread is None else f": a spread of {verdict.spread:.2g}"
     return f"fp32's final loss on each seed is {finals}{spread}."
 
 
 def extent(verdict: Verdict, device: str) -> str:
-    return f"{max(len(row.run.losses) for row in verdict.rows):,} steps on {device}"
+    steps = max(len(row.run.losses) for row in verdict.rows)
+    return f"{steps:,} step{'' if steps == 1 else 's'} on {device}"
 
 
 def as_text(verdict: Verdict, title: str, device: str) -> str:

@@ -65,9 +65,13 @@ def _row(entry: Entry, reference: Run, spread: float | None) -> Row:
 
 
 def _reason(best: Row, rows: Sequence[Row], close: Sequence[Row], quick: Sequence[Row], spread: float) -> str:
+    if not any(row.run.finished for row in rows[1:]):
+        return "No other preset finished." if rows[1:] else "Nothing else ran. Name a preset to compare it with."
     if len(close) == 1:
         ignored = "" if spread else " The spread is zero, so check that train uses its seed."
         return f"No other preset ends within fp32's spread over seeds.{ignored}"
+    if best is rows[0] and best.run.step_seconds is None:
+        return "No preset within its spread over seeds is smaller, and the runs were too short to time."
     if best is rows[0]:
         return "No preset within its spread over seeds is faster, or as fast and smaller."
     if best.speedup is None:
