@@ -43,6 +43,12 @@ def test_names_stay_text_and_nothing_is_fetched(tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["presets"][1]["losses"] == [9.0, 1e300, None]
 
 
+def test_a_curve_goes_on_past_a_step_with_no_finite_loss(tmp_path):
+    page = Page(comparison({"fp16": Run(seed=0, losses=[math.inf, 5.0, 4.0, 3.0, 2.0])}), tmp_path)
+    lines = [line["points"].split() for name, line in page.elements if name == "polyline"]
+    assert lines[1] == lines[0][1:]
+
+
 def test_what_fp16_cannot_hold_is_drawn_outside_its_limits(tmp_path):
     layers = [Layer("safe", Range(1e-3, 10), Range(1e-6, 1)), Layer("wild", Range(1, 1e7), Range(1e-12, 1e-4))]
     page = Page(comparison({}, finished(2.0, layers=layers)), tmp_path)

@@ -27,6 +27,8 @@ class Observer:
         self.peak, self.ranges = peak, Ranges()
         self.steps = self.skipped = 0
         self.unmatched: list[str] = []
+        self.scales_penalty = False
+        """Then a loss is not finite whenever the loss scale is too high, which the updater mends."""
         self.measuring = False
         self._seconds: list[float] = []
         self._step_began = 0.0
@@ -99,6 +101,11 @@ class _ObservedUpdater(Updater):
             outcome = super().__call__(loss, weight, retain_graph)
         self._observer.see(self, outcome)
         return outcome
+
+    @never_traced
+    def grad(self, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+        self._observer.scales_penalty = self._policy.scale_loss
+        return super().grad(*arguments, **options)
 
     @never_traced
     def flush(self) -> Step:

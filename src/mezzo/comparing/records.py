@@ -73,4 +73,4 @@ class Run:
     @property
     def final_loss(self) -> float:
         """The mean over the last fifth of the steps, since one batch's loss is mostly noise."""
-        return statistics.mean(self.losses[-math.ceil(len(self.losses) / 5) :])
+        return statistics.mean(filter(math.isfinite, self.losses[-math.ceil(len(self.losses) / 5) :]))

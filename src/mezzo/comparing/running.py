@@ -36,7 +36,7 @@ def run_here(train: Train, trial: Trial) -> Run:
         torch.manual_seed(trial.seed)
         for loss in _numbers(train(rt, trial.seed)):
             run.losses.append(loss)
-            if not math.isfinite(loss):
+            if not (math.isfinite(loss) or observer.scales_penalty):
                 break
         _check_outcome(run, observer)
     except (Exception, SystemExit) as error:
@@ -95,8 +95,8 @@ def _check_outcome(run: Run, observer: Observer) -> None:
         run.status, run.detail = Status.DIVERGED, f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
     elif not observer.steps:
         raise UsageError("train took no step through its runtime. Make update = rt.updater(optimizer), and call it.")
-    elif run.final_loss > EXPLOSION * max(abs(run.losses[0]), 1):
-        run.status, run.detail = Status.DIVERGED, f"The loss rose from {run.losses[0]:.4g} to {run.final_loss:.4g}."
+    elif run.final_loss > EXPLOSION * max(abs(start := next(filter(math.isfinite, run.losses))), 1):
+        run.status, run.detail = Status.DIVERGED, f"The loss rose from {start:.4g} to {run.final_loss:.4g}."
 
 
 def _is_emulated(trial: Trial) -> bool:

@@ -113,9 +113,9 @@ def _free_place(
 
 
 def _curve(losses: Sequence[float], window: int) -> Curve:
-    finite = list(itertools.takewhile(math.isfinite, losses))
-    ends = (min(start + window, len(finite)) for start in range(0, len(finite), window))
-    return {end: statistics.mean(finite[max(end - window, 0) : end]) for end in ends}
+    ends = (min(start + window, len(losses)) for start in range(0, len(losses), window))
+    finite = {end: list(filter(math.isfinite, losses[max(end - window, 0) : end])) for end in ends}
+    return {end: statistics.mean(values) for end, values in finite.items() if values}
 
 
 def _log_distance(curve: Curve, origin: Curve) -> Curve:
