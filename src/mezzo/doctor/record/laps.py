@@ -99,7 +99,7 @@ def _with_lap(op: Op, result: Result, laps: Laps, ways_back: int) -> Laps:
         lap.course.random_laps += op.is_cast and result.trace.draw is not lap.course.draw
     lap.course.draw = result.trace.draw
     if lap.course.start is None and (last is not None or result.before is not None):
-        actual, twin = _state(op, result)
+        actual, twin = _state(result)
         lap.course.start = actual.clone(), twin.clone()
     laps = {**laps, key: lap}
     drift = result.trace.drift
@@ -116,7 +116,7 @@ def _keeps_a_sum(site: Site) -> bool:
     return site.op in _ADDITIONS or (site.op == "mul" and site.tensors == 2)
 
 
-def _state(op: Op, result: Result) -> tuple[Tensor, Tensor]:
+def _state(result: Result) -> tuple[Tensor, Tensor]:
     """Some of a value's elements with their twins: of all its memory, if one op writes only a part."""
     assert result.actual is not None
     assert result.twin is not None
@@ -142,7 +142,7 @@ def _progress(op: Op, result: Result) -> Progress | None:
         return None
     if lap.course.is_compensated or 2 * lap.course.random_laps >= lap.count or not _nudges(op, result):
         return None
-    actual, twin = _state(op, result)
+    actual, twin = _state(result)
     first, first_twin = lap.course.start
     if first.shape != actual.shape or first.device != actual.device:
         first = first_twin = torch.zeros_like(actual)
