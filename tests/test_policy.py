@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mezzo import MezzoError, Policy, Runtime
+from tests.checkpoint.mutation import edit
 
 FIXTURE = Path(__file__).parent / "fixtures" / "policy-v1.json"
+TUNED = FIXTURE.with_name("policy-v2.json")
 IN_FIXTURE = Policy.parse("fp16").replace(keep_fp32=("lm_head", "blocks.*.mlp.down"))
 
 
@@ -46,12 +48,11 @@ def test_a_policy_is_a_frozen_value():
 
 
 def test_version_2_opens_and_is_what_save_writes(tmp_path):
-    fixture = Path(__file__).parent / "fixtures/policy-v2.json"
-    policy = Policy.parse(fixture)
+    policy = Policy.parse(TUNED)
     assert policy == Policy.parse("fp16-true").replace(keep_fp32="block.[267].layer.1.DenseReluDense.wo")
     assert "past the format's 65504" in str(policy)
     policy.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == fixture.read_text()
+    assert (tmp_path / "again.json").read_text() == TUNED.read_text()
 
 
 def test_version_1_opens_and_is_what_save_writes(tmp_path):
@@ -72,13 +73,15 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     [
         (b'{"preset": "bf16", "keep_fp23": []}', "Did you mean 'keep_fp32'"),
         (b'{"version": 3, "preset": "bf16"}', "Upgrade mezzo"),
+        (b'{"version": "1", "preset": "bf16"}', "with no quotes"),
+        (b'{"preset": "bf16", "keep_fp32": ["head"], "keep_fp32": []}', "'keep_fp32' comes twice"),
         (b'{"preset": "bf16"', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b"\x80\x81", "not UTF-8"),
         (b" " * 2**21, "over the 1,048,576 bytes"),
         (None, "No such file"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
     path = tmp_path / "mine.json"
@@ -106,6 +109,21 @@ def test_any_file_round_trips_or_is_refused(tmp_path_factory, fields):
         assert Policy.parse(path) == policy
 
 
+@given(st.randoms(use_true_random=True), st.integers(1, 3))
+def test_any_edit_of_a_tuned_policy_prints_and_round_trips_or_is_refused(tmp_path_factory, rng, edits):
+    path, fields = tmp_path_factory.getbasetemp() / "edited.json", json.loads(TUNED.read_text())
+    for _ in range(edits):
+        edit(fields, rng)
+    path.write_text(json.dumps(fields))
+    with contextlib.suppress(MezzoError):
+        policy = Policy.parse(path)
+        assert str(policy).startswith(policy.name)
+        policy.save(path)
+        assert Policy.parse(path) == policy
+
+
+@example("no\0such.json")
+@example("\ud800.json")
 @given(st.text())
 def test_any_text_is_a_preset_or_is_refused(text):
     with contextlib.suppress(MezzoError):

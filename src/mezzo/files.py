@@ -1,8 +1,14 @@
 """Small files: read as people really save them, and written whole or not at all."""
 
 import codecs
+import errno
+import json
 import os
+import reprlib
+import stat
+from collections import Counter
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from mezzo.errors import MezzoError, UsageError
 
@@ -35,8 +41,9 @@ def read_text(path: Path, what: str, limit: int = SETTINGS_LIMIT) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    except (OSError, ValueError) as error:  # The second is for a name that no file can have.
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
     if len(raw) > limit:
         raise UsageError(f"{path} is over the {limit:,} bytes that a {what} may have. Check the path.")
     try:
@@ -44,6 +51,30 @@ def read_text(path: Path, what: str, limit: int = SETTINGS_LIMIT) -> str:
     except UnicodeDecodeError:
         raise UsageError(f"The {what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, what: str, advice: str, limit: int = SETTINGS_LIMIT) -> Any:
+    """`advice` ends the error for a file that is not JSON."""
+    text = read_text(path, what, limit)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}. {advice}") from None
+
+
+def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of a repeated key, and drop the others without a word."""
+    if len(values := dict(items)) < len(items):
+        ((key, _),) = Counter(key for key, _ in items).most_common(1)
+        raise ValueError(f"the key {reprlib.repr(key)} comes twice in one object")
+    return values
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file to read. A pipe or a device in its place could block, or never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    return path.open("rb")
 
 
 def write_text(path: Path, text: str) -> None:

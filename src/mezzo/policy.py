@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -82,7 +83,7 @@ class Policy:
         globs = tuple(keep_fp32) if several else (keep_fp32,)
         names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
         if len(names) != len(globs):
-            raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r}.")
+            raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r:.200}.")
         return dataclasses.replace(self, keep_fp32=names, tuning=None)
 
     def _bare(self) -> "Policy":
@@ -149,13 +150,11 @@ def _preset(text: str) -> Policy:
 
 
 def _read(path: Path) -> Policy:
-    text = files.read_text(path, "policy file")
+    fields = files.read_json(path, "policy file", "Fix it, or write it with Policy.save.")
     try:
-        return _from_fields(json.loads(text))
+        return _from_fields(fields)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON ({error}). Fix it, or write it with Policy.save.") from None
 
 
 def _from_fields(fields: object) -> Policy:
@@ -163,11 +162,12 @@ def _from_fields(fields: object) -> Policy:
     if not isinstance(fields, dict):
         raise UsageError(f"This is not a policy. {example}")
     if (version := fields.get("version", 1)) not in FILE_VERSIONS:
-        raise UsageError(f"This release reads versions 1 and 2, not {version!r:.40}. Upgrade mezzo.")
+        fix = "Upgrade mezzo" if type(version) is int else "Write it as a whole number, with no quotes"
+        raise UsageError(f"This release reads versions 1 and 2, not {reprlib.repr(version)}. {fix}.")
     keys = ("version", "preset", "keep_fp32", "tuning")
     for key in fields:
         if key not in keys:
-            raise UsageError(f"Unknown key {key!r}.{suggest(key, keys)} {example}")
+            raise UsageError(f"Unknown key {reprlib.repr(key)}.{suggest(key, keys)} {example}")
     if not isinstance(fields.get("preset"), str) or isinstance(fields.get("keep_fp32"), dict):
         raise UsageError(f"'preset' must be a name, and 'keep_fp32' a list. {example}")
     policy = _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()))

@@ -1,6 +1,9 @@
 import contextlib
 import copy
+import os
+import random
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ from hypothesis import strategies as st
 
 from mezzo.checkpoint import manifest
 from mezzo.errors import MezzoError, UsageError
+from tests.checkpoint import sample_run
+from tests.checkpoint.mutation import HUGE, mutate, replace_tensor, slots
 from tests.checkpoint.support import (
     Holder,
     load,
@@ -56,6 +61,7 @@ def rewrite(change):
     [
         lambda path: path.unlink(),
         lambda path: (path.unlink(), path.mkdir()),
+        lambda path: (path.unlink(), os.mkfifo(path)),
         rewrite(lambda raw: b""),
         rewrite(lambda raw: raw[:-1]),
         rewrite(lambda raw: raw + b" "),
@@ -63,7 +69,7 @@ def rewrite(change):
         rewrite(lambda raw: b"[" * len(raw)),
         rewrite(lambda raw: b'{"name": "a web app"}'),
     ],
-    ids=["missing", "folder", "empty", "truncated", "longer", "last byte", "brackets", "other json"],
+    ids=["missing", "folder", "pipe", "empty", "truncated", "longer", "last byte", "brackets", "other json"],
 )
 def test_a_damaged_file_is_named_and_changes_nothing(tmp_path, damaged, damage):
     model, optimizer = trained()
@@ -106,14 +112,6 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path, absolute):
         load(folder)
 
 
-def slots(node):
-    """Every (container, key) in a JSON document."""
-    if isinstance(node, dict | list):
-        for key in node if isinstance(node, dict) else range(len(node)):
-            yield node, key
-            yield from slots(node[key])
-
-
 def test_any_manifest_loads_or_raises_a_mezzo_error(tmp_path):
     def build():
         model = torch.nn.Linear(2, 2)
@@ -148,3 +146,73 @@ def test_any_manifest_loads_or_raises_a_mezzo_error(tmp_path):
         assert states(*live.values()) == before
 
     fuzz()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16-compact"])
+def test_a_run_with_any_damage_behind_its_checksums_loads_or_is_refused(tmp_path, precision):
+    sample_run.save(tmp_path / "sound", precision)
+
+    @given(st.integers(0, 2**32))
+    def fuzz(seed):
+        shutil.rmtree(folder := tmp_path / "damaged", ignore_errors=True)
+        mutate(shutil.copytree(tmp_path / "sound", folder), random.Random(seed))
+        runtime, run = sample_run.build(precision)
+        before = states(run["model"], run["optimizer"], run["update"])
+        with contextlib.suppress(MezzoError):
+            runtime.load(folder, **run)
+            return
+        assert states(run["model"], run["optimizer"], run["update"]) == before
+
+    fuzz()
+
+
+def test_a_short_moment_never_reaches_a_fused_step(tmp_path):
+    model, optimizer = trained(fused=True)
+    save(tmp_path, model=model, optimizer=optimizer)
+    document = read_manifest(tmp_path)
+    replace_tensor(tmp_path, document, "optimizer/groups/0/params/0.weight/state/exp_avg", torch.zeros(1))
+    write_manifest(tmp_path, document)
+    with pytest.raises(UsageError, match=r"the exp_avg of '0\.weight' does not have its shape"):
+        load(tmp_path, model=model, optimizer=optimizer)
+
+
+def test_no_bytes_are_read_twice_to_fill_a_larger_tensor(tmp_path):
+    save(tmp_path, weight=torch.ones(4))
+    stored = (document := read_manifest(tmp_path))["tensors"]["weight"]
+    stored |= {"shape": [8], "chunks": [stored["chunks"][0] | {"offset": [at]} for at in (0, 4)]}
+    write_manifest(tmp_path, document)
+    with pytest.raises(UsageError, match="two chunks name the same bytes"):
+        load(tmp_path)
+
+
+ROWS = {"tensor": "rows"}
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"dict": [ROWS]},
+        {"state_dict": [ROWS, None]},
+        {"defaultdict": ["list", ROWS]},
+        {"deque": [ROWS, None]},
+        {"numpy": ["<f4", ROWS, {"bytes": ROWS}]},
+        {"sparse_coo": [ROWS, ROWS, ROWS, False]},
+    ],
+    ids=lambda state: next(iter(state)),
+)
+def test_an_empty_tensor_of_endless_rows_is_never_taken_for_a_list(tmp_path, state):
+    save(tmp_path, rows=torch.empty(HUGE, 0))
+    document = read_manifest(tmp_path)
+    document["entries"]["rows"]["state"] = state
+    write_manifest(tmp_path, document)
+    with pytest.raises(UsageError, match="'rows' cannot be decoded"):
+        load(tmp_path)
+
+
+def test_junk_from_another_number_of_ranks_is_refused(tmp_path):
+    save(tmp_path, draws=torch.Generator())
+    document = read_manifest(tmp_path)
+    document["entries"]["draws"]["per_rank"] = [None, None]
+    write_manifest(tmp_path, document)
+    with pytest.raises(UsageError, match="Cannot load 'draws'"):
+        load(tmp_path, draws=torch.Generator())

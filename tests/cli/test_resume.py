@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from mezzo import MezzoError
 from mezzo.recipes.gpt import LanguageModelling
+from tests.checkpoint.support import read_manifest, write_manifest
 from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
 from tests.support import LEAN_PRESETS
 
@@ -126,6 +128,23 @@ def test_an_unreadable_manifest_is_named(resume, content, message):
     Path("run").mkdir()
     Path("run/run.json").write_text(content)
     assert resume().refused(message)
+
+
+def test_damage_elsewhere_in_a_run_is_named(cli, train, resume):
+    train()
+    Path("run/summary.json").write_text('{"steps": 12}')
+    assert resume().refused("summary.json is damaged")
+
+    document = read_manifest(checkpoint := Path("run/checkpoint"))
+    document["entries"]["progress"]["state"] = {"dict": [["step", "12"]]}
+    write_manifest(checkpoint, document)
+    assert resume().refused("checkpoint is damaged")
+
+    manifest = json.loads(Path("run/run.json").read_text())
+    for kind in ("characters", "subwords", "numbers"):
+        assets = {"kind": kind, "alphabet": "\ud800", "tokenizer": "{", "size": -1}
+        Path("run/run.json").write_text(json.dumps(manifest | {"assets": assets}))
+        assert cli("sample", "run").refused("run.json is damaged")
 
 
 def test_a_run_of_format_1_still_samples_and_resumes(cli, resume):

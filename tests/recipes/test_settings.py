@@ -54,10 +54,16 @@ def test_defaults_are_the_reference_settings():
         ("heads = 3", "multiple of 'heads'"),
         ("recipe = 'unet'", "is for the recipe 'unet'"),
         ("steps: 10", "not valid TOML.*line 1"),
+        ("compile = True", "in lower case"),
+        ("seed = 1\nsteps =\xa010", "line 2.*no-break space"),
+        ("data = \u201cbook.txt\u201d", "left double quotation mark"),
+        (r'data = "C:\Users\me"', "Windows path in single quotes"),
+        pytest.param("steps = 0x" + "f" * 5000, "not valid TOML", id="too long to print"),
+        pytest.param("a." * 5000 + "a = 1", "over 256 dots", id="slow to parse"),
     ],
 )
 def test_a_bad_setting_is_named(config, line, message):
-    config.write_text(line)
+    config.write_text(line, encoding="utf-8")
     with pytest.raises(UsageError, match=message):
         load(config)
 
@@ -66,6 +72,14 @@ def test_a_bad_setting_is_named(config, line, message):
 def test_a_config_saved_on_windows(config, encoding):
     config.write_bytes("steps = 7\r\nlayers = 2\r\n".encode(encoding))
     assert load(config) == GPTSettings(steps=7, layers=2)
+
+
+def test_a_backslash_that_toml_takes_for_an_escape_gets_a_notice(config, caplog):
+    config.write_text(r"data = 'books\new.txt'")
+    assert (load(config).data, caplog.text) == (r"books\new.txt", "")
+    config.write_text(r'data = "books\new.txt"')
+    load(config)
+    assert "Windows path in single quotes" in caplog.text
 
 
 def test_a_path_is_looked_for_beside_the_config(tmp_path):
@@ -91,6 +105,29 @@ def test_no_file_crashes_the_parser(config, content):
     config.write_bytes(content)
     with contextlib.suppress(UsageError):
         load(config)
+
+
+LITERALS = st.recursive(
+    st.sampled_from(["0", "1", "2", "8", "-1", "0.5", "1e29", "2147483647", "0x" + "f" * 4000, "nan", "true"])
+    | st.sampled_from(["''", "'x'", "'~'", r'"\u0000"', f"'{'x' * 5000}'", "1979-05-27", "07:32:00"]),
+    lambda inner: st.lists(inner, max_size=3).map(lambda items: f"[{', '.join(items)}]") | inner.map("{{a={}}}".format),
+    max_leaves=3,
+)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@given(data=st.data())
+def test_any_well_formed_file_is_read_back_the_same_or_refused(config, name, data):
+    kind = find_recipe(name).train_settings
+    keys = st.sampled_from(["recipe", "a.b", *(field.name for field in dataclasses.fields(kind))])
+    lines = data.draw(st.dictionaries(keys, LITERALS, min_size=1, max_size=3))
+    config.write_text("".join(f"{key} = {value}\n" for key, value in lines.items()))
+    try:
+        settings = kind.parse(read_config(config, name, kind))
+    except UsageError:
+        return
+    config.write_text(format_config(name, settings), encoding="utf-8")
+    assert kind.parse(read_config(config, name, kind)) == settings
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -82,7 +82,8 @@ def read(folder: Path) -> tuple[Manifest, shards.Reader]:
 
 def _manifest_bytes(folder: Path) -> bytes:
     try:
-        return (folder / manifest.NAME).read_bytes()
+        with files.open_regular(folder / manifest.NAME) as file:
+            return file.read()
     except (FileNotFoundError, NotADirectoryError):
         reason = f"it is not a folder with a {manifest.NAME}" if folder.exists() else "it does not exist"
         raise UsageError(f"{folder} is not a checkpoint: {reason}. Give the path that was saved to.") from None

@@ -15,9 +15,9 @@ from mezzo.checkpoint import folder, manifest, modules, optimizers, shards, tree
 from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_pieces, trainable_only_in
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.manifest import Entry
-from mezzo.checkpoint.restore import Restore, apply_all, listing, refusal
+from mezzo.checkpoint.restore import Restore, apply_all, describe, is_about_the_state, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
-from mezzo.errors import UsageError, log, suggest
+from mezzo.errors import MezzoError, UsageError, log, suggest
 from mezzo.parallel.world import ALONE, World, seed_from
 from mezzo.pieces import piece_of
 from mezzo.policy import Policy
@@ -75,6 +75,10 @@ def _plan_all(
             restores[name] = _plan(state[name], _with_own(saved, per_rank, state[name], world), names, trainable_only)
         except UsageError as error:
             raise refusal(name, path, error) from None
+        except Exception as error:  # A state can be well formed, and still hold anything at its leaves.
+            if isinstance(error, MezzoError) or not is_about_the_state(error):
+                raise
+            raise refusal(name, path, describe(error)) from error
     return values, restores
 
 
@@ -109,9 +113,9 @@ def _decode(
         per_rank = [tree.decode(node, fetch) if rank in wanted else None for rank, node in enumerate(nodes)]
         if per_rank and entry["kind"] != Kind.GENERATOR:
             state[PER_RANK] = None
-    except UsageError:
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+    except Exception as error:  # NumPy's and PyTorch's constructors share no narrower base.
+        if isinstance(error, MezzoError) or not is_about_the_state(error):
+            raise
         raise manifest.damaged(path / manifest.NAME, f"{name!r} cannot be decoded ({error!r:.200})") from None
     if not manifest.conforms(state, _SCHEMAS.get(entry["kind"], Any)):
         raise manifest.damaged(path / manifest.NAME, f"{name!r} is not laid out as a saved {entry['kind']}")

@@ -79,6 +79,10 @@ def loads(raw: bytes, path: Path) -> Manifest:
         if not SHARD_NAME.fullmatch(name):
             raise damaged(path, f"{name[:80]!r} is not the name of a shard in its folder")
     manifest: Manifest = document  # type: ignore[assignment]
+    # Or a small file could ask for any amount of memory.
+    sources = [(chunk["file"], chunk["key"]) for stored in manifest["tensors"].values() for chunk in stored["chunks"]]
+    if len(set(sources)) < len(sources):
+        raise damaged(path, "two chunks name the same bytes")
     return manifest
 
 

@@ -21,6 +21,9 @@ from mezzo.pieces import Piece, held, piece_of, whole_shape
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 # Scalars that PyTorch holds on the CPU, unless the step is fused or capturable.
 _HOST_SCALARS = ("step", "mu_product")
+# The optimisers that have a fused step, and what it walks in memory alongside each parameter.
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
+_WALKED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
 class Parameter(TypedDict):
@@ -104,6 +107,8 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
         groups.append(live | placed_like(resolve(group["settings"], None), live))
         for index, (label, param), record in zip(live["params"], params.items(), records, strict=True):
             if (state := _converted(optimizer, label, record, param)) is not None:
+                if type(optimizer) in _FUSABLE or live.get("fused"):
+                    _check_moments(label, state, record["shape"] if is_lazy(param) else param.shape)
                 states.append((index, param, state, live))
 
     extra, shared = resolve(saved["extra"], None), resolve(saved["shared"], None)
@@ -157,6 +162,13 @@ def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tenso
         if key not in moments.SCALARS:
             state[key] = map_tensors(state[key], follow)
     return state
+
+
+def _check_moments(label: str, state: dict[Any, Any], shape: torch.Size | None) -> None:
+    """PyTorch's fused CPU steps do not compare sizes, so a short moment would have them write past its end."""
+    for key in _WALKED:
+        if (moment := state.get(key)) is not None and not (isinstance(moment, Tensor) and moment.shape == shape):
+            raise UsageError(f"the {key} of {label!r} does not have its shape. Load an earlier checkpoint.")
 
 
 def _placed(state: dict[Any, Any], param: Tensor, group: Mapping[str, Any]) -> dict[Any, Any]:

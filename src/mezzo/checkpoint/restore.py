@@ -25,11 +25,9 @@ def apply_all(restores: Mapping[str, Restore], source: object, world: World) -> 
                 restore.apply()
     except BaseException as error:
         stuck = [name for name in reversed(begun) if not _undo(restores[name])]
-        if not (begun and isinstance(error, Exception)) or is_lost_peer(error) or is_out_of_memory(error):
+        if not (begun and is_about_the_state(error)):
             raise
-        reason = " ".join(str(error).split())
-        if not isinstance(error, MezzoError):
-            reason = f"it raised {type(error).__name__}: {reason.rstrip('.')}. Build it as it was when saved."
+        reason = describe(error)
         if stuck:
             reason += f" {listing(stuck)} also refused its own earlier state, so build it anew."
         refused = refusal(begun[-1], source, reason)
@@ -42,6 +40,18 @@ def _undo(restore: Restore) -> bool:
     except Exception:
         return False
     return True
+
+
+def is_about_the_state(error: BaseException) -> bool:
+    """Whether a saved state can be to blame, and not the machine or the user's Ctrl-C."""
+    return isinstance(error, Exception) and not (is_lost_peer(error) or is_out_of_memory(error))
+
+
+def describe(error: BaseException) -> str:
+    reason = " ".join(str(error).split())
+    if isinstance(error, MezzoError):
+        return reason
+    return f"it raised {type(error).__name__}: {reason.rstrip('.')}. Build it as it was when saved."
 
 
 def refusal(name: str, source: object, reason: object) -> UsageError:

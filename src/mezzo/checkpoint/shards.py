@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mezzo import files
 from mezzo.checkpoint.manifest import NAME, Chunk, Manifest, Shard, StoredTensor, damaged
 from mezzo.checkpoint.resharding import box, overlaps
 from mezzo.checkpoint.tensors import dtype_name
@@ -18,6 +19,7 @@ from mezzo.errors import UsageError
 from mezzo.lots import as_bytes, in_lots
 
 SHARD_BYTES = 2**32
+_HEADER_BYTES = 10**8  # The most that safetensors reads.
 
 DTYPES = {
     torch.float64: "F64",
@@ -150,11 +152,11 @@ class Reader:
 
 def _open(path: Path, shard: Shard) -> safe_open:
     try:
-        with path.open("rb") as file:
+        with files.open_regular(path) as file:
             if (size := os.fstat(file.fileno()).st_size) != shard["size"]:
                 raise damaged(path, f"it has {size:,} bytes instead of {shard['size']:,}")
             prefix = file.read(8)
-            header = prefix + file.read(min(int.from_bytes(prefix, "little"), size))
+            header = prefix + file.read(min(int.from_bytes(prefix, "little"), size, _HEADER_BYTES))
         if zlib.crc32(header) != shard["header_crc32"]:
             raise damaged(path, "the checksum of its header does not match")
         return safe_open(path, framework="pt", device="cpu")

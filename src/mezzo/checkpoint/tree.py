@@ -153,14 +153,14 @@ def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], ob
         case _, list(items) if tag in _SEQUENCES:
             return _SEQUENCES[tag](items)
         case _, list(pairs) if tag in _MAPPINGS:
-            return _MAPPINGS[tag](dict(pairs))
-        case "state_dict", [pairs, metadata]:
-            state = OrderedDict(pairs)
+            return _MAPPINGS[tag](_as_dict(pairs))
+        case "state_dict", [list(pairs), metadata]:
+            state = OrderedDict(_as_dict(pairs))
             vars(state)["_metadata"] = metadata
             return state
-        case "defaultdict", [factory, pairs]:
-            return defaultdict(_FACTORIES[factory], pairs)
-        case "deque", [items, maxlen]:
+        case "defaultdict", [factory, list(pairs)]:
+            return defaultdict(_FACTORIES[factory], _as_dict(pairs))
+        case "deque", [list(items), maxlen]:
             return deque(items, maxlen)
         case "complex", [real, imaginary]:
             return complex(real, imaginary)
@@ -172,22 +172,16 @@ def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], ob
             return torch.device(name)
         case "lazy", [kind, dtype]:
             return _LAZY[kind](requires_grad=False, dtype=_TORCH_DTYPES[dtype])
-        case "numpy", [str(dtype), shape, bytes(data)] if np.dtype(dtype).kind in _NUMPY_KINDS:
+        case "numpy", [str(dtype), list() | None as shape, bytes(data)] if np.dtype(dtype).kind in _NUMPY_KINDS:
             array = np.frombuffer(bytearray(data), dtype)
             return array.reshape(())[()] if shape is None else array.reshape(shape)
-        case "sparse_coo", [indices, values, shape, coalesced]:
+        case "sparse_coo", [Tensor() as indices, Tensor() as values, tuple(shape), coalesced]:
             return torch.sparse_coo_tensor(
                 indices, values, shape, device="cpu", is_coalesced=coalesced, check_invariants=True
             )
-        case "sparse_compressed", [layout, compressed, plain, values, shape]:
+        case "sparse_compressed", [layout, Tensor() as major, Tensor() as minor, Tensor() as values, tuple(shape)]:
             return torch.sparse_compressed_tensor(
-                compressed,
-                plain,
-                values,
-                shape,
-                layout=_COMPRESSED[layout],
-                device="cpu",
-                check_invariants=True,
+                major, minor, values, shape, layout=_COMPRESSED[layout], device="cpu", check_invariants=True
             )
         case "as_complex", Tensor() as pairs:
             # A view into a shard is aligned for one component, not for two.
@@ -195,3 +189,10 @@ def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], ob
         case "as_dtype", [dtype, Tensor() as data] if _TORCH_DTYPES[dtype].is_floating_point:
             return data.view(_TORCH_DTYPES[dtype])
     raise ValueError(f"a malformed {tag[:40]!r} value")
+
+
+def _as_dict(pairs: list[Any]) -> dict[Any, Any]:
+    # `dict` would unpack a tensor too, and one with no elements can have 2**40 rows.
+    if not all(type(pair) is list for pair in pairs):
+        raise ValueError("a mapping that is not made of pairs")
+    return dict(pairs)

@@ -2,16 +2,23 @@
 
 import dataclasses
 import json
+import re
+import reprlib
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from mezzo import files
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, log
 from mezzo.recipes import RECIPES, find_recipe
 from mezzo.recipes.settings import TrainSettings
+
+SIZE_LIMIT = 2**16
+MOST_DOTS = 256
+_WINDOWS_PATHS = r"Put a Windows path in single quotes, as in data = 'books\new.txt'."
 
 
 def given_settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,14 +32,31 @@ def given_settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> 
 
 def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str, Any]:
     """The values that a TOML file gives, not yet checked."""
-    text = files.read_text(path, "config file")
+    text = files.read_text(path, "config file", SIZE_LIMIT)
     try:
+        # tomllib's time and memory grow with the square of the parts in a dotted key.
+        if any(line.count(".") > MOST_DOTS for line in text.split("\n")):
+            raise ValueError(f"a line has over {MOST_DOTS} dots")
         values = tomllib.loads(text)
+        repr(values)  # Fails on a number too long to print, as the error that refuses it would.
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Write one `name = value` a line.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}. {_advice(text, str(error))}") from None
     if (meant_for := values.pop("recipe", recipe)) != recipe:
-        raise UsageError(f"{path} is for the recipe {meant_for!r}, not {recipe!r}. Use another file.")
+        raise UsageError(f"{path} is for the recipe {reprlib.repr(meant_for)}, not {recipe!r}. Use another file.")
+    for name in kind.PATHS:
+        if isinstance(value := values.get(name), str) and re.search(r"[\b\t\n\f\r]", value):
+            log.warning("A backslash in %r in %s stands for a control character. %s", name, path, _WINDOWS_PATHS)
     return kind.anchor_paths(values, path.parent)
+
+
+def _advice(text: str, fault: str) -> str:
+    place = re.search(r"at line (\d+)", fault)
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    if odd := re.search(r"[^\S \t]|[\u200b\u2018\u2019\u201c\u201d\ufeff]", line):  # As pasted from a web page.
+        return f"Replace the {unicodedata.name(odd[0], 'control character').lower()} there with plain spaces or quotes."
+    if "\\" in line:
+        return _WINDOWS_PATHS
+    return "Write one `name = value` a line, with text in quotes, and true or false in lower case."
 
 
 def format_config(recipe: str, settings: TrainSettings) -> str:

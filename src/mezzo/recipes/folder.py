@@ -140,7 +140,7 @@ class RunFolder:
                 f"{self.path} holds no run: it has no {self.manifest.name}. "
                 "Check the path, or start one with `mezzo train` and no --resume."
             )
-        fields = read_json(self.manifest)
+        fields = _read_json(self.manifest)
         if (version := fields.pop("version", None)) != FORMAT_VERSION:
             raise UsageError(
                 f"{self.manifest} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
@@ -159,6 +159,17 @@ class RunFolder:
             raise UsageError(f"{self.path} has no checkpoint yet. Wait for one, or continue training with --resume.")
         return manifest, kind.parse(read_config(self.config, manifest.recipe, kind) | manifest.settings)
 
+    def read_summary(self) -> dict[str, Any]:
+        match summary := _read_json(self.summary):
+            case {
+                "steps": int(),
+                "seconds": float(),
+                "val_loss": float() | None,
+                "quality": {"name": str(), "value": float() | None},
+            }:
+                return summary
+        raise UsageError(f"{self.summary} is damaged. Delete it, and --resume will write it again.")
+
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.manifest, {"version": FORMAT_VERSION, **dataclasses.asdict(manifest)})
 
@@ -169,7 +180,7 @@ class RunFolder:
         files.write_text(self.config, format_config(recipe, settings))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     text = files.read_text(path, "run file", MANIFEST_LIMIT)
     with suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(text), dict):

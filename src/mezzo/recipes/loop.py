@@ -7,15 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, get_type_hints
 
 import torch
 from torch import nn
 
 from mezzo import MezzoError, Runtime, files
+from mezzo.checkpoint.manifest import conforms
 from mezzo.errors import log
 from mezzo.recipes import find_recipe
-from mezzo.recipes.folder import RunFolder, write_json
+from mezzo.recipes.folder import RunFolder, damaged, write_json
 from mezzo.recipes.journal import Journal
 from mezzo.recipes.ranks import everyone
 from mezzo.recipes.recipe import Evaluation, Task
@@ -179,8 +180,13 @@ class Trainer:
             self.rt.save(path, **self._state(), progress=dataclasses.asdict(self.progress))
 
     def load(self) -> None:
-        saved = self.rt.load(self.folder.checkpoint, **self._state())["progress"]
-        self.progress = Progress(**{"batches": saved["step"] * self.settings.accumulate, **saved})
+        saved = self.rt.load(self.folder.checkpoint, **self._state()).get("progress")
+        if isinstance(saved, dict) and isinstance(saved.get("step"), int):
+            saved.setdefault("batches", saved["step"] * self.settings.accumulate)  # The first runs did not count them.
+        fields = get_type_hints(Progress)
+        if not (isinstance(saved, dict) and all(conforms(saved.get(name), hint) for name, hint in fields.items())):
+            raise damaged(self.folder.checkpoint)
+        self.progress = Progress(**{name: saved[name] for name in fields})
 
     def _state(self) -> dict[str, Any]:
         state = {"model": self.model, "optimizer": self.optimizer, "update": self.update}

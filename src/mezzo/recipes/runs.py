@@ -12,7 +12,7 @@ from mezzo import MezzoError, Runtime
 from mezzo.errors import UsageError, is_out_of_memory
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import given_settings, read_config
-from mezzo.recipes.folder import Manifest, RunFolder, damaged, read_json
+from mezzo.recipes.folder import Manifest, RunFolder, damaged
 from mezzo.recipes.loop import Trainer, Watcher
 from mezzo.recipes.ranks import everyone, may_restart, runtime
 from mezzo.recipes.recipe import Assets
@@ -37,7 +37,7 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
                 folder.write_config(name, settings, trainer.rt.policy)
         _finish_earlier_stage(trainer, stage, watcher)
         trainer.run(watcher)
-        return read_json(folder.summary)
+        return folder.read_summary()
 
 
 def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
             if settings.steps < (done := trainer.progress.step):
                 raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
             if world.exchange(settings.steps == done and folder.summary.exists())[0]:
-                return read_json(folder.summary)
+                return folder.read_summary()
             stage = folder.stage(trainer.task.earlier.name, new=False) if trainer.task.earlier else None
             if stage and saved and not stage.checkpoint.exists():
                 raise damaged(stage.path)  # One trained afresh would not be what the model learned from.
@@ -76,7 +76,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
                 folder.write_config(name, settings, trainer.rt.policy)
         _finish_earlier_stage(trainer, stage, watcher)
         trainer.run(watcher)
-        return read_json(folder.summary)
+        return folder.read_summary()
 
 
 def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Assets | None) -> Trainer:

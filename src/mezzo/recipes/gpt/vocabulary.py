@@ -106,13 +106,18 @@ class Numbers:
 
 
 def from_json(fields: dict[str, Any]) -> Vocabulary:
-    match fields:
-        case {"kind": "characters", "alphabet": str(alphabet)}:
-            return Characters(alphabet)
-        case {"kind": "subwords", "tokenizer": str(tokenizer)}:
-            return Subwords(tokenizer)
-        case {"kind": "numbers", "size": int(size)}:
-            return Numbers(size)
+    try:
+        match fields:
+            case {"kind": "characters", "alphabet": str(alphabet)} if alphabet:
+                return Characters(alphabet)
+            case {"kind": "subwords", "tokenizer": str(tokenizer)}:
+                return Subwords(tokenizer)
+            case {"kind": "numbers", "size": int(size)} if 0 < size <= 2**16:
+                return Numbers(size)
+    except UsageError:
+        raise
+    except Exception:  # The tokenizers package raises no narrower type.
+        pass
     raise UsageError("The vocabulary in the run's run.json is damaged. Restore that file from a copy.")
 
 

@@ -1,9 +1,7 @@
 """Reading tasks in the JSON form of the Abstraction and Reasoning Corpus (Chollet, 2019)."""
 
-import json
 import os
 import reprlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,17 +73,7 @@ def _find_files(path: Path) -> list[tuple[Path, str]]:
 
 
 def _read_file(path: Path, name: str) -> Iterator[ArcTask]:
-    def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(values := dict(items)) < len(items):
-            ((key, _),) = Counter(key for key, _ in items).most_common(1)
-            raise ValueError(f"the key {reprlib.repr(key)} comes twice in one object")
-        return values
-
-    text = files.read_text(path, "task file", FILE_LIMIT)
-    try:
-        content = json.loads(text, object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}. A task has the form {FORM}.") from None
+    content = files.read_json(path, "task file", f"A task has the form {FORM}.", FILE_LIMIT)
     if isinstance(content, list):
         content = {f"{name} {number}": task for number, task in enumerate(content, 1)}
     if not (isinstance(content, dict) and content):
