@@ -31,11 +31,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # torch goes first and alone, so that no other package chooses its build.
-$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/installed-torch: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) torch==2.13.0
+	touch $@
+
+$(VENV)/installed: $(VENV)/installed-torch
 	$(PIP) --editable '.[recipes]'
 	touch $@
 
-$(VENV)/installed-dev: $(VENV)/installed
+$(VENV)/installed-dev: $(VENV)/installed-torch
 	$(PIP) --editable '.[dev]'
 	touch $@

@@ -1,7 +1,6 @@
 """Whatever stops a save, the last complete checkpoint loads."""
 
 import itertools
-import multiprocessing
 import os
 import signal
 import stat
@@ -13,15 +12,13 @@ from mezzo.checkpoint import manifest, shards
 from mezzo.errors import MezzoError, UsageError
 from tests.checkpoint import support
 from tests.checkpoint.support import fingerprint, load, numbered, save, shard_files
+from tests.parallel.cluster import fork_server
 
 resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
 
 
 def killed(save_function, path, at_call):
-    # A fork server imports torch once for all of the children.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "pytest", "mezzo.checkpoint"])
-    child = context.Process(target=support.save_and_die, args=(save_function, path, at_call))
+    child = fork_server().Process(target=support.save_and_die, args=(save_function, path, at_call))
     child.start()
     child.join()
     assert child.exitcode in (0, -signal.SIGKILL)

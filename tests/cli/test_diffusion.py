@@ -1,5 +1,6 @@
 """The three diffusion recipes, through the command line."""
 
+import functools
 import json
 import shutil
 import signal
@@ -7,12 +8,15 @@ import sys
 import tarfile
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from mezzo import MezzoError
 from mezzo.recipes import find_recipe
+from mezzo.recipes.latent import digits
 from mezzo.recipes.latent.autoencoder import Autoencoder
 from mezzo.recipes.loop import Trainer
 from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
@@ -27,8 +31,17 @@ def tiny(recipe):
     return tomllib.loads((TESTS / "recipes" / recipe.replace("-", "_") / "tiny.toml").read_text())
 
 
+@functools.cache
+def fewer_digits():
+    """A tiny run on all 1,797 would spend half its time painting, encoding and judging them."""
+    source = load_digits()
+    return SimpleNamespace(images=source.images[:280], target=source.target[:280])
+
+
 @pytest.fixture
-def train(cli):
+def train(cli, monkeypatch):
+    monkeypatch.setattr(digits, "load_digits", fewer_digits)
+
     def train(recipe, *flags, out="run", **changes):
         values = tiny(recipe) | {"device": "cpu", "precision": "fp32", "steps": 4, "eval_every": 3} | changes
         lines = (f"{name} = {value!r}\n" for name, value in values.items() if value is not None)
