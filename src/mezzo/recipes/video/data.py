@@ -1,5 +1,6 @@
 """A user's folder of captioned clips, each an animated file or a folder of frames."""
 
+import bisect
 import functools
 import itertools
 import re
@@ -58,11 +59,15 @@ def find_clips(folder: Folder) -> list[Item]:
 
 def _outside_the_series(stills: Sequence[Path]) -> set[Path]:
     """Such as thumbnail.jpg among numbered frames. But walk.png does come before walk1.png."""
-    numbered = [path.stem.casefold() for path in stills if re.search("[0-9]", path.stem)]
+    numbered = sorted(path.stem.casefold() for path in stills if re.search("[0-9]", path.stem))
     if len(numbered) <= len(stills) / 2:
         return set()
-    plain = (path for path in stills if not re.search("[0-9]", path.stem))
-    return {path for path in plain if not any(stem.startswith(path.stem.casefold()) for stem in numbered)}
+
+    def begins_a_series(stem: str) -> bool:
+        place = bisect.bisect_left(numbered, stem)
+        return place < len(numbered) and numbered[place].startswith(stem)
+
+    return {path for path in stills if not (re.search("[0-9]", path.stem) or begins_a_series(path.stem.casefold()))}
 
 
 def _natural(path: Path) -> tuple[str, list[str | Decimal], str]:
