@@ -101,5 +101,5 @@ def test_an_incomplete_folder_is_refused(values, tmp_path, pattern, message):
 
 def test_the_missing_extra_is_named(values, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UsageError, match=r"mezzo\[hf\]"):
+    with pytest.raises(UsageError, match="'hf' extra: pip install \"transformers"):
         build(values, tmp_path)
