@@ -16,6 +16,10 @@ class Rule(enum.Enum):
     """Operands are widened, as CUDA autocast does by itself."""
     FP32 = enum.auto()
     """Operands are widened, where CUDA autocast would round, refuse or find no 16-bit kernel."""
+    CROSS_ENTROPY = enum.auto()
+    """As `FP32`, with a route for large vocabularies."""
+    GELU = enum.auto()
+    """No cast, but a route for 16-bit inputs."""
     WIDEST = enum.auto()
     """Operands are cast to the widest among them."""
     INTO_FIRST = enum.auto()
@@ -59,7 +63,7 @@ _NAMES = {
         triplet_margin_with_distance_loss binary_cross_entropy_with_logits
     """,
     Rule.FP32: """
-        cross_entropy binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile
+        binary_cross_entropy ctc_loss gumbel_softmax quantile nanquantile
         affine_grid matrix_exp
         complex polar view_as_complex det logdet slogdet lu lu_factor pinv solve_triangular
         fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft stft
@@ -98,6 +102,8 @@ RULES[Tensor.to] = RULES[Tensor.float] = Rule.CONVERSION
 RULES[Tensor.unflatten] = Rule.PYTHON_METHOD
 RULES[torch.sparse.mm] = RULES[torch.sparse.addmm] = Rule.FP32
 RULES[F.embedding] = RULES[F.embedding_bag] = Rule.LOOKUP
+RULES[F.cross_entropy] = Rule.CROSS_ENTROPY
+RULES[F.gelu] = Rule.GELU
 RULES[F.interpolate] = Rule.FP32_AS_ON_CUDA
 RULES.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), Rule.UNCAST))
 RULES.update(dict.fromkeys((Tensor.data.__get__, Tensor.data.__set__), Rule.UNTRACKED_WRITE))  # type: ignore[attr-defined]

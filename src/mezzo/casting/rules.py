@@ -19,12 +19,8 @@ from mezzo.casting import rounded_weights, weight_cache
 from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
 from mezzo.compiling import balanced, leave_uncompiled
-from mezzo.kernels import attention, lookups, tf32, widened
-from mezzo.kernels.operands import HALF, map_arguments, map_tensors, tensors_in, widen
-
-Op = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from mezzo.kernels import attention, cross_entropy, gelu, lookups, pages, products, tf32, widened
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors, tensors_in, widen
 
 _CASTABLE = (torch.float32, *HALF)
 _DENSE = (torch.strided, torch.jagged)
@@ -68,7 +64,7 @@ class Rules(TorchFunctionMode):
                 tensor = weight_cache.use(tensor)
             if tensor.dtype is dtype or tensor.dtype not in _CASTABLE or tensor.device.type != self.device_type:
                 return tensor
-            return tensor.float() if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
+            return pages.cast(tensor, dtype) if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
 
         return map_arguments(cast, args, kwargs)
 
@@ -91,15 +87,16 @@ class Rules(TorchFunctionMode):
         with self.without_autocast():
             if op is F.scaled_dot_product_attention and self.native and attention.applies(*args, **kwargs):
                 return attention.attend(*args, **kwargs)
+            if (result := products.attempt(op, args, kwargs, self.native)) is not None:
+                return result
+            operands = tensors_in(args, kwargs)
             # Most sparse layouts have no 16-bit kernel.
-            has_kernel = self.native and all(operand.layout in _DENSE for operand in tensors_in(args, kwargs))
-            if not has_kernel and self._was_cast(args, kwargs) and not widened.native_wins(op, args):
+            has_kernel = self.native and all(operand.layout in _DENSE for operand in operands)
+            # It was not if the product is of float64 or integers, or on another device.
+            was_cast = any(operand.dtype is self.compute for operand in operands)
+            if not has_kernel and was_cast and not widened.native_wins(op, args):
                 return widened.product(op, args, kwargs, self.compute)
             return op(*args, **kwargs)
-
-    def _was_cast(self, args: Args, kwargs: Kwargs) -> bool:
-        """It was not if the product is of float64 or integers, or on another device."""
-        return any(operand.dtype is self.compute for operand in tensors_in(args, kwargs))
 
     def _fp32_as_on_cuda(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
@@ -110,6 +107,17 @@ class Rules(TorchFunctionMode):
         args, kwargs = self._cast(torch.float32, args, kwargs)
         with self.without_autocast():
             return op(*args, **kwargs)
+
+    def _cross_entropy(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.compute in HALF and self.device_type == "cpu":
+            with self.without_autocast():
+                if (result := cross_entropy.attempt(args, kwargs)) is not None:
+                    return result
+        return self._fp32(op, args, kwargs)
+
+    def _gelu(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = gelu.attempt(args, kwargs)
+        return op(*args, **kwargs) if result is None else result
 
     def _widest(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         dtypes = [operand.dtype for operand in tensors_in(args, kwargs) if operand.dtype in _CASTABLE]
@@ -167,7 +175,8 @@ class Rules(TorchFunctionMode):
             return op(*args, **kwargs)
 
     def _conversion(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = op(*args, **kwargs)
+        is_widening = op is Tensor.float and len(args) == 1 and not kwargs
+        result = pages.cast(args[0], torch.float32) if is_widening else op(*args, **kwargs)
         if result.dtype is torch.float32 and self.compute in HALF and not self.lowering():
             rounded_weights.notice_widening(args[0])
         return result
@@ -189,6 +198,8 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.PRODUCT: Rules._product,
     Rule.FP32_AS_ON_CUDA: Rules._fp32_as_on_cuda,
     Rule.FP32: Rules._fp32,
+    Rule.CROSS_ENTROPY: Rules._cross_entropy,
+    Rule.GELU: Rules._gelu,
     Rule.WIDEST: Rules._widest,
     Rule.INTO_FIRST: Rules._into_first,
     Rule.SAME_DTYPE: Rules._same_dtype,

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mezzo.kernels import pages
+
 
 class _Cache(threading.local):
     def __init__(self) -> None:
@@ -77,12 +79,12 @@ def use(tensor: Tensor) -> Tensor:
 def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, from the cache if it is a weight."""
     if not _is_tracked(tensor) or (copies := _cache.copies) is None:
-        return tensor.to(dtype)
+        return pages.cast(tensor, dtype)
     stamp = tensor._version, tensor.data_ptr(), torch.is_inference_mode_enabled()
     _, cached_stamp, copy = copies.get((id(tensor), dtype), (None, None, tensor))
     if cached_stamp == stamp:
         return _Reuse.apply(tensor, copy) if tensor.requires_grad and torch.is_grad_enabled() else copy
-    copy = tensor.to(dtype)
+    copy = pages.cast(tensor, dtype)
     copies[id(tensor), dtype] = tensor, stamp, copy.detach()
     return copy
 

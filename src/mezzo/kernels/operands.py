@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Op = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 HALF = (torch.bfloat16, torch.float16)
 
 

@@ -63,8 +63,8 @@ class Kernel:
 
 def _compile(function: Callable[..., None], signature: Any) -> Any:
     # numba's cache watches only a function's own file, though what it calls is compiled in too. The cache
-    # entry is named after the function, so a digest of the whole folder in that name keeps it fresh.
-    sources = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
+    # entry is named after the function, so a digest of its folder tree in that name keeps it fresh.
+    sources = sorted(Path(inspect.getfile(function)).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:12]}"
     try:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mezzo.kernels.operands import HALF, map_arguments, map_tensors
+from mezzo.kernels import pages
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors
 
 # With so few rows a product is bound by reading the weights, and widening them would read them twice.
 _MOST_NATIVE_ROWS = 2
@@ -23,7 +24,7 @@ _MATRIX_POSITIONS: dict[object, int] = {
 }
 
 
-def native_wins(op: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def native_wins(op: Op, args: Args) -> bool:
     """Whether this is a token or two against a matrix laid out for the CPU's 16-bit dot product."""
     position = _MATRIX_POSITIONS.get(op)
     if position is None or len(args) <= position:
@@ -42,7 +43,7 @@ def native_wins(op: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     )
 
 
-def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+def product(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     """Compute `op`, whose floating operands are already in `dtype`. Autocast must be off."""
     if torch.compiler.is_compiling():
         args, kwargs = map_arguments(lambda t: _convert(t, torch.float32) if t.dtype is dtype else t, args, kwargs)
@@ -53,7 +54,7 @@ def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     def widen(narrow: Tensor) -> Tensor:
         if narrow.dtype not in HALF:
             return narrow
-        wide = narrow.float()
+        wide = pages.cast(narrow, torch.float32)
         if narrow.layout is torch.strided and not narrow.is_inference():
             sources[id(wide)] = narrow
         return wide
@@ -69,7 +70,7 @@ def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         sources.clear()
     else:
         result = op(*args, **kwargs)
-    return map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, result)
+    return map_tensors(lambda t: pages.cast(t, dtype) if t.dtype is torch.float32 else t, result)
 
 
 def _may_pack() -> bool:
@@ -97,7 +98,7 @@ def _keep(saved: Tensor, narrow: Tensor | None) -> Callable[[], Tensor]:
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a {source.dtype} operand of shape {list(source.shape)}"
             )
-        return source.float().as_strided(*layout)
+        return pages.cast(source, torch.float32).as_strided(*layout)
 
     return restore
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from mezzo.kernels import norms
 from mezzo.kernels.operands import HALF, widen
 
 # The CPU's fp32 norm is one running sum, which ends 0.3% short over 40M elements.
@@ -17,21 +18,28 @@ def _values(gradient: Tensor) -> Tensor:
 
 def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """The L2 norm over all of `tensors`, not finite if any element is not. Sparse ones must be coalesced."""
-    pieces: list[Tensor] = []
-    for values in map(_values, tensors):
-        large = values.is_cpu and values.numel() > _NORM_CHUNK
-        pieces.extend(values.reshape(-1).split(_NORM_CHUNK) if large else (values,))
-    if not pieces:
+    values = list(map(_values, tensors))
+    if not values:
         return torch.zeros((), device=device)
-    narrow, wide = [p for p in pieces if p.dtype in HALF], [p for p in pieces if p.dtype not in HALF]
-    norms = [*(_norms_in_fp32(narrow) if narrow else ()), *(torch._foreach_norm(wide) if wide else ())]
-    norms = [norm.to(device) for norm in norms]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)).float()
+    narrow, wide = [v for v in values if v.dtype in HALF], [v for v in values if v.dtype not in HALF]
+    parts = [*(_norms_in_fp32(narrow) if narrow else ()), *(torch._foreach_norm(_pieces(wide)) if wide else ())]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack([part.to(device) for part in parts])).float()
     return norm
 
 
-def _norms_in_fp32(pieces: list[Tensor]) -> Iterable[Tensor]:
+def _pieces(tensors: Iterable[Tensor]) -> list[Tensor]:
+    pieces: list[Tensor] = []
+    for tensor in tensors:
+        large = tensor.is_cpu and tensor.numel() > _NORM_CHUNK
+        pieces.extend(tensor.reshape(-1).split(_NORM_CHUNK) if large else (tensor,))
+    return pieces
+
+
+def _norms_in_fp32(tensors: list[Tensor]) -> Iterable[Tensor]:
     """The norm of a 16-bit tensor would itself be rounded to 16 bits."""
+    if (norm := norms.attempt(tensors)) is not None:
+        return [norm]
+    pieces = _pieces(tensors)
     if not all(piece.is_cpu for piece in pieces):
         return torch._foreach_norm(pieces, dtype=torch.float32)
     # The CPU's kernel would widen each piece into new memory. malloc then puts the small result in the hole

@@ -1,15 +1,13 @@
 """Which calls the kernel takes: those that are valid, ordinary, and slower in PyTorch's own kernel."""
 
-import functools
 import math
-import os
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from mezzo import hardware
 from mezzo.compiling import constant_when_compiled
+from mezzo.kernels.eligibility import is_plain, is_transformed, numba_targets_this_cpu
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
@@ -17,8 +15,6 @@ MIN_QUERIES = 16
 MIN_SCORES = 2**15
 
 _INSTRUCTION_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
-# With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
-_NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
 
 
 @constant_when_compiled
@@ -26,7 +22,7 @@ def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
     features = hardware.cpu_features()
     # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
-    return features >= _INSTRUCTION_SETS and "amx_bf16" not in features and _numba_targets_this_cpu()
+    return features >= _INSTRUCTION_SETS and "amx_bf16" not in features and numba_targets_this_cpu()
 
 
 def applies(
@@ -43,9 +39,9 @@ def applies(
     """Whether `attend` should replace `scaled_dot_product_attention` for these arguments."""
     return (
         supported()
-        and not _is_transformed()
+        and not is_transformed()
         and _fused_kernels_allowed()
-        and all(_is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
+        and all(is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
         and isinstance(is_causal, bool)
         and isinstance(enable_gqa, bool)
         and isinstance(dropout_p, int | float)
@@ -58,36 +54,10 @@ def applies(
     )
 
 
-@functools.cache
-def _numba_targets_this_cpu() -> bool:
-    compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
-    return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
-
-
 @constant_when_compiled
 def _fused_kernels_allowed() -> bool:
     """False where `sdpa_kernel` asks for another backend. Despite its name, the switch covers the CPU."""
     return bool(torch.backends.cuda.flash_sdp_enabled())
-
-
-def _is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, or a portable graph is recorded."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or torch.compiler.is_exporting()
-    )
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.numel() > 0
-    )
 
 
 def shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -104,7 +74,7 @@ def shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
 def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     scores_shape = (*query.shape[:-1], key.size(-2))
     return (
-        _is_plain(mask)
+        is_plain(mask)
         and mask.dtype in (torch.bool, torch.bfloat16, torch.float32)
         and not (mask.requires_grad and torch.is_grad_enabled())
         and 2 <= mask.dim() <= query.dim()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mezzo.kernels.attention import reference
+from mezzo.kernels.operators import define
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, "
@@ -100,15 +101,5 @@ def _differentiable_gradients(grad_output: Tensor, *arguments: Any) -> tuple[Ten
     return torch.autograd.grad(output, operands, grad_output, create_graph=True)
 
 
-# `torch.library.custom_op` would be shorter, but its operators import the compiler when first called.
-_library = torch.library.Library("mezzo", "FRAGMENT")
-_library.define(f"attention({_ARGUMENTS}) -> Tensor", tags=torch.Tag.needs_exact_strides)
-_library.define(
-    f"attention_backward(Tensor grad_output, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.needs_exact_strides,
-)
-_library.impl("attention", _forward, "CPU")
-_library.impl("attention_backward", _backward, "CPU")
-torch.library.register_fake("mezzo::attention", _empty_output, lib=_library)
-torch.library.register_fake("mezzo::attention_backward", _empty_gradients, lib=_library)
-torch.library.register_autograd("mezzo::attention", _differentiate, setup_context=_save, lib=_library)
+define(f"attention({_ARGUMENTS}) -> Tensor", _forward, _empty_output, (_save, _differentiate))
+define(f"attention_backward(Tensor grad_output, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _backward, _empty_gradients)

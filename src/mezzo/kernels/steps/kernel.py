@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from mezzo.kernels.steps import lanes
+from mezzo.kernels import lanes
+from mezzo.kernels.emitting import emitted
 from mezzo.kernels.steps.blocks import BLOCKS, BUFFER_BYTES, Block, PackedBlock
-from mezzo.kernels.steps.formats import BLOCK, PARTS, Format
-from mezzo.kernels.steps.lanes import F32, I32, I64, LANES, Value
+from mezzo.kernels.steps.formats import BLOCK, PARTS
+from mezzo.kernels.lanes import F32, I32, I64, LANES, Value
 from mezzo.kernels.steps.rules import COEFFICIENT_COUNTS, RULES
 from mezzo.kernels.steps.work import Variant
 from mezzo.kernels.threads import CACHE_LINE, Kernel
@@ -42,28 +41,7 @@ def scratch_bytes(variant: Variant) -> int:
 
 @functools.cache
 def build(variant: Variant) -> Kernel:
-    # numba's cache key includes what a function closes over, and a string pickles alike in every process.
-    name = variant.name
-
-    def run_task(job: Any, task: int, scratch: int) -> None:
-        _task(name, job, task, scratch)
-
-    run_task.__name__ = name
-    return Kernel(run_task)
-
-
-def _task_definition(typing_context: Any, name: Any, job: Any, task: Any, scratch: Any) -> Any:
-    rule, *formats = name.literal_value.split("_")
-    variant = Variant(rule, tuple(Format[stored.upper()] for stored in formats))
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, job, task, scratch = arguments
-        _emit_task(variant, *(Value(builder, raw) for raw in (builder.ptrtoint(job, I64), task, scratch)))
-
-    return types.void(name, job, task, scratch), emit
-
-
-_task = intrinsic(prefer_literal=True)(_task_definition)
+    return emitted(variant.name, functools.partial(_emit_task, variant))
 
 
 def _read_field(variant: Variant, record: Value, name: str, element: lanes.Type) -> list[Value]:

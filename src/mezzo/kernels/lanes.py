@@ -47,6 +47,7 @@ class Value:
     __mul__ = _arithmetic("mul", "fmul")
     __truediv__ = _arithmetic("", "fdiv")
     __floordiv__ = _arithmetic("sdiv")
+    __mod__ = _arithmetic("srem")
     __and__ = _arithmetic("and_")
     __or__ = _arithmetic("or_")
     __xor__ = _arithmetic("xor")
@@ -54,6 +55,7 @@ class Value:
     __rshift__ = _arithmetic("ashr")
     shift_unsigned = _arithmetic("lshr")
     __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
 
@@ -72,12 +74,21 @@ class Value:
         return Value(self.builder, self.builder.icmp_unsigned("<", *_align(self, other)))
 
     def view(self, element: Type, lanes: int | None = None) -> "Value":
-        return Value(self.builder, self.builder.bitcast(self.raw, _shaped(element, lanes or self.lanes)))
+        return Value(self.builder, self.builder.bitcast(self.raw, shaped(element, lanes or self.lanes)))
 
     def to(self, element: Type) -> "Value":
         """Widen an integer with zeros, or keep its low bits."""
         convert = self.builder.trunc if element.width < self.element.width else self.builder.zext
-        return Value(self.builder, convert(self.raw, _shaped(element, self.lanes)))
+        return Value(self.builder, convert(self.raw, shaped(element, self.lanes)))
+
+    def first(self, count: int) -> "Value":
+        return self if count == self.lanes else shuffle(self, self, range(count))
+
+    def sum(self) -> "Value":
+        """Add up a power of two of lanes, half to half."""
+        if self.lanes is None or self.lanes == 1:
+            return Value(self.builder, self.builder.extract_element(self.raw, I32(0)))
+        return (self.first(self.lanes // 2) + shuffle(self, self, range(self.lanes // 2, self.lanes))).sum()
 
     def amax(self) -> "Value":
         return _call("llvm.vector.reduce.smax", self.element, self)
@@ -86,7 +97,21 @@ class Value:
         return _call("llvm.vector.reduce.smin", self.element, self)
 
 
-def _shaped(element: Type, lanes: int | None) -> Type:
+class Variable:
+    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder, self._slot = initial.builder, cgutils.alloca_once(initial.builder, initial.raw.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._builder.store(value.raw, self._slot)
+
+
+def shaped(element: Type, lanes: int | None) -> Type:
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
@@ -99,8 +124,8 @@ def _align(*operands: Value | float, lanes: int | None = None) -> list[Any]:
 def _spread(value: Value, lanes: int | None) -> Any:
     if value.lanes == lanes:
         return value.raw
-    vector = value.builder.insert_element(_shaped(value.element, lanes)(None), value.raw, I32(0))
-    return value.builder.shuffle_vector(vector, vector, _shaped(I32, lanes)(None))
+    vector = value.builder.insert_element(shaped(value.element, lanes)(None), value.raw, I32(0))
+    return value.builder.shuffle_vector(vector, vector, shaped(I32, lanes)(None))
 
 
 def _call(family: str, result: Type, *operands: Value) -> Value:
@@ -136,30 +161,47 @@ def addcmul(vector: Value, first: Value, second: Value) -> Value:
 def halves(words: Value) -> tuple[Value, Value]:
     """The low and the high 16 bits of each 32-bit lane."""
     both = words.view(I16, 2 * LANES)
-    return _shuffle(both, both, range(0, 2 * LANES, 2)), _shuffle(both, both, range(1, 2 * LANES, 2))
+    return shuffle(both, both, range(0, 2 * LANES, 2)), shuffle(both, both, range(1, 2 * LANES, 2))
 
 
 def from_halves(low: Value | int, high: Value) -> Value:
     """The fp32 values with these low and high 16 bits."""
-    return _shuffle(low, high, [lane + side for lane in range(LANES) for side in (0, LANES)]).view(F32, LANES)
+    return shuffle(low, high, [lane + side for lane in range(LANES) for side in (0, LANES)]).view(F32, LANES)
 
 
-def _shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
-    indices = _shaped(I32, len(order))(list(order))
+def shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
+    indices = shaped(I32, len(order))(list(order))
     return Value(second.builder, second.builder.shuffle_vector(*_align(first, second), indices))
 
 
+def zeros(beside: Value, element: Type, lanes: int) -> Value:
+    return Value(beside.builder, shaped(element, lanes)(None))
+
+
+def stack(scalars: Sequence[Value]) -> Value:
+    builder, vector = scalars[0].builder, shaped(scalars[0].element, len(scalars))(None)
+    for lane, scalar in enumerate(scalars):
+        vector = builder.insert_element(vector, scalar.raw, I32(lane))
+    return Value(builder, vector)
+
+
 def arange(start: Value, lanes: int) -> Value:
-    return start + Value(start.builder, _shaped(start.element, lanes)(list(range(lanes))))
+    return start + Value(start.builder, shaped(start.element, lanes)(list(range(lanes))))
 
 
 def load(address: Value, element: Type, lanes: int | None = None) -> Value:
-    pointer = address.builder.inttoptr(address.raw, _shaped(element, lanes).as_pointer())
+    pointer = address.builder.inttoptr(address.raw, shaped(element, lanes).as_pointer())
     return Value(address.builder, address.builder.load(pointer, align=1))
 
 
 def store(address: Value, value: Value) -> None:
     address.builder.store(value.raw, address.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
+
+
+def stack_buffer(beside: Value, size: int) -> Value:
+    """The address of `size` bytes on the stack."""
+    builder = beside.builder
+    return Value(builder, builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I8, size)), I64))
 
 
 def _pointer(address: Value) -> Any:
@@ -194,3 +236,10 @@ def rarely(condition: Value) -> AbstractContextManager[None]:
     """Run the code emitted inside only if the condition holds."""
     branch: AbstractContextManager[None] = condition.builder.if_then(condition.raw, likely=False)
     return branch
+
+
+@contextmanager
+def either(condition: Value) -> Iterator[tuple[AbstractContextManager[None], AbstractContextManager[None]]]:
+    """Two blocks to emit code in: the first runs if the condition holds, and the second if not."""
+    with condition.builder.if_else(condition.raw) as branches:
+        yield branches

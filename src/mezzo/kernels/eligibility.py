@@ -1,0 +1,54 @@
+"""What every CPU kernel asks before it takes a call."""
+
+import functools
+import os
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from mezzo import hardware
+from mezzo.compiling import constant_when_compiled
+
+_VECTOR_SETS = frozenset({"avx2", "fma3", "f16c"})
+# With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
+_NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
+
+
+@constant_when_compiled
+def has_vectors() -> bool:
+    """Whether this CPU has AVX2, which the kernels for products, activations and norms are laid out for."""
+    return hardware.cpu_features() >= _VECTOR_SETS and numba_targets_this_cpu()
+
+
+@functools.cache
+def numba_targets_this_cpu() -> bool:
+    compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
+    return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, or a portable graph is recorded."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch.compiler.is_exporting()
+    )
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is a dense CPU tensor with elements. A subclass may have no memory behind it."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.numel() > 0
+    )
+
+
+def is_eager() -> bool:
+    """Routes that only save passes over memory stand aside for the compiler, which fuses those passes itself."""
+    return not (torch.compiler.is_compiling() or is_transformed())

@@ -1,0 +1,76 @@
+"""GELU on a 16-bit CPU tensor, by looking it up: there are only 65,536 inputs. PyTorch's own op fills the tables."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mezzo.kernels import pages
+from mezzo.kernels.eligibility import has_vectors, is_eager, is_plain
+from mezzo.kernels.operands import HALF, Args, Kwargs
+from mezzo.kernels.operators import define
+
+MIN_ELEMENTS = 2**16
+
+_reference_backward = torch.ops.aten.gelu_backward.default
+
+
+def attempt(args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The result of `F.gelu`, or None if this call is better left to PyTorch's kernel."""
+    if not (is_eager() and len(args) == 1 and is_plain(args[0]) and _fits(args[0]) and has_vectors()):
+        return None
+    if args[0].numel() < MIN_ELEMENTS or kwargs not in ({}, {"approximate": "none"}, {"approximate": "tanh"}):
+        return None
+    result: Tensor = torch.ops.mezzo.gelu.default(args[0], kwargs.get("approximate", "none"))
+    return result
+
+
+def _fits(tensor: Tensor) -> bool:
+    return tensor.dtype in HALF and tensor.is_contiguous()
+
+
+@functools.cache
+def _tables(dtype: torch.dtype, approximate: str) -> tuple[Tensor, Tensor]:
+    """For each pattern of 16 bits, the result, and the slope in fp32."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        every = torch.arange(2**16, dtype=torch.int32, device="cpu").to(torch.int16).view(dtype)
+        slopes = _reference_backward(torch.ones_like(every.float()), every.float(), approximate=approximate)
+        return F.gelu(every, approximate=approximate), slopes
+
+
+def _empty(inputs: Tensor, *others: Any) -> Tensor:
+    return inputs.new_empty(inputs.shape)
+
+
+def _forward(inputs: Tensor, approximate: str) -> Tensor:
+    from mezzo.kernels.gelu import kernel
+
+    if not _fits(inputs):  # The doctor repeats ops in fp32.
+        return F.gelu(inputs, approximate=approximate).contiguous()
+    return kernel.run(pages.advised(_empty(inputs)), _tables(inputs.dtype, approximate)[0], inputs)
+
+
+def _backward(grad: Tensor, inputs: Tensor, approximate: str) -> Tensor:
+    from mezzo.kernels.gelu import kernel
+
+    if not (_fits(inputs) and grad.dtype is inputs.dtype and grad.shape == inputs.shape):
+        wide: Tensor = _reference_backward(grad, inputs, approximate=approximate)
+        return wide.contiguous()
+    return kernel.run(pages.advised(_empty(grad)), _tables(inputs.dtype, approximate)[1], inputs, grad.contiguous())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.approximate = inputs[1]
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    if torch.is_grad_enabled():  # Under `create_graph`, PyTorch's op has the next derivative.
+        return _reference_backward(grad, *ctx.saved_tensors, approximate=ctx.approximate), None
+    return torch.ops.mezzo.gelu_backward.default(grad, *ctx.saved_tensors, ctx.approximate), None
+
+
+define("gelu(Tensor inputs, str approximate) -> Tensor", _forward, _empty, (_save, _differentiate))
+define("gelu_backward(Tensor grad, Tensor inputs, str approximate) -> Tensor", _backward, _empty)

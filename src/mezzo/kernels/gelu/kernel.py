@@ -1,0 +1,51 @@
+"""Look up each element's bits in a table: of results, or of slopes to multiply a gradient by."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mezzo.kernels import halves, lanes
+from mezzo.kernels.emitting import emitted, read_job
+from mezzo.kernels.lanes import F32, I16, Value
+from mezzo.kernels.threads import Kernel
+
+_TASK_SIZE, _RUN = 2**14, 8
+
+
+class _Job(NamedTuple):
+    size: Any
+    result: Any
+    table: Any
+    inputs: Any
+    grad: Any
+
+
+def run(result: Tensor, table: Tensor, inputs: Tensor, grad: Tensor | None = None) -> Tensor:
+    """All but the table are contiguous, and alike in shape and dtype."""
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (result, table, inputs, grad))
+    job = _Job(inputs.numel(), *addresses)
+    _build(inputs.dtype).run(np.array(job, np.int64), -(-job.size // _TASK_SIZE))
+    return result
+
+
+@functools.cache
+def _build(dtype: torch.dtype) -> Kernel:
+    return emitted(halves.kernel_name("look_up", dtype), functools.partial(_emit_task, dtype))
+
+
+def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
+    job, first = read_job(_Job, address), task * _TASK_SIZE
+    end = lanes.minimum(first + _TASK_SIZE, job.size)
+    with lanes.either(job.grad > 0) as (backward, forward):
+        with forward, lanes.loop(first, end) as place:
+            bits = lanes.load(job.inputs + place * 2, I16)
+            lanes.store(job.result + place * 2, lanes.load(job.table + bits.to(lanes.I64) * 2, I16))
+        with backward, lanes.loop(first, end, _RUN) as place:
+            inputs = halves.readable(job.inputs + place * 2, _RUN, end - place)
+            places = (lanes.load(inputs + 2 * lane, I16).to(lanes.I64) for lane in range(_RUN))
+            slopes = lanes.stack([lanes.load(job.table + entry * 4, F32) for entry in places])
+            grad = halves.load_first(job.grad + place * 2, dtype, _RUN, end - place)
+            halves.store_first(job.result + place * 2, grad * slopes, dtype, end - place)

@@ -1,0 +1,58 @@
+"""Emitted code that reads and writes bf16 and fp16, with the rounding of `Tensor.to`."""
+
+import torch
+from llvmlite import ir
+
+from mezzo import hardware
+from mezzo.kernels import lanes
+from mezzo.kernels.lanes import F32, I16, I32, Value
+
+_BF16_NAN = 0x7FC0
+
+
+def register_lanes() -> int:
+    """How many fp32 values fit in one of this CPU's registers."""
+    return 16 if "avx512_f" in hardware.cpu_features() else 8
+
+
+def kernel_name(family: str, dtype: torch.dtype) -> str:
+    return f"{family}_{hardware.Format.of(dtype)}_{register_lanes()}"
+
+
+def widen(bits: Value, dtype: torch.dtype) -> Value:
+    if dtype is torch.bfloat16:
+        return (bits.to(I32) << 16).view(F32)
+    wide = lanes.shaped(F32, bits.lanes)
+    return Value(bits.builder, bits.builder.fpext(bits.view(ir.HalfType()).raw, wide))
+
+
+def narrow(values: Value, dtype: torch.dtype) -> Value:
+    """The bits of the nearest 16-bit number, ties to even."""
+    if dtype is torch.bfloat16:
+        bits = values.view(I32)
+        rounded = (bits + 0x7FFF + (bits.shift_unsigned(16) & 1)).shift_unsigned(16)
+        return lanes.where(values.isnan(), _BF16_NAN, rounded).to(I16)
+    half = lanes.shaped(ir.HalfType(), values.lanes)
+    return Value(values.builder, values.builder.fptrunc(values.raw, half)).view(I16)
+
+
+def readable(address: Value, count: int, valid: Value) -> Value:
+    """Where to read `count` values, if only `valid` exist at `address`. Zeros fill up the rest."""
+    padded, is_short = lanes.stack_buffer(address, 2 * count), valid < count
+    with lanes.rarely(is_short):
+        lanes.zero_bytes(padded, 2 * count)
+        lanes.copy_bytes(padded, address, lanes.maximum(valid, 0) * 2)
+    return lanes.where(is_short, padded, address)
+
+
+def load_first(address: Value, dtype: torch.dtype, count: int, valid: Value) -> Value:
+    return widen(lanes.load(readable(address, count, valid), I16, count), dtype)
+
+
+def store_first(address: Value, values: Value, dtype: torch.dtype, valid: Value) -> None:
+    """Round, and write no more than `valid` values."""
+    count = values.lanes or 1
+    padded, is_short = lanes.stack_buffer(address, 2 * count), valid < count
+    lanes.store(lanes.where(is_short, padded, address), narrow(values, dtype))
+    with lanes.rarely(is_short):
+        lanes.copy_bytes(address, padded, lanes.maximum(valid, 0) * 2)

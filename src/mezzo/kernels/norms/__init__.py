@@ -1,0 +1,41 @@
+"""The L2 norm of many 16-bit CPU tensors in one pass. PyTorch would first copy each to fp32."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mezzo.kernels.eligibility import has_vectors, is_plain
+from mezzo.kernels.operands import HALF
+from mezzo.kernels.operators import define
+
+MIN_ELEMENTS = 2**20
+
+
+def attempt(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The norm over all of `tensors` in fp32, or None if they are better left to PyTorch's kernels."""
+    if sum(map(Tensor.numel, tensors)) < MIN_ELEMENTS or not (has_vectors() and _fit(tensors)):
+        return None
+    norm: Tensor = torch.ops.mezzo.total_norm.default([tensor.detach() for tensor in tensors])
+    return norm
+
+
+def reference(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.double().square().sum() for tensor in tensors]).sum().sqrt().float()
+
+
+def _fit(tensors: Sequence[Tensor]) -> bool:
+    dtype = tensors[0].dtype
+    return dtype in HALF and all(is_plain(tensor) and tensor.dtype is dtype for tensor in tensors)
+
+
+def _run(tensors: Sequence[Tensor]) -> Tensor:
+    from mezzo.kernels.norms import kernel
+
+    if not _fit(tensors):  # The doctor repeats ops in fp32.
+        return reference(tensors)
+    in_memory_order = (t.permute(sorted(range(t.ndim), key=t.stride, reverse=True)) for t in tensors)
+    return tensors[0].new_tensor(kernel.run([t.contiguous() for t in in_memory_order]), dtype=torch.float32)
+
+
+define("total_norm(Tensor[] tensors) -> Tensor", _run, lambda tensors: tensors[0].new_empty((), dtype=torch.float32))

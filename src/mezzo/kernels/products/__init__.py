@@ -1,0 +1,9 @@
+"""Linear layers on 16-bit operands on a CPU: summed in fp32, and rounded once.
+
+`routes` says which calls come here, and `operator` holds the reference and ties the kernels to autograd. The other
+modules need numba, and load with the first call.
+"""
+
+from mezzo.kernels.products.routes import attempt
+
+__all__ = ["attempt"]

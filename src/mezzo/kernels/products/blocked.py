@@ -1,0 +1,98 @@
+"""The product for a CPU with no 16-bit unit (after Goto and van de Geijn, 2008).
+
+Any fast product copies its operands into panels first. This one widens them as it does so, and rounds as it writes the
+result, so no tensor is ever held in fp32.
+"""
+
+import functools
+
+import torch
+
+from mezzo.kernels import halves, lanes
+from mezzo.kernels.emitting import emitted, read_job
+from mezzo.kernels.lanes import F32, Value, Variable
+from mezzo.kernels.products.job import Job
+from mezzo.kernels.products.packing import DEPTH, Block, pack
+from mezzo.kernels.threads import Kernel
+
+# A task's panels of inputs stay in the second-level cache, and its sums in the third.
+MOST_ROWS, MOST_COLUMNS = 264, 768
+_UNROLLED = 4
+
+
+def tile_shape() -> tuple[int, int]:
+    """Two registers a row, and enough rows to hide the latency of a multiplication."""
+    return (6, 16) if halves.register_lanes() == 8 else (8, 32)
+
+
+def scratch_bytes(task_rows: int, task_columns: int) -> int:
+    return 4 * (DEPTH * (task_rows + task_columns) + task_rows * task_columns)
+
+
+def build(dtype: torch.dtype) -> Kernel:
+    return _build(halves.kernel_name("blocked", dtype), dtype)
+
+
+@functools.cache
+def _build(name: str, dtype: torch.dtype) -> Kernel:
+    return emitted(name, functools.partial(_emit_task, dtype))
+
+
+def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
+    job, (height, width), start = read_job(Job, address), tile_shape(), task.constant(0)
+    bands = (job.rows + job.task_rows - 1) // job.task_rows
+    first_row, first_column = task % bands * job.task_rows, task // bands * job.task_columns
+    rows = lanes.minimum(job.rows - first_row, job.task_rows)
+    columns = lanes.minimum(job.columns - first_column, job.task_columns)
+    input_panels = scratch
+    weight_panels = input_panels + job.task_rows * (4 * DEPTH)
+    all_sums = weight_panels + job.task_columns * (4 * DEPTH)
+
+    with lanes.loop(start, job.inner, DEPTH) as first_step:
+        depth = lanes.minimum(job.inner - first_step, DEPTH)
+        inputs = job.inputs + first_row * job.inputs_stride + first_step * job.inputs_step
+        weight = job.weight + first_column * job.weight_stride + first_step * job.weight_step
+        pack(input_panels, Block(inputs, job.inputs_stride, job.inputs_step, rows, depth), height, dtype)
+        pack(weight_panels, Block(weight, job.weight_stride, job.weight_step, columns, depth), width, dtype)
+        with lanes.loop(start, columns, width) as column, lanes.loop(start, rows, height) as row:
+            sums = all_sums + (column * job.task_rows + row * width) * 4
+            for line in range(height):
+                lanes.prefetch(sums + 4 * line * width)
+            tile = _multiply(input_panels + row * (4 * DEPTH), weight_panels + column * (4 * DEPTH), depth)
+            _add_to_sums(sums, tile, is_first=first_step < 1)
+            with lanes.rarely(first_step + depth >= job.inner):
+                _write_tile(job, sums, first_row + row, first_column + column, dtype)
+
+
+def _multiply(input_panel: Value, weight_panel: Value, depth: Value) -> list[Variable]:
+    """One tile, row by row. The panels are filled up with zeros, so the loop may run past `depth`."""
+    height, width = tile_shape()
+    count = width // 2
+    tile = [Variable(lanes.zeros(depth, F32, count)) for _ in range(2 * height)]
+    with lanes.loop(depth.constant(0), depth, _UNROLLED) as first:
+        inputs, weights = input_panel + first * (4 * height), weight_panel + first * (4 * width)
+        for step in range(_UNROLLED):
+            both = [lanes.load(weights + 4 * (step * width + start), F32, count) for start in (0, count)]
+            for row in range(height):
+                factor = lanes.load(inputs + 4 * (step * height + row), F32)
+                for total, values in zip(tile[2 * row : 2 * row + 2], both, strict=True):
+                    total.set(lanes.addcmul(total.get(), values, factor))
+    return tile
+
+
+def _add_to_sums(sums: Value, tile: list[Variable], is_first: Value) -> None:
+    count = halves.register_lanes()
+    for index, total in enumerate(tile):
+        place = sums + 4 * index * count
+        lanes.store(place, lanes.where(is_first, total.get(), total.get() + lanes.load(place, F32, count)))
+
+
+def _write_tile(job: Job, sums: Value, first_row: Value, column: Value, dtype: torch.dtype) -> None:
+    height, width = tile_shape()
+    valid = job.columns - column
+    bias = Variable(lanes.zeros(sums, F32, width))
+    with lanes.rarely(job.bias > 0):
+        bias.set(halves.load_first(job.bias + column * 2, dtype, width, valid))
+    with lanes.loop(sums.constant(0), lanes.minimum(job.rows - first_row, height)) as row:
+        values = lanes.load(sums + row * (4 * width), F32, width) + bias.get()
+        halves.store_first(job.result + ((first_row + row) * job.columns + column) * 2, values, dtype, valid)

@@ -1,0 +1,73 @@
+"""`F.linear` as an operator of mezzo's, whose backward is two more calls of itself."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mezzo.kernels import pages
+from mezzo.kernels.operands import HALF, widen
+from mezzo.kernels.operators import define
+
+# Up to here a product is bound by reading the weights.
+FEW_ROWS = 4
+
+
+def reference(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What the kernels compute, up to the order of the sum."""
+    return F.linear(widen(inputs), widen(weight), None if bias is None else widen(bias)).to(inputs.dtype)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
+    is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    result: Tensor = (torch.ops.mezzo.linear.default if is_watched else _run)(inputs, weight, bias, has_unit)
+    return result
+
+
+def _empty(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], weight.size(0)))
+
+
+def _run(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    if inputs.dtype not in HALF:  # The doctor repeats ops in fp32.
+        return reference(inputs, weight, bias)
+    result, rows = pages.advised(_empty(inputs, weight, bias, has_unit)), _as_rows(inputs)
+    if not has_unit or len(rows) <= FEW_ROWS:
+        from mezzo.kernels.products import launch
+
+        launch.run(result, rows, weight, bias)
+    elif bias is None:
+        torch.mm(rows, weight.T, out=_as_rows(result))
+    else:
+        torch.addmm(bias, rows, weight.T, out=_as_rows(result))
+    return result
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.size(-1))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    activations, weight, _, ctx.has_unit = inputs
+    ctx.by_columns = weight.stride(0) == 1 and weight.stride(1) != 1
+    # Each is needed only for the other's gradient, so a frozen layer keeps no activations.
+    ctx.save_for_backward(activations if weight.requires_grad else None, weight if activations.requires_grad else None)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (inputs, weight), grad_rows = ctx.saved_tensors, _as_rows(grad)
+    grad_inputs = grad_weight = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_inputs = linear(grad, weight.T, None, ctx.has_unit)
+    if ctx.needs_input_grad[1] and ctx.by_columns:  # In the weight's own layout, so that autograd need not copy it.
+        grad_weight = linear(_as_rows(inputs).T, grad_rows.T, None, ctx.has_unit).T
+    elif ctx.needs_input_grad[1]:
+        grad_weight = linear(grad_rows.T, _as_rows(inputs).T, None, ctx.has_unit)
+    if ctx.needs_input_grad[2]:
+        grad_bias = grad_rows.sum(0, dtype=grad.dtype)
+    return grad_inputs, grad_weight, grad_bias, None
+
+
+define("linear(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor", _run, _empty, (_save, _differentiate))

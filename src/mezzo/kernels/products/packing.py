@@ -1,0 +1,77 @@
+"""Widening a block of a 16-bit matrix into panels of fp32, which a tile of the product reads straight through.
+
+A panel holds `width` rows of the matrix, with the values of each step of the sum side by side.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from mezzo.kernels import halves, lanes
+from mezzo.kernels.lanes import I16, Value
+
+SQUARE = 8
+# Steps of the sum in one block: a panel of the weights then takes half of the first-level cache.
+DEPTH = 256
+
+
+class Block(NamedTuple):
+    """Part of a matrix. Either its stride or its step is one element."""
+
+    address: Value
+    stride: Value
+    step: Value
+    rows: Value
+    depth: Value
+
+
+def panel_bytes(width: int) -> int:
+    return 4 * width * DEPTH
+
+
+def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
+    """Rows past the last are zeros. Either way round, the loops follow the matrix's own layout."""
+    start = block.rows.constant(0)
+    with lanes.either((block.step > 0) & (block.step <= 2)) as (along_the_sum, across_the_sum):
+        with along_the_sum, lanes.loop(start, block.rows, width) as row, lanes.loop(start, block.depth, SQUARE) as step:
+            _pack_squares(target, block, row, step, width, dtype, transposing=True)
+        with across_the_sum, lanes.loop(start, block.depth, SQUARE) as step, lanes.loop(start, block.rows, width) as row:
+            _pack_squares(target, block, row, step, width, dtype, transposing=False)
+
+
+def _pack_squares(
+    target: Value, block: Block, row: Value, step: Value, width: int, dtype: torch.dtype, transposing: bool
+) -> None:
+    panel = target + (row * DEPTH + step * width) * 4
+    for offset in range(0, width, SQUARE):
+        corner = block.address + (row + offset) * block.stride + step * block.step
+        rows, steps = block.rows - (row + offset), block.depth - step
+        if transposing:
+            vectors = _transposed(_read_square(corner, block.stride, rows, steps, ahead=block.stride * width))
+        else:
+            vectors = _read_square(corner, block.step, steps, rows, ahead=block.step * SQUARE)
+        for index, vector in enumerate(vectors):
+            lanes.store(panel + (index * width + offset) * 4, halves.widen(vector, dtype).first(min(SQUARE, width - offset)))
+
+
+def _read_square(corner: Value, stride: Value, lines: Value, length: Value, ahead: Value) -> list[Value]:
+    """Eight lines of eight values. At the edge of the block they come from a copy that is filled up with zeros."""
+    padded, is_short = lanes.stack_buffer(corner, 2 * SQUARE**2), lanes.minimum(lines, length) < SQUARE
+    with lanes.rarely(is_short):
+        lanes.zero_bytes(padded, 2 * SQUARE**2)
+        with lanes.loop(lines.constant(0), lanes.minimum(lines, SQUARE)) as line:
+            size = lanes.maximum(lanes.minimum(length, SQUARE), 0) * 2
+            lanes.copy_bytes(padded + line * 2 * SQUARE, corner + line * stride, size)
+    for line in range(SQUARE):
+        lanes.prefetch(corner + stride * line + ahead)
+    corner, stride = lanes.where(is_short, padded, corner), lanes.where(is_short, 2 * SQUARE, stride)
+    return [lanes.load(corner + stride * line, I16, SQUARE) for line in range(SQUARE)]
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    # Each riffle rotates the 6 bits of (line, place) by one, so three of them swap the two.
+    half = SQUARE // 2
+    orders = [[place + side for place in range(start, start + half) for side in (0, SQUARE)] for start in (0, half)]
+    for _ in range(3):
+        vectors = [lanes.shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders]
+    return vectors

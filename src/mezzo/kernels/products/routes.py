@@ -1,0 +1,56 @@
+"""Which products are linear layers, and which of those gain from the operator."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op
+from mezzo.kernels.products import operator
+
+# Below these, the fixed cost of a call outweighs the gain.
+MIN_MULTIPLICATIONS = 2**23
+MIN_WEIGHTS = 2**17
+# malloc never keeps a freed block of 32 MiB, so from this many 16-bit values on, every step faults their pages in.
+MIN_ALWAYS_FAULTED = 2**24
+
+_MM = (torch.mm, Tensor.mm)
+_MATMUL = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_ADDMM = (torch.addmm, Tensor.addmm)
+
+
+def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None:
+    """The result of `op`, or None if this call is better left to PyTorch's kernels."""
+    operands = None if kwargs else _as_linear(op, args)
+    if operands is None or not has_vectors() or is_transformed():
+        return None
+    inputs, weight, bias = operands
+    (columns, inner), rows = weight.shape, inputs.numel() // weight.size(1)
+    has_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
+    if rows <= operator.FEW_ROWS and not has_backward:
+        gains = columns * inner >= MIN_WEIGHTS
+    elif has_unit:
+        gains = max(rows, inner) * columns >= MIN_ALWAYS_FAULTED
+    else:
+        gains = rows * columns * inner >= MIN_MULTIPLICATIONS
+    return operator.linear(inputs, weight, bias, has_unit) if gains else None
+
+
+def _as_linear(op: Op, args: Args) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The arguments of the `F.linear` that does the same, if they are valid and in one 16-bit dtype."""
+    if op is F.linear and len(args) in (2, 3):
+        inputs, matrix, bias = *args[:2], args[2] if len(args) == 3 else None
+    elif (op in _MM or op in _MATMUL) and len(args) == 2:
+        inputs, matrix, bias = *args, None
+    elif op in _ADDMM and len(args) == 3 and args[0] is not None:
+        bias, inputs, matrix = args
+    else:
+        return None
+    if not (is_plain(inputs) and is_plain(matrix) and inputs.dtype is matrix.dtype and matrix.dtype in HALF):
+        return None
+    if matrix.ndim != 2 or not (inputs.ndim == 2 if op in _MM or op in _ADDMM else inputs.ndim > 0):
+        return None
+    weight = matrix if op is F.linear else matrix.T
+    if bias is not None and not (is_plain(bias) and bias.dtype is weight.dtype and bias.shape == weight.shape[:1]):
+        return None
+    return (inputs, weight, bias) if inputs.size(-1) == weight.size(1) else None
