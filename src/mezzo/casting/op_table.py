@@ -9,7 +9,7 @@ from torch import Tensor
 from mezzo.compiling import constant_when_compiled
 
 
-class Rule(enum.Enum):
+class Rule(enum.IntEnum):
     PRODUCT = enum.auto()
     """Operands are cast to the compute dtype."""
     FP32_AS_ON_CUDA = enum.auto()

@@ -38,10 +38,10 @@ class Rules(TorchFunctionMode):
 
     @leave_uncompiled
     def __torch_function__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if (rule := rule_for(func)) is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        rule = rule_for(func)
-        # As under autocast, a caller who supplies the output has chosen its dtype.
-        if rule is None or kwargs.get("out") is not None:
+        if kwargs.get("out") is not None:  # As under autocast, a caller who supplies the output has chosen its dtype.
             return func(*args, **kwargs)
         return _HANDLERS[rule](self, func, args, kwargs)
 
@@ -59,10 +59,15 @@ class Rules(TorchFunctionMode):
         return torch._C._DisableAutocast()
 
     def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        has_backward, on_cpu = torch.is_grad_enabled(), self.device_type == "cpu"
+
         def cast(tensor: Tensor) -> Tensor:
-            if tensor.dtype in HALF:
+            found = tensor.dtype
+            if has_backward and found in HALF:
                 tensor = weight_cache.use(tensor)
-            if tensor.dtype is dtype or tensor.dtype not in _CASTABLE or tensor.device.type != self.device_type:
+            if found is dtype or found not in _CASTABLE:
+                return tensor
+            if not (tensor.is_cpu if on_cpu else tensor.device.type == self.device_type):
                 return tensor
             return pages.cast(tensor, dtype) if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
 
@@ -70,7 +75,7 @@ class Rules(TorchFunctionMode):
 
     def _product(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         operands = tensors_in(args, kwargs)
-        if any(is_kept_matrix(operand) for operand in operands):
+        if any(map(is_kept_matrix, operands)):
             return self._fp32(op, args, kwargs)
         lowering = self.lowering()
         if not lowering and self.compute in HALF:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from mezzo import hardware
 from mezzo.compiling import constant_when_compiled
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _VECTOR_SETS = frozenset({"avx2", "fma3", "f16c"})
 # With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
 _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
@@ -37,14 +39,13 @@ def is_transformed() -> bool:
     )
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether this is a dense CPU tensor with elements. A subclass may have no memory behind it."""
     return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout == torch.strided
-        and not tensor.is_nested
+        and not (tensor.is_nested or tensor.is_neg())
         and tensor.numel() > 0
     )
 

@@ -198,6 +198,15 @@ def store(address: Value, value: Value) -> None:
     address.builder.store(value.raw, address.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
 
 
+def count_up(address: Value) -> Value:
+    """Add one to an int64 that threads share, and return it. What earlier counters wrote before is then visible."""
+    builder = address.builder
+    return (
+        Value(builder, builder.atomic_rmw("add", builder.inttoptr(address.raw, I64.as_pointer()), I64(1), "acq_rel"))
+        + 1
+    )
+
+
 def stack_buffer(beside: Value, size: int) -> Value:
     """The address of `size` bytes on the stack."""
     builder = beside.builder

@@ -22,13 +22,12 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def map_arguments(
-    change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return map_tensors(change, args), {name: map_tensors(change, value) for name, value in kwargs.items()}
+def map_arguments(change: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    changed = [change(arg) if isinstance(arg, Tensor) else map_tensors(change, arg) for arg in args]
+    return tuple(changed), {name: map_tensors(change, value) for name, value in kwargs.items()} if kwargs else {}
 
 
-def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):

@@ -25,7 +25,7 @@ if _madvise is not None:
 
 def advised(fresh: Tensor) -> Tensor:
     """Ask for huge pages within a dense tensor that is about to be written whole. The system may decline."""
-    if _madvise is not None and is_plain(fresh) and fresh.nbytes >= LARGE_BYTES and torch._C._has_storage(fresh):
+    if _madvise is not None and fresh.nbytes >= LARGE_BYTES and is_plain(fresh) and torch._C._has_storage(fresh):
         first = fresh.data_ptr() + -fresh.data_ptr() % _HUGE_PAGE
         _madvise(first, (fresh.data_ptr() + fresh.nbytes - first) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return fresh
@@ -37,13 +37,13 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 def is_large(tensor: Tensor) -> bool:
     """Whether a route for huge pages should take this tensor, by its size in fp32."""
-    return is_eager() and is_plain(tensor) and 4 * tensor.numel() >= LARGE_BYTES
+    return not torch.compiler.is_compiling() and 4 * tensor.numel() >= LARGE_BYTES and is_plain(tensor) and is_eager()
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, and likewise for its gradient."""
     if tensor.dtype is dtype or not is_large(tensor):
-        return tensor.to(dtype)
+        return tensor.to(dtype=dtype)  # By keyword it is parsed sooner.
     result: Tensor = _Cast.apply(tensor, dtype)
     return result
 

@@ -9,6 +9,8 @@ import functools
 import hashlib
 import inspect
 import os
+import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,9 +26,21 @@ from numba.extending import intrinsic
 CACHE_LINE = 64
 # Threads claim runs of consecutive tasks: long enough to share memory, short enough to even out the load.
 _CHUNKS_PER_THREAD = 4
+_KEPT_SCRATCH_BYTES = 2**18
 
 # What the threads of one run share, as indices into an array of int64.
 _KERNEL, _JOB, _TASKS, _CHUNK, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(7)
+
+
+class _Kept(threading.local):
+    """Scratch memory for a calling thread's short runs, where allocating it would be a good part of the time."""
+
+    def __init__(self) -> None:
+        self.scratch: Any = np.empty(_KEPT_SCRATCH_BYTES + CACHE_LINE, np.uint8)
+        self.address = self.scratch.ctypes.data + -self.scratch.ctypes.data % CACHE_LINE
+
+
+_kept = _Kept()
 
 
 class Kernel:
@@ -42,23 +56,30 @@ class Kernel:
     def _compiled(self) -> Any:
         return _compile(self._function, types.void(types.voidptr, types.int64, types.int64))
 
-    def run(self, job: np.ndarray[Any, Any], tasks: int, scratch_bytes: int = 0) -> None:
-        """Run tasks 0 to `tasks - 1`. Each thread gets uninitialised scratch, aligned to a cache line."""
+    def run(self, job: np.ndarray[Any, Any] | tuple[int, ...], tasks: int, scratch_bytes: int = 0) -> None:
+        """Run tasks 0 to `tasks - 1`. Each thread gets uninitialised scratch, aligned to a cache line.
+
+        A tuple reaches the kernel as an array of int64.
+        """
         threads = max(1, min(torch.get_num_threads(), tasks))
         scratch_bytes += -scratch_bytes % CACHE_LINE
-        scratch = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
+        is_small = threads * scratch_bytes <= _KEPT_SCRATCH_BYTES
+        scratch = _kept.scratch if is_small else torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
+        held = array("q", job) if isinstance(job, tuple) else job
+        address = held.buffer_info()[0] if isinstance(held, array) else held.ctypes.data
         chunk = max(1, tasks // (threads * _CHUNKS_PER_THREAD))
-        shared = (ctypes.c_int64 * 7)(
-            self._compiled.address, job.ctypes.data, tasks, chunk, scratch_bytes, 0, scratch.data_ptr()
-        )
+        first_scratch = _kept.address if is_small else scratch.data_ptr()
+        shared = array("q", (self._compiled.address, address, tasks, chunk, scratch_bytes, 0, first_scratch))
         worker = _worker()
+        if threads > 1 and _openmp_parallel is not None:
+            _openmp_parallel(worker.address, shared.buffer_info()[0], threads, 0)
+            return
+        pointer = (ctypes.c_int64 * len(shared)).from_buffer(shared)
         if threads == 1:
-            worker.ctypes(shared)
-        elif _openmp_parallel is not None:
-            _openmp_parallel(worker.address, shared, threads, 0)
+            worker.ctypes(pointer)
         else:
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(worker.ctypes, [shared] * threads))
+                list(pool.map(worker.ctypes, [pointer] * threads))
 
 
 def _compile(function: Callable[..., None], signature: Any) -> Any:

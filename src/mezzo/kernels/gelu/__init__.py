@@ -1,6 +1,7 @@
 """GELU on a 16-bit CPU tensor, by looking it up: there are only 65,536 inputs. PyTorch's own op fills the tables."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def attempt(args: Args, kwargs: Kwargs) -> Tensor | None:
 
 
 def _fits(tensor: Tensor) -> bool:
-    return tensor.dtype in HALF and tensor.is_contiguous()
+    """Its result would be contiguous too, as that of a contiguous tensor's slice is."""
+    strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return tensor.dtype in HALF and all(outer > inner > 0 for outer, inner in itertools.pairwise(strides))
 
 
 @functools.cache
@@ -49,7 +52,7 @@ def _forward(inputs: Tensor, approximate: str) -> Tensor:
 
     if not _fits(inputs):  # The doctor repeats ops in fp32.
         return F.gelu(inputs, approximate=approximate).contiguous()
-    return kernel.run(pages.advised(_empty(inputs)), _tables(inputs.dtype, approximate)[0], inputs)
+    return kernel.run(pages.advised(_empty(inputs)), _tables(inputs.dtype, approximate)[0], inputs.contiguous())
 
 
 def _backward(grad: Tensor, inputs: Tensor, approximate: str) -> Tensor:
@@ -58,7 +61,8 @@ def _backward(grad: Tensor, inputs: Tensor, approximate: str) -> Tensor:
     if not (_fits(inputs) and grad.dtype is inputs.dtype and grad.shape == inputs.shape):
         wide: Tensor = _reference_backward(grad, inputs, approximate=approximate)
         return wide.contiguous()
-    return kernel.run(pages.advised(_empty(grad)), _tables(inputs.dtype, approximate)[1], inputs, grad.contiguous())
+    slopes = _tables(inputs.dtype, approximate)[1]
+    return kernel.run(pages.advised(_empty(grad)), slopes, inputs.contiguous(), grad.contiguous())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

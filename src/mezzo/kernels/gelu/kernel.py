@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +26,7 @@ def run(result: Tensor, table: Tensor, inputs: Tensor, grad: Tensor | None = Non
     """All but the table are contiguous, and alike in shape and dtype."""
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (result, table, inputs, grad))
     job = _Job(inputs.numel(), *addresses)
-    _build(inputs.dtype).run(np.array(job, np.int64), -(-job.size // _TASK_SIZE))
+    _build(inputs.dtype).run(job, -(-job.size // _TASK_SIZE))
     return result
 
 

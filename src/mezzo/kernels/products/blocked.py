@@ -11,7 +11,7 @@ import torch
 from mezzo.kernels import halves, lanes
 from mezzo.kernels.emitting import emitted, read_job
 from mezzo.kernels.lanes import F32, Value, Variable
-from mezzo.kernels.products.job import Job
+from mezzo.kernels.products.job import Job, read_bias, write_run
 from mezzo.kernels.products.packing import DEPTH, Block, pack
 from mezzo.kernels.threads import Kernel
 
@@ -50,6 +50,7 @@ def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
 
     with lanes.loop(start, job.inner, DEPTH) as first_step:
         depth = lanes.minimum(job.inner - first_step, DEPTH)
+        is_last = first_step + depth >= job.inner
         inputs = job.inputs + first_row * job.inputs_stride + first_step * job.inputs_step
         weight = job.weight + first_column * job.weight_stride + first_step * job.weight_step
         pack(input_panels, Block(inputs, job.inputs_stride, job.inputs_step, rows, depth), height, dtype)
@@ -58,9 +59,12 @@ def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
             sums = all_sums + (column * job.task_rows + row * width) * 4
             for line in range(height):
                 lanes.prefetch(sums + 4 * line * width)
+            with lanes.rarely(is_last):  # The result's rows lie far apart, so the CPU would not fetch them itself.
+                for line in range(height):
+                    lanes.prefetch(job.result + ((first_row + row + line) * job.columns + first_column + column) * 2)
             tile = _multiply(input_panels + row * (4 * DEPTH), weight_panels + column * (4 * DEPTH), depth)
             _add_to_sums(sums, tile, is_first=first_step < 1)
-            with lanes.rarely(first_step + depth >= job.inner):
+            with lanes.rarely(is_last):
                 _write_tile(job, sums, first_row + row, first_column + column, dtype)
 
 
@@ -89,10 +93,6 @@ def _add_to_sums(sums: Value, tile: list[Variable], is_first: Value) -> None:
 
 def _write_tile(job: Job, sums: Value, first_row: Value, column: Value, dtype: torch.dtype) -> None:
     height, width = tile_shape()
-    valid = job.columns - column
-    bias = Variable(lanes.zeros(sums, F32, width))
-    with lanes.rarely(job.bias > 0):
-        bias.set(halves.load_first(job.bias + column * 2, dtype, width, valid))
+    bias = read_bias(job, dtype, column, width)
     with lanes.loop(sums.constant(0), lanes.minimum(job.rows - first_row, height)) as row:
-        values = lanes.load(sums + row * (4 * width), F32, width) + bias.get()
-        halves.store_first(job.result + ((first_row + row) * job.columns + column) * 2, values, dtype, valid)
+        write_run(job, dtype, first_row + row, column, lanes.load(sums + row * (4 * width), F32, width) + bias)

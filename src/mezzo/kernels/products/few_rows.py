@@ -1,88 +1,111 @@
-"""The product of a few rows, as when sampling. It reads each weight once, in the order in which they are stored."""
+"""The product of a few rows, as when sampling. A task reads one stretch of the weights' memory, once and in order."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from mezzo.kernels import halves, lanes
 from mezzo.kernels.emitting import emitted, read_job
 from mezzo.kernels.lanes import F32, Value, Variable
-from mezzo.kernels.products.job import Job
+from mezzo.kernels.products.job import Job, read_bias, write_run
 from mezzo.kernels.threads import Kernel
 
-# One cache line of weights, from each of several lines of the matrix at once.
-_RUN, _LINES = 32, 4
-_TASK_COLUMNS, _MOST_TASK_COLUMNS = 128, 2048
+# One cache line of weights, from each of several lines at once. Those lie far apart, so that each is a stream
+# that the CPU can follow.
+RUN, _LINES = 32, 4
+TASK_COLUMNS = 128
+_MOST_PARTS = 8
+_PREFETCHED_BYTES = 1024
 
 
-def task_columns(columns: int, by_columns: bool, threads: int) -> int:
-    """Stored by columns, a task reads a piece of every line, so the pieces are made as long as they can be."""
-    return min(_MOST_TASK_COLUMNS, -(-columns // (threads * _RUN)) * _RUN) if by_columns else _TASK_COLUMNS
+def task_steps(inner: int) -> int:
+    """Weights stored by columns are cut along the sum. The cut sets its order, so it ignores the number of threads."""
+    return -(-inner // (_MOST_PARTS * RUN)) * RUN
 
 
-def scratch_bytes(rows: int, columns: int, inner: int) -> int:
-    """The fp32 sums, and then the widened inputs."""
-    return 4 * rows * (columns + inner + 2 * _RUN)
+def scratch_bytes(rows: int, inner: int) -> int:
+    """The widened inputs, and then a task's sums."""
+    return 4 * rows * (inner + RUN + TASK_COLUMNS)
 
 
 @functools.cache
 def build(dtype: torch.dtype, by_columns: bool) -> Kernel:
     name = halves.kernel_name("few_rows_by_columns" if by_columns else "few_rows", dtype)
-    return emitted(name, functools.partial(_emit_task, dtype, by_columns))
+    return emitted(name, functools.partial(_emit_part if by_columns else _emit_dots, dtype))
 
 
-def _emit_task(dtype: torch.dtype, by_columns: bool, address: Value, task: Value, sums: Value) -> None:
-    job, start = read_job(Job, address), task.constant(0)
-    first = task * job.task_columns
-    columns = lanes.minimum(job.columns - first, job.task_columns)
-    inputs = sums + job.rows * job.task_columns * 4
-    with lanes.loop(start, job.rows) as row, lanes.loop(start, job.inner + _LINES, _RUN) as step:
-        values = halves.load_first(job.inputs + row * job.inputs_stride + step * 2, dtype, _RUN, job.inner - step)
-        lanes.store(_row_of(inputs, job, row) + step * 4, values)
-    with lanes.loop(start, job.rows * job.task_columns, _RUN) as place:
-        lanes.store(sums + place * 4, lanes.zeros(sums, F32, _RUN))
-
-    (_add_lines if by_columns else _take_dots)(job, dtype, inputs, job.weight + first * job.weight_stride, sums, columns)
-
-    with lanes.loop(start, job.rows) as row, lanes.loop(start, columns, _RUN) as column:
-        total = Variable(lanes.load(sums + (row * job.task_columns + column) * 4, F32, _RUN))
-        with lanes.rarely(job.bias > 0):
-            total.set(total.get() + halves.load_first(job.bias + (first + column) * 2, dtype, _RUN, columns - column))
-        halves.store_first(job.result + (row * job.columns + first + column) * 2, total.get(), dtype, columns - column)
-
-
-def _row_of(inputs: Value, job: Job, row: Value) -> Value:
-    return inputs + row * (job.inner + 2 * _RUN) * 4
-
-
-def _take_dots(job: Job, dtype: torch.dtype, inputs: Value, weight: Value, sums: Value, columns: Value) -> None:
+def _emit_dots(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     """Each line of the matrix is one column's weights."""
-    start, count = sums.constant(0), halves.register_lanes()
-    with lanes.loop(start, columns, _LINES) as column, lanes.loop(start, job.rows) as row:
-        # Past the last column it is read again, and those sums are never written out.
-        lines = [weight + lanes.minimum(column + line, columns - 1) * job.weight_stride for line in range(_LINES)]
-        totals = [Variable(lanes.zeros(sums, F32, 2 * count)) for _ in lines]
-        with lanes.loop(start, job.inner, 2 * count) as step:
-            factors = lanes.load(_row_of(inputs, job, row) + step * 4, F32, 2 * count)
+    job, start, count = read_job(Job, address), task.constant(0), 2 * halves.register_lanes()
+    inputs, sums = _widen_inputs(job, dtype, scratch, start, job.inner), scratch + job.rows * (job.inner + RUN) * 4
+    first = task * TASK_COLUMNS
+    columns = lanes.minimum(job.columns - first, TASK_COLUMNS)
+    apart = (columns + _LINES - 1) // _LINES
+    with lanes.loop(start, apart) as column, lanes.loop(start, job.rows) as row:
+        # Past the last column it is read again, which gives the same sum.
+        lines = [lanes.minimum(column + apart * stream, columns - 1) for stream in range(_LINES)]
+        totals = [Variable(lanes.zeros(sums, F32, count)) for _ in lines]
+        with lanes.loop(start, job.inner, count) as step:
+            factors = lanes.load(inputs(row, step), F32, count)
             for total, line in zip(totals, lines, strict=True):
-                lanes.prefetch(line + step * 2 + job.weight_stride * _LINES)
-                values = halves.load_first(line + step * 2, dtype, 2 * count, job.inner - step)
-                total.set(lanes.addcmul(total.get(), values, factors))
-        for line, total in enumerate(totals):
-            lanes.store(sums + (row * job.task_columns + column + line) * 4, total.get().sum())
+                run = job.weight + (first + line) * job.weight_stride + step * 2
+                total.set(lanes.addcmul(total.get(), _read(run, dtype, count, job.inner - step), factors))
+        for total, line in zip(totals, lines, strict=True):
+            lanes.store(sums + (row * TASK_COLUMNS + line) * 4, total.get().sum())
+    with lanes.loop(start, job.rows) as row, lanes.loop(start, columns, RUN) as column:
+        _write(job, dtype, row, first + column, lanes.load(sums + (row * TASK_COLUMNS + column) * 4, F32, RUN))
 
 
-def _add_lines(job: Job, dtype: torch.dtype, inputs: Value, weight: Value, sums: Value, columns: Value) -> None:
-    """Each line of the matrix is one step of every column's sum."""
-    start = sums.constant(0)
-    with lanes.loop(start, job.inner, _LINES) as step, lanes.loop(start, job.rows) as row:
-        factors = [lanes.load(_row_of(inputs, job, row) + (step + line) * 4, F32) for line in range(_LINES)]
-        lengths = [lanes.where(step + line < job.inner, columns, 0) for line in range(_LINES)]
-        with lanes.loop(start, columns, _RUN) as column:
-            place = sums + (row * job.task_columns + column) * 4
-            total = lanes.load(place, F32, _RUN)
-            for line, (factor, length) in enumerate(zip(factors, lengths, strict=True)):
-                run = weight + (step + line) * job.weight_step + column * 2
-                lanes.prefetch(run + job.weight_step * _LINES)
-                total = lanes.addcmul(total, halves.load_first(run, dtype, _RUN, length - column), factor)
-            lanes.store(place, total)
+def _emit_part(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
+    """Each line of the matrix is one step of every column's sum. The last task to finish adds up the parts."""
+    job, start = read_job(Job, address), task.constant(0)
+    first = task * job.task_steps
+    steps = lanes.minimum(job.inner - first, job.task_steps)
+    inputs = _widen_inputs(job, dtype, scratch, first, steps)
+    apart = (steps + _LINES - 1) // _LINES
+
+    def sums(part: Value, row: Value, column: Value) -> Value:
+        return job.parts + ((part * job.rows + row) * job.task_columns + column) * 4
+
+    with lanes.loop(start, apart) as step, lanes.loop(start, job.rows) as row:
+        lines = [step + apart * stream for stream in range(_LINES)]
+        factors = [lanes.where(line < steps, lanes.load(inputs(row, line), F32), 0.0) for line in lines]
+        lengths = [lanes.where(line < steps, job.columns, 0) for line in lines]
+        with lanes.loop(start, job.columns, RUN) as column:
+            total = lanes.where(step > 0, lanes.load(sums(task, row, column), F32, RUN), 0.0)
+            for line, factor, length in zip(lines, factors, lengths, strict=True):
+                run = job.weight + (first + line) * job.weight_step + column * 2
+                total = lanes.addcmul(total, _read(run, dtype, RUN, length - column), factor)
+            lanes.store(sums(task, row, column), total)
+
+    parts = (job.inner + job.task_steps - 1) // job.task_steps
+    is_last = lanes.count_up(address + 8 * Job._fields.index("finished")) >= parts
+    with lanes.rarely(is_last), lanes.loop(start, job.rows) as row, lanes.loop(start, job.columns, RUN) as column:
+        whole = Variable(lanes.zeros(start, F32, RUN))
+        with lanes.loop(start, parts) as part:
+            whole.set(whole.get() + lanes.load(sums(part, row, column), F32, RUN))
+        _write(job, dtype, row, column, whole.get())
+
+
+def _widen_inputs(
+    job: Job, dtype: torch.dtype, scratch: Value, first: Value, steps: Value
+) -> Callable[[Value, Value], Value]:
+    """Copy these steps of every row, with zeros after them. Return the address of a row's step."""
+
+    def place(row: Value, step: Value) -> Value:
+        return scratch + (row * (steps + RUN) + step) * 4
+
+    with lanes.loop(first.constant(0), job.rows) as row, lanes.loop(first.constant(0), steps, RUN) as step:
+        source = job.inputs + row * job.inputs_stride + (first + step) * 2
+        lanes.store(place(row, step), halves.load_first(source, dtype, RUN, steps - step))
+    return place
+
+
+def _read(run: Value, dtype: torch.dtype, count: int, valid: Value) -> Value:
+    lanes.prefetch(run + _PREFETCHED_BYTES)
+    return halves.load_first(run, dtype, count, valid)
+
+
+def _write(job: Job, dtype: torch.dtype, row: Value, column: Value, sums: Value) -> None:
+    write_run(job, dtype, row, column, sums + read_bias(job, dtype, column, RUN))

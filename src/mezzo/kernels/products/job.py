@@ -2,6 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
+from mezzo.kernels import halves, lanes
+from mezzo.kernels.lanes import F32, Value, Variable
+
 
 class Job(NamedTuple):
     """`result[row, column] = sum(inputs[row, :] * weight[column, :]) + bias[column]`. Strides are in bytes."""
@@ -10,14 +15,31 @@ class Job(NamedTuple):
     bias: Any
     """Its address, or 0."""
     inputs: Any
+    weight: Any
+    parts: Any
+    """Memory for partial sums, where tasks share a sum."""
     inputs_stride: Any
     inputs_step: Any
     """A step is the stride along the sum."""
-    weight: Any
     weight_stride: Any
     weight_step: Any
     rows: Any
-    columns: Any
     inner: Any
+    columns: Any
     task_rows: Any
     task_columns: Any
+    task_steps: Any
+    finished: Any
+    """Tasks that share a sum count themselves here."""
+
+
+def read_bias(job: Job, dtype: torch.dtype, column: Value, count: int) -> Value:
+    """Zeros, if there is none."""
+    bias = Variable(lanes.zeros(column, F32, count))
+    with lanes.rarely(job.bias > 0):
+        bias.set(halves.load_first(job.bias + column * 2, dtype, count, job.columns - column))
+    return bias.get()
+
+
+def write_run(job: Job, dtype: torch.dtype, row: Value, column: Value, values: Value) -> None:
+    halves.store_first(job.result + (row * job.columns + column) * 2, values, dtype, job.columns - column)

@@ -4,56 +4,56 @@ The cut depends on the number of threads, but the order of each sum does not.
 """
 
 import functools
+import math
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mezzo.errors import UsageError
 from mezzo.kernels.products import blocked, few_rows
-from mezzo.kernels.products.job import Job
 from mezzo.kernels.products.operator import FEW_ROWS
+from mezzo.kernels.threads import Kernel
+
+Sizes = tuple[int, ...]
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    sizes: tuple[int, ...]
+    """The fields of the job that follow its addresses."""
+    tasks: int
+    scratch_bytes: int
+    partial_sums: int
 
 
 def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    (rows, inner), (columns, weight_inner), dtype = inputs.shape, weight.shape, result.dtype
-    # The kernels work on bare addresses, so a wrong operand would not fail but read stray memory.
-    fits = bias is None or (bias.dtype is dtype and bias.shape == (columns,))
-    if not (fits and inner == weight_inner and inputs.dtype is weight.dtype is dtype and rows * columns * inner):
-        raise UsageError("The product kernels need operands of one 16-bit dtype, whose shapes agree and are not empty.")
-    inputs, weight, bias = _dense(inputs), _dense(weight), None if bias is None else _dense(bias).contiguous()
-    threads = torch.get_num_threads()
-    if rows <= FEW_ROWS:
-        inputs, by_columns = inputs.contiguous(), weight.stride(1) != 1
-        kernel = few_rows.build(dtype, by_columns)
-        task_rows, task_columns = rows, few_rows.task_columns(columns, by_columns, threads)
-        scratch_bytes = few_rows.scratch_bytes(rows, task_columns, inner)
-    else:
-        kernel = blocked.build(dtype)
-        task_rows, task_columns = _cut(rows, columns, threads, *blocked.tile_shape())
-        scratch_bytes = blocked.scratch_bytes(task_rows, task_columns)
-    job = Job(
-        result.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        *_describe(inputs),
-        *_describe(weight),
-        *(rows, columns, inner, task_rows, task_columns),
+    """`result` and `bias` are contiguous, and each matrix has neighbours along one of its axes."""
+    plan = _plan(
+        result.dtype, inputs.shape, inputs.stride() + weight.stride(), weight.shape[0], torch.get_num_threads()
     )
-    kernel.run(np.array(job, np.int64), -(-rows // task_rows) * -(-columns // task_columns), scratch_bytes)
+    parts = result.new_empty(plan.partial_sums, dtype=torch.float32) if plan.partial_sums else None
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (result, bias, inputs, weight, parts)]
+    plan.kernel.run((*addresses, *plan.sizes), plan.tasks, plan.scratch_bytes)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """With neighbours along some axis, and with no negation left to apply."""
-    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
-    return tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format)
+@functools.lru_cache(maxsize=4096)
+def _plan(dtype: torch.dtype, shape: Sizes, strides: Sizes, columns: int, threads: int) -> _Plan:
+    (rows, inner), (_, inputs_step, _, weight_step), shares_sums = shape, strides, False
+    if rows > FEW_ROWS or inputs_step != 1:
+        kernel, task = blocked.build(dtype), (*_cut(rows, columns, threads, *blocked.tile_shape()), inner)
+        scratch_bytes = blocked.scratch_bytes(*task[:2])
+    elif weight_step == 1:
+        kernel, task = few_rows.build(dtype, by_columns=False), (rows, few_rows.TASK_COLUMNS, inner)
+        scratch_bytes = few_rows.scratch_bytes(rows, inner)
+    else:
+        kernel, shares_sums = few_rows.build(dtype, by_columns=True), True
+        task = rows, columns + -columns % few_rows.RUN, few_rows.task_steps(inner)
+        scratch_bytes = few_rows.scratch_bytes(rows, task[2])
+    tasks = math.prod(-(-total // size) for total, size in zip((rows, columns, inner), task, strict=True))
+    sizes = *(2 * stride for stride in strides), rows, inner, columns, *task, 0
+    return _Plan(kernel, sizes, tasks, scratch_bytes, tasks * rows * task[1] if shares_sums else 0)
 
 
-def _describe(matrix: Tensor) -> tuple[int, int, int]:
-    stride, step = matrix.stride()
-    return matrix.data_ptr(), 2 * stride, 2 * step
-
-
-@functools.lru_cache(maxsize=1024)
 def _cut(rows: int, columns: int, threads: int, tile_rows: int, tile_columns: int) -> tuple[int, int]:
     """The shape of a task, in whole tiles, at which the slowest thread finishes first."""
 

@@ -1,5 +1,6 @@
 """`F.linear` as an operator of mezzo's, whose backward is two more calls of itself."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.operands import HALF, widen
+from mezzo.kernels.operands import HALF, Op, widen
 from mezzo.kernels.operators import define
 
 # Up to here a product is bound by reading the weights.
@@ -20,6 +21,7 @@ def reference(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    """For operands that `routes` has checked."""
     # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
     is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
     result: Tensor = (torch.ops.mezzo.linear.default if is_watched else _run)(inputs, weight, bias, has_unit)
@@ -27,22 +29,46 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) 
 
 
 def _empty(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
-    return inputs.new_empty((*inputs.shape[:-1], weight.size(0)))
+    return inputs.new_empty((*inputs.shape[:-1], weight.shape[0]))
+
+
+def _check_and_run(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    """The kernels work on bare addresses. The reference takes the rest, such as the doctor's repeats in fp32."""
+    return _run(inputs, weight, bias, has_unit) if fit(inputs, weight, bias) else reference(inputs, weight, bias)
+
+
+def fit(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    dtype, shape = weight.dtype, weight.shape
+    return (
+        dtype in HALF
+        and inputs.dtype is dtype
+        and len(shape) == 2
+        and inputs.shape[-1:] == shape[1:]
+        and (bias is None or (bias.dtype is dtype and bias.shape == shape[:1]))
+        and inputs.numel() * shape[0] > 0
+    )
 
 
 def _run(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
-    if inputs.dtype not in HALF:  # The doctor repeats ops in fp32.
-        return reference(inputs, weight, bias)
     result, rows = pages.advised(_empty(inputs, weight, bias, has_unit)), _as_rows(inputs)
-    if not has_unit or len(rows) <= FEW_ROWS:
-        from mezzo.kernels.products import launch
-
-        launch.run(result, rows, weight, bias)
+    if not has_unit or rows.shape[0] <= FEW_ROWS:
+        _launcher()(result, _dense(rows), _dense(weight), None if bias is None else bias.contiguous())
     elif bias is None:
         torch.mm(rows, weight.T, out=_as_rows(result))
     else:
         torch.addmm(bias, rows, weight.T, out=_as_rows(result))
     return result
+
+
+@functools.cache
+def _launcher() -> Op:
+    from mezzo.kernels.products import launch
+
+    return launch.run
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() else matrix.clone(memory_format=torch.contiguous_format)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -70,4 +96,9 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_inputs, grad_weight, grad_bias, None
 
 
-define("linear(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor", _run, _empty, (_save, _differentiate))
+define(
+    "linear(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor",
+    _check_and_run,
+    _empty,
+    (_save, _differentiate),
+)

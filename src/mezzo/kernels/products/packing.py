@@ -35,7 +35,11 @@ def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
     with lanes.either((block.step > 0) & (block.step <= 2)) as (along_the_sum, across_the_sum):
         with along_the_sum, lanes.loop(start, block.rows, width) as row, lanes.loop(start, block.depth, SQUARE) as step:
             _pack_squares(target, block, row, step, width, dtype, transposing=True)
-        with across_the_sum, lanes.loop(start, block.depth, SQUARE) as step, lanes.loop(start, block.rows, width) as row:
+        with (
+            across_the_sum,
+            lanes.loop(start, block.depth, SQUARE) as step,
+            lanes.loop(start, block.rows, width) as row,
+        ):
             _pack_squares(target, block, row, step, width, dtype, transposing=False)
 
 
@@ -51,7 +55,9 @@ def _pack_squares(
         else:
             vectors = _read_square(corner, block.step, steps, rows, ahead=block.step * SQUARE)
         for index, vector in enumerate(vectors):
-            lanes.store(panel + (index * width + offset) * 4, halves.widen(vector, dtype).first(min(SQUARE, width - offset)))
+            lanes.store(
+                panel + (index * width + offset) * 4, halves.widen(vector, dtype).first(min(SQUARE, width - offset))
+            )
 
 
 def _read_square(corner: Value, stride: Value, lines: Value, length: Value, ahead: Value) -> list[Value]:
@@ -73,5 +79,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     half = SQUARE // 2
     orders = [[place + side for place in range(start, start + half) for side in (0, SQUARE)] for start in (0, half)]
     for _ in range(3):
-        vectors = [lanes.shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders]
+        vectors = [
+            lanes.shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders
+        ]
     return vectors

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
-from mezzo.kernels.operands import HALF, Args, Kwargs, Op
+from mezzo.kernels.operands import Args, Kwargs, Op
 from mezzo.kernels.products import operator
 
 # Below these, the fixed cost of a call outweighs the gain.
@@ -25,7 +25,8 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None
     if operands is None or not has_vectors() or is_transformed():
         return None
     inputs, weight, bias = operands
-    (columns, inner), rows = weight.shape, inputs.numel() // weight.size(1)
+    columns, inner = weight.shape
+    rows = inputs.numel() // inner
     has_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
     if rows <= operator.FEW_ROWS and not has_backward:
         gains = columns * inner >= MIN_WEIGHTS
@@ -46,11 +47,10 @@ def _as_linear(op: Op, args: Args) -> tuple[Tensor, Tensor, Tensor | None] | Non
         bias, inputs, matrix = args
     else:
         return None
-    if not (is_plain(inputs) and is_plain(matrix) and inputs.dtype is matrix.dtype and matrix.dtype in HALF):
+    if not (is_plain(inputs) and is_plain(matrix) and matrix.ndim == 2 and (bias is None or is_plain(bias))):
         return None
-    if matrix.ndim != 2 or not (inputs.ndim == 2 if op in _MM or op in _ADDMM else inputs.ndim > 0):
-        return None
-    weight = matrix if op is F.linear else matrix.T
-    if bias is not None and not (is_plain(bias) and bias.dtype is weight.dtype and bias.shape == weight.shape[:1]):
-        return None
-    return (inputs, weight, bias) if inputs.size(-1) == weight.size(1) else None
+    weight = matrix if op is F.linear else matrix.t()
+    takes_batches = op is F.linear or op in _MATMUL
+    return (
+        (inputs, weight, bias) if (takes_batches or inputs.ndim == 2) and operator.fit(inputs, weight, bias) else None
+    )

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mezzo.kernels import lanes
+from mezzo.kernels.lanes import F32, I8, I16, I32, LANES, Value
 from mezzo.kernels.steps import formats
 from mezzo.kernels.steps.formats import BLOCK, MAX_SHIFT, Format, largest_code
-from mezzo.kernels.lanes import F32, I8, I16, I32, LANES, Value
 from mezzo.kernels.steps.noise import scramble
 
 # Room for a block in any format, or for the three 16-bit numbers that `PackedBlock` keeps of each value.

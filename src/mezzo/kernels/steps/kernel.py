@@ -11,9 +11,9 @@ import numpy as np
 
 from mezzo.kernels import lanes
 from mezzo.kernels.emitting import emitted
+from mezzo.kernels.lanes import F32, I32, I64, LANES, Value
 from mezzo.kernels.steps.blocks import BLOCKS, BUFFER_BYTES, Block, PackedBlock
 from mezzo.kernels.steps.formats import BLOCK, PARTS
-from mezzo.kernels.lanes import F32, I32, I64, LANES, Value
 from mezzo.kernels.steps.rules import COEFFICIENT_COUNTS, RULES
 from mezzo.kernels.steps.work import Variant
 from mezzo.kernels.threads import CACHE_LINE, Kernel
