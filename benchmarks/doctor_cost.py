@@ -15,7 +15,7 @@ import time
 
 import resident
 import torch
-from gpt_step import autocast, bare_fp32, with_mezzo
+from loops import autocast, bare_fp32, with_mezzo
 from plain_gpt import BATCH, CONTEXT, VOCABULARY, PlainGPT
 
 import mezzo

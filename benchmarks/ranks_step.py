@@ -10,13 +10,15 @@ import logging
 
 import torch
 import torch.distributed as dist
-from gpt_step import fused_adamw, loop, measure, report, with_mezzo
 from lightning_fabric import Fabric
 from lightning_fabric.strategies import ModelParallelStrategy
-from plain_gpt import BATCH, CONTEXT, Block, PlainGPT
+from loops import fused_adamw, loop, with_mezzo
+from plain_gpt import BATCH, Block, PlainGPT
+from timing import measure, report
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from workloads import plain_batch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -79,7 +81,7 @@ def main():
             torch.manual_seed(0)
             steps[name] = in_step(setup(options.precision, PlainGPT()))
         warm_up = min(2, options.rounds // 2)
-        results = measure(steps, options.rounds, warm_up, shape=(BATCH // dist.get_world_size(), CONTEXT))
+        results = measure(steps, plain_batch(BATCH // dist.get_world_size()), options.rounds, warm_up)
         if dist.get_rank() == 0:
             report(*results, peers)
     dist.destroy_process_group()

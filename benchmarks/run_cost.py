@@ -11,8 +11,9 @@ import random
 import time
 
 import torch
-from gpt_step import report, with_mezzo
+from loops import with_mezzo
 from plain_gpt import BATCH, CONTEXT, VOCABULARY, PlainGPT
+from timing import report
 
 from mezzo.launch.table import Launch
 

@@ -12,12 +12,19 @@ GPT2 = "openai-community/gpt2"
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    build: Callable
+    model: Callable
+    """Makes a module that returns the loss of a batch."""
     batch: Callable
-    """Makes a tuple of tensors."""
-    loss: Callable
-    """Takes the model and those tensors."""
     has_images: bool = False
+
+
+class WithLoss(torch.nn.Module):
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, *batch):
+        return self.loss(self.model, *batch)
 
 
 def plain_batch(rows=plain_gpt.BATCH, tokens=plain_gpt.CONTEXT):
@@ -29,6 +36,10 @@ def gpt2():
     from transformers import GPT2LMHeadModel
 
     return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).train()
+
+
+def gpt2_loss(model, tokens):
+    return model(tokens, labels=tokens).loss
 
 
 def unet():
@@ -47,9 +58,7 @@ def unet_loss(model, latents, timesteps, text, noise):
 
 
 TRAINING = {
-    "gpt": Workload(plain_gpt.PlainGPT, plain_batch, lambda model, *batch: model(*batch)),
-    "gpt2": Workload(
-        gpt2, lambda: (torch.randint(50257, (1, 256)),), lambda model, tokens: model(tokens, labels=tokens).loss
-    ),
-    "unet": Workload(unet, unet_batch, unet_loss, has_images=True),
+    "gpt": Workload(plain_gpt.PlainGPT, plain_batch),
+    "gpt2": Workload(lambda: WithLoss(gpt2(), gpt2_loss), lambda: (torch.randint(50257, (1, 256)),)),
+    "unet": Workload(lambda: WithLoss(unet(), unet_loss), unet_batch, has_images=True),
 }
