@@ -89,6 +89,17 @@ def test_before_step_sees_the_unscaled_gradient_and_clipping_follows(precision):
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_clamping_in_before_step_does_not_hide_an_overflow():
+    model, update = setup(
+        "fp16", nn.Linear(4, 1), before_step=lambda: nn.utils.clip_grad_value_(model.parameters(), 100)
+    )
+    before = flat(model.parameters())
+    assert update(model(torch.ones(2, 4)).sum()).skipped
+    assert torch.equal(flat(model.parameters()), before)
+    steps = [update(model(torch.ones(2, 4)).sum()) for _ in range(3)]
+    assert steps[-1].grad_norm == pytest.approx(2 * 5**0.5)
+
+
 @pytest.mark.parametrize("precision", LEAN_PRESETS)
 def test_600_micro_batches_add_up_in_fp32(precision):
     seen, gradients = [], torch.randn(600, 256)

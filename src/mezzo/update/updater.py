@@ -181,15 +181,18 @@ class Updater:
         if self._before_step is not None or isinstance(factor, Tensor):
             gradients.multiply(_gradients(parameters), factor)
             factor = 1.0
+        unedited = None
         if self._before_step is not None and (isinstance(group.total, Tensor) or group.total > 0):
+            unedited = self._own_norm(parameters)
             with self._ranks.showing_gradients(parameters) if self._ranks else nullcontext():
                 self._before_step()
 
-        grads, buffers = _gradients(parameters), self._statistics.buffers()
-        measured = _gradients(self._ranks.part_of_norm(parameters)) if self._ranks else grads
+        grads, buffers, own_norm = _gradients(parameters), self._statistics.buffers(), self._own_norm(parameters)
+        if unedited is not None:  # Clamping turns inf into a number, and must not hide an overflow.
+            own_norm = torch.where(unedited.isfinite(), own_norm, unedited)
         norm, statistics_norm, loss_sum, total = _read(
             self._device,
-            gradients.total_norm(measured, self._device),
+            own_norm,
             gradients.total_norm((buffer.live for buffer in buffers), self._device),
             group.loss_sum,
             group.total,
@@ -219,6 +222,10 @@ class Updater:
         self._follow_step()
         self._skips.count_success()
         return Step(stepped=True, grad_norm=norm)
+
+    def _own_norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        counted = self._ranks.part_of_norm(parameters) if self._ranks else parameters
+        return gradients.total_norm(_gradients(counted), self._device)
 
     def _step_optimizers(self, grads: Sequence[Tensor], factor: float) -> None:
         if self._policy.weights not in HALF:
