@@ -26,6 +26,14 @@ def relative_error(value, reference):
     return ((value.double() - reference.double()).norm() / reference.double().norm()).item()
 
 
+def derivatives(op, operands):
+    """The result, and its first and second derivatives."""
+    output = op(*operands)
+    first = torch.autograd.grad(output.double().square().sum(), operands, create_graph=True)
+    second = torch.autograd.grad(sum(grad.double().square().sum() for grad in first) / 2**12, operands)
+    return [output, *first, *second]
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 

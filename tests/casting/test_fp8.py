@@ -277,7 +277,7 @@ def test_what_cannot_run_names_what_would(monkeypatch):
     with pytest.raises(MezzoError, match="Use bf16"):
         fp8.check_available(torch.device("mps"))
     monkeypatch.setitem(sys.modules, "torchao", None)
-    with pytest.raises(MezzoError, match=r"mezzo\[fp8\]"):
+    with pytest.raises(MezzoError, match="'fp8' extra: pip install"):
         cpu_runtime("fp8")
 
 

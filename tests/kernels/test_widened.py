@@ -7,7 +7,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mezzo.kernels import widened
-from tests.support import HALF_DTYPES, OpLog, cpu_runtime, pretend_units, relative_error
+from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, pretend_units, relative_error
 
 CASES = {
     "linear": (F.linear, [(3, 5, 16), (8, 16), (8,)]),
@@ -23,13 +23,6 @@ CASES = {
 @pytest.fixture
 def no_units(monkeypatch):
     pretend_units(monkeypatch)
-
-
-def derivatives(op, operands):
-    output = op(*operands)
-    first = torch.autograd.grad(output.double().square().sum(), operands, create_graph=True)
-    second = torch.autograd.grad(sum(grad.double().square().sum() for grad in first) / 2**12, operands)
-    return [output, *first, *second]
 
 
 @pytest.mark.usefixtures("no_units")

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from importlib import import_module
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from mezzo import hardware
 from mezzo.casting.carry import instance_forward, own_modules, set_instance_forward
 from mezzo.casting.keep import Kept
 from mezzo.errors import UsageError, log
+from mezzo.extras import import_extra
 from mezzo.kernels.operands import HALF
 from mezzo.names import plain_name
 
@@ -26,9 +26,7 @@ def check_available(device: torch.device) -> None:
     silenced = logging.root.manager.disable
     logging.disable(max(silenced, logging.WARNING))  # Its import warns about kernels and types that fp8 never uses.
     try:
-        import_module("torchao")
-    except ImportError:
-        raise UsageError("fp8 needs torchao, from the 'fp8' extra: pip install 'mezzo[fp8]'. Or use bf16.") from None
+        import_extra("torchao", "fp8")
     finally:
         logging.disable(silenced)
 

@@ -45,7 +45,7 @@ def is_plain(tensor: Any) -> bool:
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
+        and not tensor.is_nested
         and tensor.numel() > 0
     )
 

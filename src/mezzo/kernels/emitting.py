@@ -1,7 +1,7 @@
 """Kernels that are written with `lanes`, and emitted as LLVM code. Importing this imports numba."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numba import types
 from numba.extending import intrinsic
@@ -10,7 +10,7 @@ from mezzo.kernels import lanes
 from mezzo.kernels.lanes import I64, Value
 from mezzo.kernels.threads import Kernel
 
-Job = TypeVar("Job", bound=tuple[Any, ...])
+Job = TypeVar("Job", bound=NamedTuple)
 
 _EMITTERS: dict[str, Callable[[Value, Value, Value], None]] = {}
 
@@ -29,8 +29,7 @@ def emitted(name: str, emit: Callable[[Value, Value, Value], None]) -> Kernel:
 
 def read_job(kind: type[Job], address: Value) -> Job:
     """A named tuple that Python passed as an array of int64."""
-    fields = range(len(kind._fields))  # type: ignore[attr-defined]
-    return kind(*(lanes.load(address + 8 * index, I64) for index in fields))
+    return kind._make(lanes.load(address + 8 * index, I64) for index in range(len(kind._fields)))
 
 
 def _task_definition(typing_context: Any, name: Any, job: Any, task: Any, scratch: Any) -> Any:

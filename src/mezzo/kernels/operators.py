@@ -1,7 +1,6 @@
 """Making a kernel a PyTorch operator, which autograd, dispatch modes and `torch.compile` then see as one op."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from mezzo.kernels.operands import Op
 _library = torch.library.Library("mezzo", "FRAGMENT")
 
 
-def define(schema: str, run: Op, empty: Op, derivative: tuple[Callable[..., None], Op] | None = None) -> Any:
+def define(schema: str, run: Op, empty: Op, derivative: tuple[Callable[..., None], Op] | None = None) -> None:
     """`empty` makes results with `run`'s layout and no values. `derivative` is `setup_context` and `backward`."""
     name = schema.partition("(")[0]
     _library.define(schema, tags=torch.Tag.needs_exact_strides)
@@ -19,4 +18,3 @@ def define(schema: str, run: Op, empty: Op, derivative: tuple[Callable[..., None
     torch.library.register_fake(f"mezzo::{name}", empty, lib=_library)
     if derivative is not None:
         torch.library.register_autograd(f"mezzo::{name}", derivative[1], setup_context=derivative[0], lib=_library)
-    return getattr(torch.ops.mezzo, name).default

@@ -15,10 +15,8 @@ from torch import Tensor
 from mezzo.casting.op_table import Rule, rule_for
 from mezzo.casting.rules import Rules
 from mezzo.hardware import Format
-from mezzo.kernels.operands import HALF, map_arguments, map_tensors, tensors_in, widen
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors, tensors_in, widen
 from mezzo.launch.state import Run
-
-Op = Callable[..., Any]
 
 _NO_KERNEL = re.compile(r"not implemented for '|[Uu]nsupported (dtype|ScalarType)|[Ll]ow precision")
 _MISMATCH = re.compile(r"dtype|[Ss]calar type|did not match")
@@ -33,7 +31,7 @@ class Arithmetic:
             self._by_dtype[torch.float32] = Rules(run.device, torch.float32, tf32=True)
         self.policy_rules = None if run.policy is None else self._by_dtype[run.policy.compute]
 
-    def run(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         if torch.compiler.is_compiling():
             return self._ruled(func, args, kwargs)
         try:
@@ -43,7 +41,7 @@ class Arithmetic:
                 raise
         return again()
 
-    def _ruled(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _ruled(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         rule, run = rule_for(func), self._run
         if run.has_runtime or rule is None:
             return func(*args, **kwargs)
@@ -58,7 +56,7 @@ class Arithmetic:
             return _plainly(rule, rules, func, args, kwargs)
         return rules.__torch_function__(func, (), args, kwargs)
 
-    def _as_written(self, rule: Rule, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _as_written(self, rule: Rule, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """No operand is cast, but a 16-bit product still takes the fast route."""
         if rule is Rule.PRODUCT and kwargs.get("out") is None:
             dtypes = {tensor.dtype for tensor in tensors_in(args, kwargs) if tensor.is_floating_point()}
@@ -82,9 +80,7 @@ class Arithmetic:
         self._run.changes.note("products outside any model were lowered too")
         return False
 
-    def _second_try(
-        self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any], said: str
-    ) -> Callable[[], Any] | None:
+    def _second_try(self, func: Op, args: Args, kwargs: Kwargs, said: str) -> Callable[[], Any] | None:
         """For an op that 16 bits or this device have broken. None if the error is the script's own."""
         halves = [tensor for tensor in tensors_in(args, kwargs) if tensor.dtype in HALF]
         name = getattr(func, "__name__", "")
@@ -115,11 +111,11 @@ class Arithmetic:
         return widened
 
 
-def _plainly(rule: Rule, rules: Rules, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _plainly(rule: Rule, rules: Rules, func: Op, args: Args, kwargs: Kwargs) -> Any:
     return rules.__torch_function__(func, (), args, kwargs) if rule is Rule.PYTHON_METHOD else func(*args, **kwargs)
 
 
-def _has_half(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_half(args: Args, kwargs: Kwargs) -> bool:
     return any(tensor.dtype in HALF for tensor in tensors_in(args, kwargs))
 
 

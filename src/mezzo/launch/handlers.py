@@ -1,22 +1,17 @@
 """What is done with each op that names a device or a dtype, or that copies. `_HANDLERS` lists them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mezzo.compiling import constant_when_compiled
-from mezzo.kernels.operands import HALF, map_tensors, widen
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, widen
 from mezzo.launch import casts, dtype_checks
 from mezzo.launch.arithmetic import Arithmetic
 from mezzo.launch.moves import CPU, ON_DEVICE, Moves, names_cuda
 from mezzo.launch.state import Run, flag, set_flag
 from mezzo.optim.weights import set_grad
-
-Op = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 class Handlers:

@@ -12,9 +12,10 @@ import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module un
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from mezzo.compiling import leave_uncompiled
+from mezzo.kernels.operands import Args, Kwargs, Op
 from mezzo.launch.arithmetic import Arithmetic
 from mezzo.launch.changes import caller
-from mezzo.launch.handlers import Args, Handlers, Kwargs, Op, handler_name
+from mezzo.launch.handlers import Handlers, handler_name
 from mezzo.launch.moves import Moves
 from mezzo.launch.state import Run
 

@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from mezzo.casting.shared_setting import SharedSetting
 from mezzo.errors import UsageError
-from mezzo.kernels.operands import tensors_in
+from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Work
 from mezzo.memory.hollow import HollowMemory
 from mezzo.memory.ledger import Ledger
-from mezzo.memory.shapes import CPU, Args, Kwargs, Output, Result, Shapes
+from mezzo.memory.shapes import CPU, Output, Result, Shapes
 
 aten = torch.ops.aten
 

@@ -4,7 +4,6 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,7 +56,7 @@ def predict_memory(
     budget = None if fit is None else parse_size(fit)
     asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
     rows: dict[str, Footprint | str] = {}
-    with _keeping_random_state(), torch.inference_mode(False), dry_running() as dry_run:
+    with random_state.preserved(CPU), torch.inference_mode(False), dry_running() as dry_run:
         workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
@@ -100,12 +99,3 @@ def _built(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(f"predict_memory takes a module or a function that builds one, not a {type(model).__name__}.")
     return model
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    state = random_state.capture(CPU)
-    try:
-        yield
-    finally:
-        random_state.restore(state, CPU)

@@ -9,10 +9,7 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 
-from mezzo.kernels.operands import map_arguments, tensors_in
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from mezzo.kernels.operands import Args, Kwargs, map_arguments, tensors_in
 
 CPU = torch.device("cpu")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mezzo.kernels import steps
+from mezzo.lots import in_lots
 from mezzo.optim import moments, weights
 from mezzo.policy import Policy
 
@@ -18,16 +19,7 @@ _COUNT = "rounding_step"
 
 
 def batches(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    elements = 0
-    for parameter in parameters:
-        if batch and elements + parameter.numel() > _BATCH_ELEMENTS:
-            yield batch
-            batch, elements = [], 0
-        batch.append(parameter)
-        elements += parameter.numel()
-    if batch:
-        yield batch
+    return in_lots(parameters, Tensor.numel, _BATCH_ELEMENTS)
 
 
 @contextmanager

@@ -66,16 +66,11 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
         raise UsageError(
             f"{policy.name} has 8-bit moments for Adam, AdamW and SGD only, not {kind}. Use bf16-true or bf16-split."
         )
-    if not _takes_hooks(optimizer):
+    if not borrowing.takes_hooks(optimizer):
         raise UsageError(f"{kind} wraps another optimiser, which {policy.name} cannot reach. Prepare that one instead.")
     for setting in ("differentiable", "capturable"):
         if any(group.get(setting) for group in optimizer.param_groups):
             raise UsageError(f"{policy.name} cannot step {kind} with {setting}=True. Drop that setting, or use bf16.")
-
-
-def _takes_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that skips `Optimizer.__init__` does not."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def adopt(optimizer: Optimizer, policy: Policy) -> None:
@@ -86,7 +81,7 @@ def adopt(optimizer: Optimizer, policy: Policy) -> None:
     if policy.weights is not torch.float32:
         vars(optimizer).update({_LEAN: Lean(optimizer, policy), "step": MethodType(_step, optimizer)})
         vars(optimizer)["__reduce_ex__"] = MethodType(_reduce, optimizer)
-    elif _takes_hooks(optimizer) and _from_lean not in optimizer._optimizer_load_state_dict_pre_hooks.values():
+    elif borrowing.takes_hooks(optimizer) and _from_lean not in optimizer._optimizer_load_state_dict_pre_hooks.values():
         optimizer.register_load_state_dict_pre_hook(_from_lean)
     for parameter in borrowing.parameters_of(optimizer):
         conform(optimizer, parameter, optimizer.state.get(parameter, {}))

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mezzo.errors import UsageError, log
 from mezzo.optim import storage, weights
-from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.optim.borrowing import parameters_of, steps_each_parameter_alone, takes_hooks
 from mezzo.parallel import replicas
 from mezzo.parallel.arrivals import unreached
 from mezzo.parallel.world import World
@@ -50,8 +50,7 @@ def adopt(optimizer: Optimizer, policy: Policy, world: World, models: Iterable[n
                 if isinstance(value, Tensor) and value.shape == piece.whole.shape:
                     state[name] = piece.cut(value).clone()
     _rebind(optimizer, _shown)
-    # A wrapper that skips `Optimizer.__init__` takes no hooks, though it may answer for those of the one it wraps.
-    if not is_adopted(optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer):
+    if not is_adopted(optimizer) and takes_hooks(optimizer):
         hand_steps = vars(optimizer)[_HAND_STEPS] = _HandSteps(world, models)
         handle = optimizer.register_step_pre_hook(hand_steps.before)
         vars(optimizer)["_optimizer_step_pre_hooks"].move_to_end(handle.id, last=False)

@@ -4,14 +4,12 @@ import copy
 import dataclasses
 import functools
 import math
-import random
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +21,7 @@ from mezzo.names import plain_name
 from mezzo.optim import weights
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
-from mezzo.update import loss_scale
+from mezzo.update import loss_scale, random_state
 
 Run = Callable[[Any], Any]
 Measure = Callable[[Any, Any], Any]
@@ -123,7 +121,7 @@ class Trials:
     def _run(self, policy: Policy, run: Run, watch: bool = False) -> _Outcome:
         """Every run starts from the same weights, buffers and random state, and changes none of the caller's."""
         self.count += 1
-        with _quietly(), _same_draws(self.device), torch.inference_mode(False):
+        with _quietly(), random_state.preserved(self.device), torch.inference_mode(False):
             rt = Runtime(policy, self.device, "single")
             model = rt.prepare(_working_copy(self._model))
             if watch:
@@ -230,17 +228,6 @@ def _out_of_bounds(original: nn.Module) -> Iterator[None]:
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(module.register_forward_pre_hook(refuse))
         yield
-
-
-@contextmanager
-def _same_draws(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _as_number(error: Any) -> float:

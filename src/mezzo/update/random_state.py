@@ -1,6 +1,8 @@
 """The random streams that a training loop draws from: PyTorch's, Python's and NumPy's."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,8 +35,17 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         torch.manual_seed(state["seed"])
         return
     version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    random.setstate((version, tuple(words.flatten().tolist()), gauss))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)

@@ -24,7 +24,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) 
     """For operands that `routes` has checked."""
     # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
     is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    result: Tensor = (torch.ops.mezzo.linear.default if is_watched else _run)(inputs, weight, bias, has_unit)
+    if is_watched or inputs.is_neg() or weight.is_neg():
+        return _dispatch(inputs, weight, bias, has_unit)
+    return _run(inputs, weight, bias, has_unit)
+
+
+def _dispatch(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    result: Tensor = torch.ops.mezzo.linear.default(inputs, weight, bias, has_unit)
     return result
 
 
@@ -86,11 +92,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (inputs, weight), grad_rows = ctx.saved_tensors, _as_rows(grad)
     grad_inputs = grad_weight = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_inputs = linear(grad, weight.T, None, ctx.has_unit)
+        grad_inputs = _dispatch(grad, weight.T, None, ctx.has_unit)
     if ctx.needs_input_grad[1] and ctx.by_columns:  # In the weight's own layout, so that autograd need not copy it.
-        grad_weight = linear(_as_rows(inputs).T, grad_rows.T, None, ctx.has_unit).T
+        grad_weight = _dispatch(_as_rows(inputs).T, grad_rows.T, None, ctx.has_unit).T
     elif ctx.needs_input_grad[1]:
-        grad_weight = linear(grad_rows.T, _as_rows(inputs).T, None, ctx.has_unit)
+        grad_weight = _dispatch(grad_rows.T, _as_rows(inputs).T, None, ctx.has_unit)
     if ctx.needs_input_grad[2]:
         grad_bias = grad_rows.sum(0, dtype=grad.dtype)
     return grad_inputs, grad_weight, grad_bias, None

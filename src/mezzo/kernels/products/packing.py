@@ -68,10 +68,10 @@ def _read_square(corner: Value, stride: Value, lines: Value, length: Value, ahea
         with lanes.loop(lines.constant(0), lanes.minimum(lines, SQUARE)) as line:
             size = lanes.maximum(lanes.minimum(length, SQUARE), 0) * 2
             lanes.copy_bytes(padded + line * 2 * SQUARE, corner + line * stride, size)
-    for line in range(SQUARE):
-        lanes.prefetch(corner + stride * line + ahead)
+    for index in range(SQUARE):
+        lanes.prefetch(corner + stride * index + ahead)
     corner, stride = lanes.where(is_short, padded, corner), lanes.where(is_short, 2 * SQUARE, stride)
-    return [lanes.load(corner + stride * line, I16, SQUARE) for line in range(SQUARE)]
+    return [lanes.load(corner + stride * index, I16, SQUARE) for index in range(SQUARE)]
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
