@@ -13,6 +13,7 @@ import resident
 import torch
 
 import mezzo
+from mezzo.comparing.running import warm_up
 from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
@@ -65,6 +66,7 @@ def allocator_peak(precision, case):
 
 def resident_peak(precision, case):
     set_up(precision, *TINY)()
+    warm_up(mezzo.Policy.parse(precision), torch.device("cpu"))
     gc.collect()
     baseline = resident.start_watching()
     step = set_up(precision, *CASES[case])

@@ -9,8 +9,10 @@ import gc
 import resident
 import torch
 import torch.nn.functional as F
-from contenders import argument_parser, print_rows, set_up
+from contenders import PEERS, argument_parser, print_rows, set_up
 
+from mezzo import Policy
+from mezzo.comparing.running import warm_up
 from mezzo.recipes.gpt.model import GPT
 
 LARGE = {"layers": 32, "heads": 8, "width": 512}
@@ -39,6 +41,8 @@ def train(name, shape, steps):
 def measure(name, steps):
     torch.manual_seed(0)
     train(name, TINY, steps=2)
+    if name not in PEERS:
+        warm_up(Policy.parse("bf16-compact" if name == RELEASED else name), torch.device("cpu"))
     gc.collect()
     baseline = resident.start_watching()
     parameters = train(name, LARGE, steps)

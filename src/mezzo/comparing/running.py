@@ -19,6 +19,7 @@ from mezzo.comparing.peak import Peak
 from mezzo.comparing.records import Run, Status, Train, Trial
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
+from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 from mezzo.update.skips import SKIP_LIMIT
 
@@ -27,7 +28,7 @@ EXPLOSION = 10
 
 
 def run_here(train: Train, trial: Trial) -> Run:
-    _warm_up(trial)
+    warm_up(trial.policy, trial.device)
     run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
     try:
         rt = ObservedRuntime(trial, observer)
@@ -49,16 +50,17 @@ def run_here(train: Train, trial: Trial) -> Run:
     return run
 
 
-def _warm_up(trial: Trial) -> None:
+def warm_up(policy: Policy, device: torch.device) -> None:
     """Load the code that a step needs whatever the model, such as numba's 110 MiB, before memory is counted.
 
     Every preset does so. One that did not would be charged for PyTorch's own code, and the others would seem smaller.
     """
-    if trial.device.type == "cpu":
+    if device.type == "cpu":
         with suppress(MezzoError):  # The run itself meets the same refusal, and reports it.
-            rt, layer = Runtime(trial.policy.replace(keep_fp32=()), trial.device, "single"), torch.nn.Linear(16, 16)
+            rt = Runtime(policy.replace(keep_fp32=()), device, "single")
+            layer = torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.GELU())  # Just enough for the kernels.
             layer, optimizer = rt.prepare(layer, torch.optim.AdamW(layer.parameters()))
-            rt.updater(optimizer)(layer(torch.ones(16, 16)).mean())
+            rt.updater(optimizer)(layer(torch.ones(256, 128)).mean())
 
 
 def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:

@@ -22,7 +22,7 @@ _OPS = {
     "copy": "the copy",
     "rsub": "`sub`",
     "convolution": "the convolution",
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), "the matrix product"),
+    **dict.fromkeys(("linear", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), "the matrix product"),
 }
 
 

@@ -71,7 +71,7 @@ def before_line(site: Site, code: str) -> str:
 
 
 def _is_lowered(site: Site) -> bool:
-    return site.op in ("_to_copy", "mm", "addmm", "bmm", "baddbmm", "convolution")
+    return site.op in ("_to_copy", "linear", "mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
 def _with_dtype(place: Place, node: ast.AST | None, dtype: str) -> str | None:

@@ -15,7 +15,7 @@ _MOVES = """
 """
 # These compute, but each result still stems from a few operand elements, or from one row.
 _NEAR = "index_put _index_put_impl index_add scatter scatter_add _softmax _log_softmax amax amin max min"
-_PRODUCTS = "mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution mkldnn_rnn_layer"
+_PRODUCTS = "linear mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution mkldnn_rnn_layer"
 _BLANKS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 _FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye zero fill"
 _OVERWRITES = "copy zero fill uniform normal bernoulli exponential random"
