@@ -1,5 +1,6 @@
 """A run's losses as a picture."""
 
+import gc
 import io
 import json
 import time
@@ -32,6 +33,8 @@ class LossPlot:
         except UsageError as obstacle:  # No reason to lose the run.
             log.warning("%s", obstacle)
             self._given_up = True
+        if not last:
+            gc.collect()  # A figure is a reference cycle of 2 MiB, and Python would let dozens pile up.
         # A long log takes longer to read, so drawing is held to 2% of the time.
         self._due = started + max(PAUSE_SECONDS, 50 * (time.monotonic() - started))
 
@@ -44,8 +47,8 @@ class LossPlot:
     def _draw(self) -> bytes:
         figure = import_extra("matplotlib.figure", "The loss plot").Figure(figsize=(7, 4), dpi=100)
         with self._metrics.open("rb") as lines:
-            rows = [(row["step"], row["train_loss"], row.get("val_loss")) for row in map(json.loads, lines)]
-        steps, train, held_out = np.array(rows, float).reshape(-1, 3).T  # A null becomes NaN, which is left blank.
+            rows = ((row["step"], row["train_loss"], row.get("val_loss")) for row in map(json.loads, lines))
+            steps, train, held_out = np.fromiter(rows, (float, 3)).T  # A null becomes NaN, which is left blank.
         evaluated = np.isfinite(held_out)
 
         axes = figure.add_axes((0.12, 0.12, 0.85, 0.8), xlabel="step", ylabel="loss")
