@@ -9,7 +9,7 @@ from mezzo import hardware
 from mezzo.casting import fp8
 from mezzo.errors import UsageError, log
 from mezzo.hardware import Format
-from mezzo.kernels import attention
+from mezzo.kernels import attention, products
 from mezzo.parallel import joining
 from mezzo.parallel.joining import Strategy
 from mezzo.parallel.placing import Placement
@@ -82,6 +82,8 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
         if found.type == "mps" and plan.products is Format.BF16:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")
         _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, at about fp32's speed.")
+    if found.type == "cpu":
+        products.register_flops()
     return plan
 
 

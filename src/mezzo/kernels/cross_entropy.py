@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import is_plain
+from mezzo.kernels.eligibility import is_last_gradient, is_plain
 from mezzo.kernels.operands import HALF, Args, Kwargs
 
 # N rows, V classes.
@@ -58,12 +58,14 @@ class _Losses(torch.autograd.Function):
         return F.nll_loss(logs_NV, targets_N, ignore_index=ignored, reduction="none"), logs_NV
 
     @staticmethod
-    def backward(ctx: Any, grad_N: Tensor | None, grad_logs_NV: Tensor | None) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_N: Tensor | None, grad_logs_NV: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad_N is None and grad_logs_NV is None:
+            return None, None, None
         logs_NV, targets_N = ctx.saved_tensors
         counted_N1 = (targets_N != ctx.ignored)[:, None]
         grad_N1 = torch.where(counted_N1, logs_NV.new_zeros(()) if grad_N is None else grad_N[:, None], 0)
         targets_N1 = torch.where(counted_N1, targets_N[:, None], 0)
-        if torch.is_grad_enabled() or grad_logs_NV is not None or torch._C._functorch.is_legacy_batchedtensor(grad_N1):
+        if grad_logs_NV is not None or not is_last_gradient(grad_N1):
             grad_NV = (logs_NV.exp() * grad_N1).scatter_add(1, targets_N1, -grad_N1)
             if grad_logs_NV is not None:
                 grad_NV = grad_NV + grad_logs_NV - logs_NV.exp() * grad_logs_NV.sum(1, keepdim=True)

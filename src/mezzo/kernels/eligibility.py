@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from mezzo import hardware
 from mezzo.compiling import constant_when_compiled
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Other subclasses, such as fake tensors, may have no memory behind them.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _VECTOR_SETS = frozenset({"avx2", "fma3", "f16c"})
 # With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
 _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
@@ -40,9 +41,9 @@ def is_transformed() -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether this is a dense CPU tensor with elements. A subclass may have no memory behind it."""
+    """Whether this is a dense CPU tensor with elements."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and not tensor.is_nested
@@ -53,3 +54,9 @@ def is_plain(tensor: Any) -> bool:
 def is_eager() -> bool:
     """Routes that only save passes over memory stand aside for the compiler, which fuses those passes itself."""
     return not (torch.compiler.is_compiling() or is_transformed())
+
+
+def is_last_gradient(grad: Tensor) -> bool:
+    """Whether backward may write results in place: nothing will differentiate them, and `grad` hides no batch."""
+    is_batch = torch._C._functorch.is_legacy_batchedtensor
+    return not torch.is_grad_enabled() and is_eager() and is_plain(grad) and not is_batch(grad)

@@ -41,12 +41,12 @@ def _reads_distinct_rows(tokens: Tensor, options: dict[str, Any]) -> bool:
     return not (traced or tokens.is_nested or options.get("scale_grad_by_freq"))
 
 
-def _embed(tokens: Tensor, table: Tensor, **options: Any) -> Tensor:
-    """`F.embedding`, with the gradient of a large table on huge pages."""
+def _embed(tokens: Tensor, table: Tensor, *unnamed: Any, **options: Any) -> Tensor:
+    """`F.embedding`, with the gradient of a large table on huge pages. The compiler passes the options unnamed."""
     is_ordinary = options.get("max_norm") is None and not (options.get("sparse") or options.get("scale_grad_by_freq"))
-    trains = table.requires_grad and torch.is_grad_enabled()
-    if not (is_ordinary and trains and pages.is_large(table) and is_plain(tokens)):
-        return F.embedding(tokens, table, **options)
+    trains = pages.is_large(table) and table.requires_grad and torch.is_grad_enabled()
+    if unnamed or not (is_ordinary and trains and is_plain(tokens)):
+        return F.embedding(tokens, table, *unnamed, **options)
     rows: Tensor = _Rows.apply(tokens, table, options.get("padding_idx"))
     return rows
 
@@ -55,11 +55,14 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, table: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(tokens)
+        ctx.set_materialize_grads(False)
         ctx.shape, ctx.padding = table.shape, padding
         return F.embedding(tokens, table, padding)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, None]:
+        if grad is None:
+            return None, None, None
         total = pages.empty(grad, ctx.shape).zero_()
         total.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1]))
         if ctx.padding is not None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo.kernels.eligibility import is_eager, is_plain
+from mezzo.kernels.eligibility import PLAIN_TYPES, is_eager, is_last_gradient, is_plain
 
 _HUGE_PAGE = 2**21
 LARGE_BYTES = 2 * _HUGE_PAGE
@@ -25,7 +25,9 @@ if _madvise is not None:
 
 def advised(fresh: Tensor) -> Tensor:
     """Ask for huge pages within a dense tensor that is about to be written whole. The system may decline."""
-    if _madvise is not None and fresh.nbytes >= LARGE_BYTES and is_plain(fresh) and torch._C._has_storage(fresh):
+    if _madvise is None or torch.compiler.is_compiling() or type(fresh) is not Tensor or fresh.nbytes < LARGE_BYTES:
+        return fresh
+    if fresh.is_cpu and is_eager() and torch._C._has_storage(fresh):
         first = fresh.data_ptr() + -fresh.data_ptr() % _HUGE_PAGE
         _madvise(first, (fresh.data_ptr() + fresh.nbytes - first) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return fresh
@@ -37,7 +39,10 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 def is_large(tensor: Tensor) -> bool:
     """Whether a route for huge pages should take this tensor, by its size in fp32."""
-    return not torch.compiler.is_compiling() and 4 * tensor.numel() >= LARGE_BYTES and is_plain(tensor) and is_eager()
+    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES:
+        return False
+    size = tensor.numel()  # A tracer makes it a tensor.
+    return type(size) is int and 4 * size >= LARGE_BYTES and is_plain(tensor) and is_eager()
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -52,8 +57,11 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.dtype = tensor.dtype
+        ctx.set_materialize_grads(False)
         return advised(torch.empty_like(tensor, dtype=dtype)).copy_(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return cast(grad, ctx.dtype), None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        return cast(grad, ctx.dtype) if is_last_gradient(grad) else grad.to(ctx.dtype), None

@@ -67,6 +67,7 @@ def signature_of(func: Any) -> Signature:
         or (listwise and name not in ("norm", "max", "powsum"))
     )
     moves, blank, seeded = name in _MOVES.split(), name in _BLANKS.split(), torch.Tag.nondeterministic_seeded in tags
+    is_known = func.namespace == "aten" or (func.namespace == "mezzo" and name in ("linear", "gelu", "gelu_backward"))
     return Signature(
         name=name,
         arguments=tuple(argument.name for argument in schema.arguments),
@@ -86,7 +87,7 @@ def signature_of(func: Any) -> Signature:
         fills=name in _FILLS.split(),
         overwrites=name in _OVERWRITES.split() or "out" in written,
         random=seeded and "attention" not in name and "rnn" not in name,
-        repeatable=func.namespace == "aten" and not (blank or seeded or name in ("lift_fresh", "set")),
+        repeatable=is_known and not (blank or seeded or name in ("lift_fresh", "set")),
     )
 
 

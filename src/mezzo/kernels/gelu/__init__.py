@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import has_vectors, is_eager, is_plain
+from mezzo.kernels.eligibility import has_vectors, is_eager, is_last_gradient, is_plain
 from mezzo.kernels.operands import HALF, Args, Kwargs
 from mezzo.kernels.operators import define
 
@@ -68,10 +68,13 @@ def _backward(grad: Tensor, inputs: Tensor, approximate: str) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0])
     ctx.approximate = inputs[1]
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    if torch.is_grad_enabled():  # Under `create_graph`, PyTorch's op has the next derivative.
+def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+    if grad is None:
+        return None, None
+    if not is_last_gradient(grad):
         return _reference_backward(grad, *ctx.saved_tensors, approximate=ctx.approximate), None
     return torch.ops.mezzo.gelu_backward.default(grad, *ctx.saved_tensors, ctx.approximate), None
 

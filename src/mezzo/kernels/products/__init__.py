@@ -4,6 +4,7 @@
 modules need numba, and load with the first call.
 """
 
+from mezzo.kernels.products.operator import register_flops
 from mezzo.kernels.products.routes import attempt
 
-__all__ = ["attempt"]
+__all__ = ["attempt", "register_flops"]

@@ -1,6 +1,7 @@
 """`F.linear` as an operator of mezzo's, whose backward is two more calls of itself."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
+from mezzo.kernels.eligibility import is_transformed
 from mezzo.kernels.operands import HALF, Op, widen
 from mezzo.kernels.operators import define
 
@@ -24,12 +26,19 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) 
     """For operands that `routes` has checked."""
     # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
     is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    if is_watched or inputs.is_neg() or weight.is_neg():
-        return _dispatch(inputs, weight, bias, has_unit)
-    return _run(inputs, weight, bias, has_unit)
+    if not is_watched and _is_its_memory(inputs) and _is_its_memory(weight) and (bias is None or _is_its_memory(bias)):
+        return _run(inputs, weight, bias, has_unit)
+    return _dispatch(inputs, weight, bias, has_unit)
+
+
+def _is_its_memory(tensor: Tensor) -> bool:
+    """If not, the dispatcher unwraps or negates it."""
+    return torch._C._has_storage(tensor) and not tensor.is_neg()
 
 
 def _dispatch(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
+    if is_transformed():  # A transform may begin in backward.
+        return reference(inputs, weight, bias)
     result: Tensor = torch.ops.mezzo.linear.default(inputs, weight, bias, has_unit)
     return result
 
@@ -83,12 +92,15 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     activations, weight, _, ctx.has_unit = inputs
+    ctx.set_materialize_grads(False)
     ctx.by_columns = weight.stride(0) == 1 and weight.stride(1) != 1
     # Each is needed only for the other's gradient, so a frozen layer keeps no activations.
     ctx.save_for_backward(activations if weight.requires_grad else None, weight if activations.requires_grad else None)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return None, None, None, None
     (inputs, weight), grad_rows = ctx.saved_tensors, _as_rows(grad)
     grad_inputs = grad_weight = grad_bias = None
     if ctx.needs_input_grad[0]:
@@ -100,6 +112,14 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[2]:
         grad_bias = grad_rows.sum(0, dtype=grad.dtype)
     return grad_inputs, grad_weight, grad_bias, None
+
+
+@functools.cache
+def register_flops() -> None:
+    """Tell `FlopCounterMode` the operator's cost. Not on import, since that module loads Triton where there is one."""
+    from torch.utils.flop_counter import register_flop_formula
+
+    register_flop_formula(torch.ops.mezzo.linear)(lambda inputs, weight, *_, **__: 2 * math.prod(inputs) * weight[0])
 
 
 define(

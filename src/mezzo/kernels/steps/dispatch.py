@@ -4,22 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.kernels.eligibility import PLAIN_TYPES
 from mezzo.kernels.steps import devices
 from mezzo.kernels.steps.formats import Part, count_blocks
 from mezzo.kernels.steps.work import Variant, Work
-
-# Other subclasses, such as fake tensors, may have no memory behind them.
-_PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 def run(works: Iterable[Work]) -> None:
     """Nothing is written unless all of the work is in order."""
     batches: defaultdict[tuple[Variant, torch.device, bool], list[Work]] = defaultdict(list)
     for work in works:
-        is_plain = _PLAIN_TYPES.issuperset(map(type, work.tensors))
+        is_plain = all(type(tensor) in PLAIN_TYPES for tensor in work.tensors)
         batches[work.variant, work.tensors[0].device, is_plain].append(work)
     for (variant, device, _), batch in batches.items():
         parts = variant.parts
