@@ -66,7 +66,8 @@ def _emit_part(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
     apart = (steps + _LINES - 1) // _LINES
 
     def sums(part: Value, row: Value, column: Value) -> Value:
-        return ((part * job.rows + row) * job.task_columns + column) * 4 + job.parts
+        address: Value = job.parts + ((part * job.rows + row) * job.task_columns + column) * 4
+        return address
 
     with lanes.loop(start, apart) as step, lanes.loop(start, job.rows) as row:
         lines = [step + apart * stream for stream in range(_LINES)]
