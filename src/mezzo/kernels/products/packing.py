@@ -25,10 +25,6 @@ class Block(NamedTuple):
     depth: Value
 
 
-def panel_bytes(width: int) -> int:
-    return 4 * width * DEPTH
-
-
 def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
     """Rows past the last are zeros. Either way round, the loops follow the matrix's own layout."""
     start = block.rows.constant(0)
