@@ -46,7 +46,7 @@ def start(workload, device, setup, *settings):
 
 
 def strongest(workload, device, batch, setups, settings):
-    """The fastest way to use any of `setups`, as {name: step}. They meet in pairs, as not all would fit in memory."""
+    """The name and settings of the fastest way to use any of `setups`. They meet in pairs, to fit in memory."""
     best, ways = {}, [way for count in range(len(settings) + 1) for way in itertools.combinations(settings, count)]
     for (name, setup), way in itertools.product(setups.items(), ways):
         best[", ".join([name, *way])] = start(workload, device, setup, *way)
@@ -55,7 +55,7 @@ def strongest(workload, device, batch, setups, settings):
             print("  " + " against ".join(f"{n} {1e3 * statistics.median(t):.0f} ms" for n, t in seconds.items()))
             best = {(winner := fastest(seconds, best)): best[winner]}
             gc.collect()
-    return best
+    return next(iter(best)).split(", ")
 
 
 def outlasts(step, batch, seconds):
@@ -82,8 +82,9 @@ def time_training(name, device, rate, options):
     print(f"\n{name}: {operations / 1e9:.0f} GFLOP a step, or {1e3 * operations / rate:.1f} ms at the best rate")
     settings = ["channels-last"] * workload.has_images + ["compiled"] * (not options.eager)
     baselines = PEERS if hardware.Format.BF16 in native else {"fp32": loops.bare_fp32}
-    steps = strongest(workload, device, batch, baselines, settings)
-    (way,) = (name.split(", ")[1:] for name in steps)
+    baseline, *way = strongest(workload, device, batch, baselines, settings)
+    # It starts afresh, so that every loss is from the same number of steps.
+    steps = {", ".join([baseline, *way]): start(workload, device, baselines[baseline], *way)}
     for preset in PRESETS:
         steps[f"mezzo {preset}"] = start(workload, device, functools.partial(loops.with_mezzo, preset))
     if way:  # mezzo gets what the baseline gained from.

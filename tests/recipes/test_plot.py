@@ -2,6 +2,8 @@ import gc
 import weakref
 
 import matplotlib.figure
+import numpy as np
+import pytest
 
 from mezzo.recipes import plot
 
@@ -19,3 +21,12 @@ def test_no_figure_outlives_its_drawing(tmp_path, monkeypatch):
     (tmp_path / "log").write_text('{"step": 1, "train_loss": 2.0}\n{"step": 2, "train_loss": null, "val_loss": 1.5}\n')
     plot.LossPlot(tmp_path / "loss.png", tmp_path / "log", "title").refresh(last=False)
     assert [figure() for figure in figures] == [None]
+
+
+def test_a_long_run_is_drawn_with_few_points_and_keeps_its_spikes():
+    losses = np.ones(50_000)
+    losses[[7, 8, 31_415, -1]] = np.nan, 9, 0.5, 3
+    steps, drawn = plot.envelope(np.arange(50_000.0), losses)
+    assert len(steps) == len(drawn) == 1200
+    assert drawn[drawn != 1].tolist() == [9, 0.5, 3]
+    assert steps[drawn == 0.5] == pytest.approx(31_415, abs=84)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mezzo import files
 from mezzo.errors import UsageError, log
@@ -14,6 +15,7 @@ from mezzo.extras import import_extra
 
 PAUSE_SECONDS = 10
 _SOFTWARE = "mezzo"
+_COLUMNS = 600
 
 
 class LossPlot:
@@ -53,7 +55,7 @@ class LossPlot:
 
         axes = figure.add_axes((0.12, 0.12, 0.85, 0.8), xlabel="step", ylabel="loss")
         axes.set_title(self._title, parse_math=False)
-        axes.plot(steps, train, color="#7aa6c2", linewidth=0.8, label="training")
+        axes.plot(*envelope(steps, train), color="#7aa6c2", linewidth=0.8, label="training")
         axes.plot(steps[evaluated], held_out[evaluated], "o-", color="#c8503c", markersize=4, label="held out")
         if len(positive := train[train > 0]) and positive.max() > 30 * positive.min():
             axes.set_yscale("log")
@@ -63,3 +65,14 @@ class LossPlot:
         axes.legend(frameon=False, loc="upper right")
         figure.savefig(picture := io.BytesIO(), format="png", metadata={"Software": _SOFTWARE})
         return picture.getvalue()
+
+
+def envelope(
+    steps: NDArray[np.float64], losses: NDArray[np.float64]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The least and the greatest loss in each column of pixels. It looks the same, and its memory does not grow."""
+    if len(steps) <= 2 * _COLUMNS:
+        return steps, losses
+    starts = np.arange(_COLUMNS) * len(steps) // _COLUMNS
+    extremes = np.fmax.reduceat(losses, starts), np.fmin.reduceat(losses, starts)
+    return steps[starts].repeat(2), np.stack(extremes, axis=1).ravel()
