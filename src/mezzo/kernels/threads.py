@@ -32,12 +32,19 @@ _KEPT_SCRATCH_BYTES = 2**18
 _KERNEL, _JOB, _TASKS, _CHUNK, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(7)
 
 
+class _Scratch:
+    """Like the workspaces of MKL and oneDNN it is no tensor, and PyTorch's allocator does not count it."""
+
+    def __init__(self, size: int) -> None:
+        self._memory = np.empty(size + CACHE_LINE, np.uint8)
+        self.address = self._memory.ctypes.data + -self._memory.ctypes.data % CACHE_LINE
+
+
 class _Kept(threading.local):
-    """Scratch memory for a calling thread's short runs, where allocating it would be a good part of the time."""
+    """Scratch for a calling thread's short runs, where allocating it would be a good part of the time."""
 
     def __init__(self) -> None:
-        self.scratch: Any = np.empty(_KEPT_SCRATCH_BYTES + CACHE_LINE, np.uint8)
-        self.address = self.scratch.ctypes.data + -self.scratch.ctypes.data % CACHE_LINE
+        self.scratch = _Scratch(_KEPT_SCRATCH_BYTES)
 
 
 _kept = _Kept()
@@ -63,13 +70,11 @@ class Kernel:
         """
         threads = max(1, min(torch.get_num_threads(), tasks))
         scratch_bytes += -scratch_bytes % CACHE_LINE
-        is_small = threads * scratch_bytes <= _KEPT_SCRATCH_BYTES
-        scratch = _kept.scratch if is_small else torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
+        scratch = _kept.scratch if threads * scratch_bytes <= _KEPT_SCRATCH_BYTES else _Scratch(threads * scratch_bytes)
         held = array("q", job) if isinstance(job, tuple) else job
         address = held.buffer_info()[0] if isinstance(held, array) else held.ctypes.data
         chunk = max(1, tasks // (threads * _CHUNKS_PER_THREAD))
-        first_scratch = _kept.address if is_small else scratch.data_ptr()
-        shared = array("q", (self._compiled.address, address, tasks, chunk, scratch_bytes, 0, first_scratch))
+        shared = array("q", (self._compiled.address, address, tasks, chunk, scratch_bytes, 0, scratch.address))
         worker = _worker()
         if threads > 1 and _openmp_parallel is not None:
             _openmp_parallel(worker.address, shared.buffer_info()[0], threads, 0)
