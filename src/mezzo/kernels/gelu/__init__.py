@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mezzo.kernels import pages
@@ -35,12 +36,12 @@ def _fits(tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _tables(dtype: torch.dtype, approximate: str) -> tuple[Tensor, Tensor]:
-    """For each pattern of 16 bits, the result, and the slope in fp32."""
+def _tables(dtype: torch.dtype, approximate: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For each pattern of 16 bits, the result, and the slope in fp32. As constants they are no tensors."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         every = torch.arange(2**16, dtype=torch.int32, device="cpu").to(torch.int16).view(dtype)
         slopes = _reference_backward(torch.ones_like(every.float()), every.float(), approximate=approximate)
-        return F.gelu(every, approximate=approximate), slopes
+        return F.gelu(every, approximate=approximate).view(torch.int16).numpy().copy(), slopes.numpy().copy()
 
 
 def _empty(inputs: Tensor, *others: Any) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mezzo.kernels import halves, lanes
@@ -22,10 +23,10 @@ class _Job(NamedTuple):
     grad: Any
 
 
-def run(result: Tensor, table: Tensor, inputs: Tensor, grad: Tensor | None = None) -> Tensor:
+def run(result: Tensor, table: NDArray[Any], inputs: Tensor, grad: Tensor | None = None) -> Tensor:
     """All but the table are contiguous, and alike in shape and dtype."""
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (result, table, inputs, grad))
-    job = _Job(inputs.numel(), *addresses)
+    grad_address = 0 if grad is None else grad.data_ptr()
+    job = _Job(inputs.numel(), result.data_ptr(), table.ctypes.data, inputs.data_ptr(), grad_address)
     _build(inputs.dtype).run(job, -(-job.size // _TASK_SIZE))
     return result
 
