@@ -96,10 +96,11 @@ class Rules(TorchFunctionMode):
                 return result
             operands = tensors_in(args, kwargs)
             # Most sparse layouts have no 16-bit kernel.
-            has_kernel = self.native and all(operand.layout in _DENSE for operand in operands)
+            if self.native and all(operand.layout in _DENSE for operand in operands):
+                return op(*args, **kwargs)
             # It was not if the product is of float64 or integers, or on another device.
             was_cast = any(operand.dtype is self.compute for operand in operands)
-            if not has_kernel and was_cast and not widened.native_wins(op, args):
+            if was_cast and not widened.native_wins(op, args):
                 return widened.product(op, args, kwargs, self.compute)
             return op(*args, **kwargs)
 

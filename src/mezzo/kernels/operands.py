@@ -40,3 +40,8 @@ def tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
 def widen(tensor: Tensor) -> Tensor:
     """A 16-bit tensor in fp32, and any other as it is."""
     return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view with the axes sorted by stride. It is contiguous if the tensor has no gaps or overlaps."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

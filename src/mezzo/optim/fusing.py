@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from mezzo.kernels.operands import in_memory_order
 from mezzo.optim.borrowing import parameters_of
 
 
@@ -41,8 +42,7 @@ def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True) if tensor.layout is torch.strided else None
-    return by_stride is not None and tensor.permute(by_stride).is_contiguous()
+    return tensor.layout is torch.strided and in_memory_order(tensor).is_contiguous()
 
 
 def _check_step(chosen: list[int], optimizer: Optimizer, args: Any, kwargs: Any) -> None:

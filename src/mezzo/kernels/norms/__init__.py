@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mezzo.kernels.eligibility import has_vectors, is_plain
-from mezzo.kernels.operands import HALF
+from mezzo.kernels.operands import HALF, in_memory_order
 from mezzo.kernels.operators import define
 
 MIN_ELEMENTS = 2**20
@@ -34,8 +34,8 @@ def _run(tensors: Sequence[Tensor]) -> Tensor:
 
     if not _fit(tensors):  # The doctor repeats ops in fp32.
         return reference(tensors)
-    in_memory_order = (t.permute(sorted(range(t.ndim), key=t.stride, reverse=True)) for t in tensors)
-    return tensors[0].new_tensor(kernel.run([t.contiguous() for t in in_memory_order]), dtype=torch.float32)
+    norm = kernel.run([in_memory_order(tensor).contiguous() for tensor in tensors])
+    return tensors[0].new_tensor(norm, dtype=torch.float32)
 
 
 define("total_norm(Tensor[] tensors) -> Tensor", _run, lambda tensors: tensors[0].new_empty((), dtype=torch.float32))
