@@ -1,7 +1,7 @@
 """What `torch.compile` needs to be told, said without importing it, which takes a second."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +48,13 @@ def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs)
 
 
-def backward_without_autocast() -> AbstractContextManager[Any]:
+@contextmanager
+def backward_without_autocast() -> Iterator[None]:
     """The compiler would trace backward under forward's autocast, and lower the products kept in fp32."""
     config: Any = torch._functorch.config
-    return nullcontext() if config.backward_pass_autocast == "off" else config.patch(backward_pass_autocast="off")
+    # Not `config.patch`, which leaves a context variable in the thread at every use.
+    earlier, config.backward_pass_autocast = config.backward_pass_autocast, "off"
+    try:
+        yield
+    finally:
+        config.backward_pass_autocast = earlier
