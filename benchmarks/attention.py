@@ -1,5 +1,7 @@
 """mezzo's bf16 attention against PyTorch's: speed, and error against float64.
 
+With no bf16 unit PyTorch's bf16 kernel is far slower than its fp32 one, so the speed is then against that.
+
 python benchmarks/attention.py [--threads N] [--seconds S]
 """
 
@@ -41,6 +43,7 @@ CASES = (
     Case("GPT, dropout", 8, 6, 256, 64, is_causal=True, dropout_p=0.1),
     Case("padding mask", 8, 12, 128, 64, padded=True),
     Case("image patches", 4, 6, 197, 64),
+    Case("small heads", 4, 8, 1024, 16),
     Case("grouped heads", 1, 8, 1024, 128, is_causal=True, key_heads=2),
     Case("long", 1, 2, 4096, 64, is_causal=True),
 )
@@ -71,7 +74,13 @@ def train(function, operands, grad_output, options):
 
 def time_both(step, call, seconds):
     """Median seconds of PyTorch's and of mezzo's. They take turns, so that noise falls on both alike."""
-    runs = [functools.partial(step, f, *call) for f in (F.scaled_dot_product_attention, attention.attend)]
+    operands, grad_output, options = call
+    dtype = torch.bfloat16 if hardware.Format.BF16 in hardware.native_formats(torch.device("cpu")) else torch.float32
+    theirs = [x.to(dtype) for x in operands], grad_output.to(dtype), options
+    runs = [
+        functools.partial(step, F.scaled_dot_product_attention, *theirs),
+        functools.partial(step, attention.attend, *call),
+    ]
     for run in runs:
         run()
     timings = ([], [])
@@ -98,7 +107,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each figure")
     arguments = parser.parse_args()
     if not attention.supported():
-        raise SystemExit("The attention kernel does not run here: it needs AVX-512 bf16, without AMX.")
+        raise SystemExit("The attention kernel does not run here: it needs AVX2, without AMX.")
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
 

@@ -14,7 +14,7 @@ from mezzo.kernels.attention import reference
 # B batch, H heads, L queries, S keys, E head size.
 
 builtin = F.scaled_dot_product_attention
-needs_unit = pytest.mark.skipif(not attention.supported(), reason="needs AVX-512 bf16, without AMX")
+needs_kernel = pytest.mark.skipif(not attention.supported(), reason="needs AVX2, without AMX")
 
 # Rounding to bf16 moves a value by at most this fraction. A result is rounded twice: as weights, and at last.
 ROUNDING = 2**-8
@@ -110,7 +110,7 @@ def test_dropout_is_unbiased_and_independent():
         assert (centred * factor).mean().abs() < 4 / math.sqrt(shape.numel())
 
 
-@needs_unit
+@needs_kernel
 class TestKernel:
     @given(calls(), st.booleans())
     def test_any_shape_and_layout(self, call, is_causal):

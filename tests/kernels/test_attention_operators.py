@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from mezzo import hardware
 from mezzo.kernels import attention
 
-needs_unit = pytest.mark.skipif(not attention.supported(), reason="needs AVX-512 bf16, without AMX")
+needs_kernel = pytest.mark.skipif(not attention.supported(), reason="needs AVX2, without AMX")
 
-AVX512 = {"avx512_f", "avx512_bw", "avx512_dq"}
+AVX2 = {"avx2", "fma3", "f16c"}
 
 
 class Subclass(torch.Tensor):
@@ -48,11 +48,11 @@ def assert_identical(results, expected):
 
 
 @pytest.fixture
-def pretend_unit(monkeypatch):
-    monkeypatch.setattr(hardware, "cpu_features", lambda: frozenset({*AVX512, "avx512_bf16"}))
+def pretend_avx2(monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_features", lambda: frozenset(AVX2))
 
 
-@pytest.mark.parametrize("features", [{"avx2"}, AVX512, {*AVX512, "avx512_bf16", "amx_bf16"}, {"bf16"}])
+@pytest.mark.parametrize("features", [{"avx"}, {*AVX2, "avx512_bf16", "amx_bf16"}, {"bf16"}])
 def test_other_cpus_keep_pytorchs_kernel(monkeypatch, features):
     monkeypatch.setattr(hardware, "cpu_features", lambda: frozenset(features))
     assert not attention.supported()
@@ -84,7 +84,7 @@ DECLINED = {
 }
 
 
-@pytest.mark.usefixtures("pretend_unit")
+@pytest.mark.usefixtures("pretend_avx2")
 @pytest.mark.parametrize("change", DECLINED.values(), ids=DECLINED)
 def test_unusual_and_invalid_calls_are_left_to_pytorch(change):
     x = draw(2, 4, 128, 16)
@@ -93,7 +93,7 @@ def test_unusual_and_invalid_calls_are_left_to_pytorch(change):
     assert not attention.applies(**arguments | change(x))
 
 
-@pytest.mark.usefixtures("pretend_unit")
+@pytest.mark.usefixtures("pretend_avx2")
 def test_transforms_and_chosen_backends_are_left_to_pytorch():
     x = draw(2, 4, 128, 16)
     assert not torch.vmap(lambda y: torch.tensor(attention.applies(y, y, y)))(x[None]).any()
@@ -102,7 +102,7 @@ def test_transforms_and_chosen_backends_are_left_to_pytorch():
             assert not attention.applies(x, x, x)
 
 
-@pytest.mark.usefixtures("pretend_unit")
+@pytest.mark.usefixtures("pretend_avx2")
 def test_a_frozen_pass_ignores_that_a_mask_could_learn():
     x = draw(2, 4, 128, 16)
     with torch.no_grad():
@@ -123,7 +123,7 @@ assert "torch._dynamo" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@needs_unit
+@needs_kernel
 class TestKernel:
     @pytest.fixture
     def projection(self):

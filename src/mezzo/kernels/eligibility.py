@@ -20,12 +20,12 @@ _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_
 
 @constant_when_compiled
 def has_vectors() -> bool:
-    """Whether this CPU has AVX2, which the kernels for products, activations and norms are laid out for."""
-    return hardware.cpu_features() >= _VECTOR_SETS and numba_targets_this_cpu()
+    """Whether this CPU has AVX2, which all kernels but the optimiser steps are laid out for."""
+    return hardware.cpu_features() >= _VECTOR_SETS and _numba_targets_this_cpu()
 
 
 @functools.cache
-def numba_targets_this_cpu() -> bool:
+def _numba_targets_this_cpu() -> bool:
     compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
     return compiles and not any(setting in os.environ for setting in _NUMBA_TARGET_SETTINGS)
 

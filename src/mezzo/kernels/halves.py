@@ -36,23 +36,11 @@ def narrow(values: Value, dtype: torch.dtype) -> Value:
     return Value(values.builder, values.builder.fptrunc(values.raw, half)).view(I16)
 
 
-def readable(address: Value, count: int, valid: Value) -> Value:
-    """Where to read `count` values, if only `valid` exist at `address`. Zeros fill up the rest."""
-    padded, is_short = lanes.stack_buffer(address, 2 * count), valid < count
-    with lanes.rarely(is_short):
-        lanes.zero_bytes(padded, 2 * count)
-        lanes.copy_bytes(padded, address, lanes.maximum(valid, 0) * 2)
-    return lanes.where(is_short, padded, address)
-
-
 def load_first(address: Value, dtype: torch.dtype, count: int, valid: Value) -> Value:
-    return widen(lanes.load(readable(address, count, valid), I16, count), dtype)
+    """Widen `count` values, of which only `valid` exist. Zeros fill up the rest."""
+    return widen(lanes.load(lanes.readable(address, 2 * count, valid * 2), I16, count), dtype)
 
 
 def store_first(address: Value, values: Value, dtype: torch.dtype, valid: Value) -> None:
     """Round, and write no more than `valid` values."""
-    count = values.lanes or 1
-    padded, is_short = lanes.stack_buffer(address, 2 * count), valid < count
-    lanes.store(lanes.where(is_short, padded, address), narrow(values, dtype))
-    with lanes.rarely(is_short):
-        lanes.copy_bytes(address, padded, lanes.maximum(valid, 0) * 2)
+    lanes.store_first(address, narrow(values, dtype), valid * 2)

@@ -225,6 +225,24 @@ def zero_bytes(target: Value, count: int) -> None:
     cgutils.memset(target.builder, _pointer(target), I64(count), 0)
 
 
+def readable(address: Value, size: int, valid: Value) -> Value:
+    """Where to read `size` bytes, if only `valid` exist at `address`. Zeros fill up the rest."""
+    padded, is_short = stack_buffer(address, size), valid < size
+    with rarely(is_short):
+        zero_bytes(padded, size)
+        copy_bytes(padded, address, maximum(valid, 0))
+    return where(is_short, padded, address)
+
+
+def store_first(address: Value, value: Value, valid: Value) -> None:
+    """Write no more than `valid` bytes of a vector of integers."""
+    size = (value.lanes or 1) * value.element.width // 8
+    padded, is_short = stack_buffer(address, size), valid < size
+    store(where(is_short, padded, address), value)
+    with rarely(is_short):
+        copy_bytes(address, padded, maximum(valid, 0))
+
+
 def prefetch(address: Value) -> None:
     """Start to read a cache line. The address need not be valid."""
     builder, pointer = address.builder, _pointer(address)

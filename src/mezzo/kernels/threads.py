@@ -89,8 +89,9 @@ class Kernel:
 
 def _compile(function: Callable[..., None], signature: Any) -> Any:
     # numba's cache watches only a function's own file, though what it calls is compiled in too. The cache
-    # entry is named after the function, so a digest of its folder tree in that name keeps it fresh.
-    sources = sorted(Path(inspect.getfile(function)).parent.rglob("*.py"))
+    # entry is named after the function, so a digest of its folder and this one in that name keeps it fresh.
+    folders = Path(inspect.getfile(function)).parent, Path(__file__).parent
+    sources = sorted({source for folder in folders for source in folder.rglob("*.py")})
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:12]}"
     try:

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention in bf16, for CPUs with AVX-512 bf16.
+"""Scaled dot-product attention in bf16, for x86 CPUs from AVX2 on.
 
 `reference` defines the result, `eligibility` says when the kernel runs, and `operators` ties it to autograd
 and `torch.compile`. The other modules need numba, and load with the first call.

@@ -8,13 +8,13 @@ from typing import Any
 from numba import carray
 
 from mezzo.kernels.attention import dropout, packing, prefetch, scores, vectors
+from mezzo.kernels.attention.exponential import exp
 from mezzo.kernels.attention.job import JOB, KEY_BLOCK, Record
 from mezzo.kernels.attention.products import multiply
 from mezzo.kernels.attention.vectors import FLOATS_BYTES, HALVES_BYTES, LANES, Value, compiled
-from mezzo.kernels.threads import Kernel
 
 
-@Kernel
+@vectors.kernel
 def backward(job_pointer: Any, task: int, scratch: int) -> None:
     job = carray(job_pointer, 1, JOB)[0]
     at = job.offsets
@@ -87,7 +87,7 @@ def _exponentiate(job: Record, scratch: int, keys: int, largest: Value, query_ha
     total = weighted_total = vectors.splat(0)
     for key in range(keys):
         offset = key * FLOATS_BYTES
-        weight = vectors.exp(vectors.load(strip + offset) - largest)
+        weight = exp(vectors.load(strip + offset) - largest)
         vectors.store(strip + offset, weight)
         grad_weight = vectors.load(grad_strip + offset)
         if threshold:

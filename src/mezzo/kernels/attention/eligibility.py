@@ -7,22 +7,26 @@ from torch import Tensor
 
 from mezzo import hardware
 from mezzo.compiling import constant_when_compiled
-from mezzo.kernels.eligibility import is_plain, is_transformed, numba_targets_this_cpu
+from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
 # Below this many scores in all, the fixed cost of a call outweighs the gain.
 MIN_SCORES = 2**15
 
-_INSTRUCTION_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
+_UNIT = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
 
 
 @constant_when_compiled
 def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
-    features = hardware.cpu_features()
     # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
-    return features >= _INSTRUCTION_SETS and "amx_bf16" not in features and numba_targets_this_cpu()
+    return has_vectors() and "amx_bf16" not in hardware.cpu_features()
+
+
+def has_unit() -> bool:
+    """If not, generic code stands in for the few instructions that only AVX-512 bf16 has."""
+    return hardware.cpu_features() >= _UNIT
 
 
 def applies(

@@ -5,13 +5,13 @@ from typing import Any
 from numba import carray
 
 from mezzo.kernels.attention import dropout, packing, prefetch, scores, vectors
+from mezzo.kernels.attention.exponential import exp
 from mezzo.kernels.attention.job import JOB, KEY_BLOCK, Record
 from mezzo.kernels.attention.products import multiply
 from mezzo.kernels.attention.vectors import FLOATS_BYTES, LANES, compiled
-from mezzo.kernels.threads import Kernel
 
 
-@Kernel
+@vectors.kernel
 def forward(job_pointer: Any, task: int, scratch: int) -> None:
     job = carray(job_pointer, 1, JOB)[0]
     at = job.offsets
@@ -56,8 +56,8 @@ def _attend_strip(job: Record, scratch: int, batch: int, head: int, first_query:
         pairs = min(KEY_BLOCK, keys - first_key) // 2
         for pair in range(pairs):
             key = first_key + 2 * pair
-            even = vectors.exp(vectors.load(strip + key * FLOATS_BYTES) - largest)
-            odd = vectors.exp(vectors.load(strip + (key + 1) * FLOATS_BYTES) - largest)
+            even = exp(vectors.load(strip + key * FLOATS_BYTES) - largest)
+            odd = exp(vectors.load(strip + (key + 1) * FLOATS_BYTES) - largest)
             total = total + (even + odd)
             if threshold:
                 even = even * dropout.kept(query_hashes, key_seed + key, threshold)

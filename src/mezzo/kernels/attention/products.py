@@ -1,19 +1,20 @@
 """The matrix product of the kernel: bf16 operands, summed in fp32, a tile of registers at a time.
 
-The CPU multiplies pairs: 32-bit words that hold two bf16 values, neighbours along the axis that is summed.
+A bf16 unit multiplies pairs: 32-bit words that hold two bf16 values, neighbours along the axis that is summed.
+With none, each word is split into two fp32 values as it is read.
 """
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from mezzo.kernels import halves
 from mezzo.kernels.attention import prefetch, vectors
 from mezzo.kernels.attention.vectors import I8, I32, I64, REGISTER, Bool, Builder, Float, Int, Value, Void
 
 # A tile is 8 rows of two registers: 16 independent sums, which hide the instruction's latency.
 TILE_ROWS = 8
 
-_PAIRS = ir.VectorType(I32, vectors.REGISTER_LANES)
+_PAIRS = vectors.REGISTER_WORDS
 _REGISTER_OFFSETS = (I64(0), I64(vectors.FLOATS_BYTES // 2))
 _Two, _Three = types.UniTuple(Int, 2), types.UniTuple(Int, 3)
 
@@ -54,7 +55,11 @@ def multiply(
                 for pointer in _registers(builder, later_row, I8):
                     prefetch.emit_fetch(builder, pointer)
         left_rows = _tile_rows(builder, left, row, left_stride)
-        sums = _sum_tile(builder, left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs)
+        operands = (left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs)
+        if vectors.HAS_UNIT:
+            sums = _sum_tile(builder, *operands)
+        else:
+            sums = _sum_tile_in_parts(builder, *operands, builder.sub(columns, column))
         out_rows = _tile_rows(builder, out_column, row, out_stride)
         targets = [target for out_row in out_rows for target in _registers(builder, out_row, REGISTER)]
         factors = vectors.broadcast(builder, factor, vectors.REGISTER_LANES)
@@ -77,12 +82,47 @@ def _sum_tile(
         right_row = _advance(builder, right, loop.index, right_step)
         right_pairs = [builder.load(pointer) for pointer in _registers(builder, right_row, _PAIRS)]
         for left_row, row_sums in zip(left_rows, sums, strict=True):
-            pointer = builder.bitcast(_advance(builder, left_row, loop.index, left_step), I32.as_pointer())
-            left_pair = vectors.broadcast(builder, builder.load(pointer), vectors.REGISTER_LANES)
+            left_pair = _spread_pair(builder, _advance(builder, left_row, loop.index, left_step))
             for total, right_pair in zip(row_sums, right_pairs, strict=True):
                 operands = (builder.load(total), right_pair, left_pair)
                 builder.store(vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, *operands), total)
     return [total for row_sums in sums for total in row_sums]
+
+
+def _sum_tile_in_parts(
+    builder: Builder,
+    left_rows: list[Value],
+    left_step: Value,
+    right: Value,
+    right_step: Value,
+    pairs: Value,
+    columns: Value,
+) -> list[Value]:
+    """The same with no unit. Each part has eight registers of sums, which leaves AVX2 as many for the operands."""
+    sums = [[cgutils.alloca_once_value(builder, REGISTER(None)) for _ in _REGISTER_OFFSETS] for _ in left_rows]
+    height = halves.register_lanes() // 2
+    for side, offset in enumerate(_REGISTER_OFFSETS):
+        is_padding = builder.icmp_signed("<=", columns, I64(side * vectors.REGISTER_LANES))
+        for first in range(0, TILE_ROWS, height):
+            with cgutils.for_range(builder, builder.select(is_padding, I64(0), pairs)) as loop:
+                pointer = builder.gep(_advance(builder, right, loop.index, right_step), [offset])
+                right_values = _unpair(builder, builder.load(builder.bitcast(pointer, _PAIRS.as_pointer())))
+                for row in range(first, first + height):
+                    left_pair = _spread_pair(builder, _advance(builder, left_rows[row], loop.index, left_step))
+                    total = builder.load(sums[row][side])
+                    for factors in zip(_unpair(builder, left_pair), right_values, strict=True):
+                        total = vectors.call(builder, "llvm.fma.v16f32", REGISTER, *factors, total)
+                    builder.store(total, sums[row][side])
+    return [total for row_sums in sums for total in row_sums]
+
+
+def _spread_pair(builder: Builder, pointer: Value) -> Value:
+    return vectors.broadcast(builder, builder.load(builder.bitcast(pointer, I32.as_pointer())), vectors.REGISTER_LANES)
+
+
+def _unpair(builder: Builder, pairs: Value) -> list[Value]:
+    words = builder.and_(pairs, vectors.constant(_PAIRS, -(2**16))), builder.shl(pairs, vectors.constant(_PAIRS, 16))
+    return [builder.bitcast(word, REGISTER) for word in words]
 
 
 def _advance(builder: Builder, pointer: Value, count: Value, stride: Value) -> Value:

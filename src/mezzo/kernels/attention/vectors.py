@@ -1,7 +1,7 @@
-"""Vectors of 32 lanes as numba values, and the AVX-512 instructions on them.
+"""Vectors of 32 lanes as numba values, and the instructions on them.
 
-`Floats` holds fp32 in two registers, and `Halves` holds bf16 in one. Addresses and strides are integers, in
-bytes. An `@instruction` is called from compiled code without its first argument, LLVM's builder.
+With AVX-512, `Floats` holds fp32 in two registers, and `Halves` holds bf16 in one. Addresses and strides are integers,
+in bytes. An `@instruction` is called from compiled code without its first argument, LLVM's builder.
 """
 
 import functools
@@ -10,11 +10,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
+from mezzo.kernels import halves as generic_halves
+from mezzo.kernels import lanes as generic
+from mezzo.kernels.attention.eligibility import has_unit
+from mezzo.kernels.threads import Kernel
+
+HAS_UNIT = has_unit()
 LANES = 32
 REGISTER_LANES = 16
 FLOATS_BYTES = 4 * LANES
@@ -22,7 +29,7 @@ HALVES_BYTES = 2 * LANES
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, I16, I32))
-REGISTER = ir.VectorType(F32, REGISTER_LANES)
+REGISTER, REGISTER_WORDS = (ir.VectorType(element, REGISTER_LANES) for element in (F32, I32))
 VOID = ir.VoidType()
 
 # A value in LLVM's representation while code is emitted, or a vector inside compiled code.
@@ -45,6 +52,11 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 register_model(Vector)(_VectorModel)
 Floats, Halves, Words = Vector(FLOATS), Vector(HALVES), Vector(WORDS)
 Int, Float, Bool, Void = types.int64, types.float32, types.boolean, types.void
+
+
+def kernel(task: Callable[[Any, int, int], None]) -> Kernel:
+    task.__name__ += "_avx512" if HAS_UNIT else "_generic"  # numba caches by name, and one CPU can run both.
+    return Kernel(task)
 
 
 def compiled(function: Function) -> Function:
@@ -124,6 +136,11 @@ def _first_lanes(builder: Builder, count: Value) -> Value:
 def _read_first(builder: Builder, address: Value, count: Value, element: Any) -> Value:
     """Read `count` elements and fill up with zeros. Memory beyond them is not touched."""
     vector = ir.VectorType(element, LANES)
+    if not HAS_UNIT:  # AVX2 has no masks for 8 or 16 bits, so LLVM would branch on every lane.
+        start, valid = generic.Value(builder, address), generic.Value(builder, count)
+        return read(
+            builder, generic.readable(start, LANES * element.width // 8, valid * (element.width // 8)).raw, vector
+        )
     pointer = builder.inttoptr(address, vector.as_pointer())
     name = f"llvm.masked.load.v{LANES}{element}.p0"
     return call(builder, name, vector, pointer, I32(1), _first_lanes(builder, count), vector(None))
@@ -174,6 +191,10 @@ def store_halves(builder: Builder, address: Value, halves: Value) -> None:
 
 @instruction(Void, Int, Halves, Int)
 def store_first_halves(builder: Builder, address: Value, halves: Value, count: Value) -> None:
+    if not HAS_UNIT:
+        start, bits, valid = (generic.Value(builder, raw) for raw in (address, halves, count))
+        generic.store_first(start, bits, valid * 2)
+        return
     pointer = builder.inttoptr(address, HALVES.as_pointer())
     lanes = _first_lanes(builder, count)
     call(builder, f"llvm.masked.store.v{LANES}i16.p0", VOID, halves, pointer, I32(1), lanes)
@@ -187,6 +208,8 @@ def store_pairs(builder: Builder, address: Value, even: Value, odd: Value) -> No
 @instruction(Halves, Floats)
 def narrow(builder: Builder, floats: Value) -> Value:
     """Round to the nearest bf16, ties to even."""
+    if not HAS_UNIT:
+        return generic_halves.narrow(generic.Value(builder, floats), torch.bfloat16).raw
     low, high = split(builder, floats)
     return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
 
@@ -211,28 +234,3 @@ def reciprocal_or_zero(builder: Builder, floats: Value) -> Value:
 @instruction(Floats, Floats, Int)
 def hide_first(builder: Builder, scores: Value, count: Value) -> Value:
     return builder.select(_first_lanes(builder, count), constant(FLOATS, -math.inf), scores)
-
-
-# 2**x on [0, 1], highest power first. It is exact at 0, and its relative error is below 3e-6.
-_EXP2_COEFFICIENTS = (0.013426684, 0.052242474, 0.24128021, 0.69304484, 1.0)
-# Smaller weights become zero: they add nothing beside the largest, which is 1, and subnormals are slow.
-_SMALLEST_EXPONENT = -100.0
-_ROUND_DOWN_QUIETLY, _CURRENT_ROUNDING, _EVERY_LANE = I32(9), I32(4), I16(-1)
-
-
-@instruction(Floats, Floats)
-def exp(builder: Builder, floats: Value) -> Value:
-    """e**x for x <= 0. It gives 0 for -inf and keeps NaN."""
-    zero = REGISTER(None)
-    results = []
-    for exponent in split(builder, builder.fmul(floats, constant(FLOATS, math.log2(math.e)))):
-        arguments = (exponent, _ROUND_DOWN_QUIETLY, zero, _EVERY_LANE, _CURRENT_ROUNDING)
-        fraction = call(builder, "llvm.x86.avx512.mask.reduce.ps.512", REGISTER, *arguments)
-        power, *coefficients = (constant(REGISTER, coefficient) for coefficient in _EXP2_COEFFICIENTS)
-        for coefficient in coefficients:
-            power = call(builder, "llvm.fma.v16f32", REGISTER, power, fraction, coefficient)
-        matters = builder.fcmp_unordered(">=", exponent, constant(REGISTER, _SMALLEST_EXPONENT))
-        # scalef multiplies by 2**floor(exponent).
-        arguments = (power, exponent, zero, builder.bitcast(matters, I16), _CURRENT_ROUNDING)
-        results.append(call(builder, "llvm.x86.avx512.mask.scalef.ps.512", REGISTER, *arguments))
-    return shuffle(builder, results[0], results[1], range(LANES))

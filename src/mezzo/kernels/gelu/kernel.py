@@ -44,7 +44,7 @@ def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
             bits = lanes.load(job.inputs + place * 2, I16)
             lanes.store(job.result + place * 2, lanes.load(job.table + bits.to(lanes.I64) * 2, I16))
         with backward, lanes.loop(first, end, _RUN) as place:
-            inputs = halves.readable(job.inputs + place * 2, _RUN, end - place)
+            inputs = lanes.readable(job.inputs + place * 2, 2 * _RUN, (end - place) * 2)
             places = (lanes.load(inputs + 2 * lane, I16).to(lanes.I64) for lane in range(_RUN))
             slopes = lanes.stack([lanes.load(job.table + entry * 4, F32) for entry in places])
             grad = halves.load_first(job.grad + place * 2, dtype, _RUN, end - place)
