@@ -24,7 +24,7 @@ from mezzo.optim.borrowing import parameters_of
 from mezzo.optim.storage import loses_updates
 from mezzo.parallel.optimizers import local_parameter, localised
 from mezzo.policy import Policy
-from mezzo.update import arguments, gradients, random_state, releasing
+from mezzo.update import arguments, gradients, releasing, resuming
 from mezzo.update.group import Group
 from mezzo.update.loss_scale import LossScale
 from mezzo.update.ranks import Ranks
@@ -261,64 +261,27 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         """The schedulers, the averages, the loss scale, a half-finished group and the random state."""
-        return {
-            "schedulers": [{"kind": type(s).__name__, "state": s.state_dict()} for s in self._schedulers],
-            "averages": [average.state_dict() for average in self._averages],
-            **self._skips.state_dict(),
-            "per_rank": {
-                "group": self._group.state_dict(self._labels(), self._skips.scale),
-                "sharded": self._is_sharded,
-                "statistics": self._statistics.state_dict(),
-                "random": random_state.capture(self._device),
-            },
-        }
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self._ranks is not None and self._ranks.sharding and self._ranks.world.size > 1
+        return resuming.capture(self._parts())
 
     def for_other_ranks(self, saved: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
         """This rank's state, from that of another number of ranks. `rt.load` calls it."""
-        if calls := max(own["group"]["calls"] for own in saved):
-            raise UsageError(
-                f"its {len(saved)} ranks were {calls} calls into an accumulation group, which cannot be dealt anew. "
-                f"Load on {len(saved)} ranks and save after a step, or leave the updater out of rt.load."
-            )
-        return saved[0] | {"random": random_state.derive(saved[0]["random"], rank)}
+        return resuming.for_other_ranks(saved, rank)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved = [scheduler["kind"] for scheduler in state["schedulers"]]
-        live = [type(scheduler).__name__ for scheduler in self._schedulers]
-        if saved != live:
-            raise UsageError(
-                f"The saved updater has the schedulers {saved}, but this one has {live}. "
-                "Give rt.updater the same ones, or leave the updater out of rt.load."
-            )
-        averages = state.get("averages", [])
-        if self._averages and len(averages) != len(self._averages):
-            raise UsageError(
-                f"The saved updater has {len(averages)} moving averages, but this one has {len(self._averages)}. "
-                "Load into an updater without ema=, or leave the updater out of rt.load."
-            )
-        skips, own = self._skips.restored(state), state["per_rank"]
-        if own["group"]["calls"] and own.get("sharded", False) != self._is_sharded:
-            raise UsageError(
-                "The saved updater is part of the way through an accumulation group, under another strategy. "
-                "Load with that strategy and save after a step, or leave the updater out of rt.load."
-            )
-        group = Group.from_state_dict(own["group"], self._labels(), skips.scale, self._device)
-        if group.calls >= self._accumulate:
-            raise UsageError(
-                f"The saved updater is {group.calls} calls into a group, but this one has accumulate="
-                f"{self._accumulate}. Use more than {group.calls}, or leave the updater out of rt.load."
-            )
-        for average, saved_average in zip(self._averages, averages, strict=False):
-            average.load_state_dict(saved_average)
-        for scheduler, saved_scheduler in zip(self._schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(saved_scheduler["state"])
-        self._skips, self._group = skips, group
-        self._statistics.load_state_dict(own["statistics"])
-        random_state.restore(own["random"], self._device)
+        self._skips, self._group = resuming.restore(self._parts(), state)
+
+    def _parts(self) -> resuming.Parts:
+        return resuming.Parts(
+            schedulers=self._schedulers,
+            averages=self._averages,
+            statistics=self._statistics,
+            skips=self._skips,
+            group=self._group,
+            labels=self._labels(),
+            accumulate=self._accumulate,
+            sharded=self._ranks is not None and self._ranks.sharding and self._ranks.world.size > 1,
+            device=self._device,
+        )
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
