@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mezzo.kernels import attention
 from tests.doctor import support
 from tests.doctor.support import BF16, FP16, FP32, assert_blames, assert_silent, every_context, examine, figure, run_in
+from tests.support import cpu_runtime
 
 caught = functools.partial(support.caught, "lossy-index")
 
@@ -91,6 +93,21 @@ def test_a_position_bias_in_a_softmax():
 
     moved = (program(True) - program(False)).abs().sum(-1).mean().item() / 2
     assert figure("#% of a softmax", caught(program)) == round(100 * moved)
+
+
+@pytest.mark.skipif(not attention.supported(), reason="needs AVX2, without AMX")
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def test_a_position_bias_in_mezzos_attention(dropout_p):
+    x = torch.randn(2, 4, 64, 16, dtype=BF16)
+
+    def program(faulty):
+        positions = torch.arange(2000, 2064) if faulty else torch.arange(-63, 1)
+        bias = (positions * 0.5).to(BF16)[None]  # blamed
+        assert attention.applies(x, x, x, bias, dropout_p)
+        with cpu_runtime("bf16").autocast():
+            return F.scaled_dot_product_attention(x, x, x, bias, dropout_p)  # shown
+
+    assert "of a softmax's weight" in caught(program)
 
 
 def test_the_steps_of_a_schedule():

@@ -78,8 +78,8 @@ class LossyIndex(Detector):
             return _tied_bounds(op) or _miscompared(op)
         if op.name in measures.COMPARISONS:
             return _miscompared(op)
-        if op.name in ("_softmax", "_safe_softmax") or op.name.startswith("_scaled_dot_product"):
-            return self._misweighted(op, op.read[-1])
+        if op.name in ("_softmax", "_safe_softmax", "attention") or op.name.startswith("_scaled_dot_product"):
+            return self._misweighted(op, [o for o in op.read if o.tensor.is_floating_point()][-1])
         return None
 
     def _misweighted(self, op: Op, scores: Operand) -> Harm:
