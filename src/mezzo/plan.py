@@ -81,7 +81,7 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     if not plan.native:
         if found.type == "mps" and plan.products is Format.BF16:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")
-        _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, at about fp32's speed.")
+        _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, without a unit's speed.")
     if found.type == "cpu":
         products.register_flops()
     return plan

@@ -153,18 +153,19 @@ def test_a_frozen_layer_keeps_no_activations():
 
 
 @pytest.mark.parametrize(
-    ("units", "rows", "trains", "takes_it"),
+    ("units", "rows", "inner", "trains", "takes_it"),
     [
-        ((), 64, True, True),
-        ((), 8, True, False),
-        ((), 1, False, True),
-        (("bf16",), 1, False, True),
-        (("bf16",), 64, True, False),
+        ((), 64, 256, True, True),
+        ((), 8, 256, True, False),
+        ((), 8, 512, True, True),
+        ((), 1, 256, False, True),
+        (("bf16",), 1, 512, False, True),
+        (("bf16",), 64, 512, True, False),
     ],
 )
-def test_the_route_follows_the_unit_and_the_shapes(monkeypatch, units, rows, trains, takes_it):
+def test_the_route_follows_the_unit_and_the_shapes(monkeypatch, units, rows, inner, trains, takes_it):
     pretend_units(monkeypatch, *units)
-    model = cpu_runtime("bf16").prepare(nn.Linear(512, 512))
+    model = cpu_runtime("bf16").prepare(nn.Linear(inner, 512))
     with OpLog() as log, torch.set_grad_enabled(trains):
-        model(torch.randn(rows, 512))
+        model(torch.randn(rows, inner))
     assert bool(log.products) != takes_it

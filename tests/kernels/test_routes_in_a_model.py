@@ -78,6 +78,12 @@ def test_it_gives_plain_pytorchs_gradients(use):
     assert relative_error(flat(found), flat(use(plain))) < 2**-5
 
 
+def test_a_compiled_table_of_bf16_keeps_its_norm_limit():
+    table = cpu_runtime("bf16-true").prepare(nn.Embedding(10, 16, max_norm=0.5))
+    torch.compile(table, backend="eager")(TOKENS)
+    assert table.weight[TOKENS].float().norm(dim=1).max() < 0.51
+
+
 def test_no_gradient_stays_none_and_does_not_become_zeros():
     class Stop(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())

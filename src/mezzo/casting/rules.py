@@ -100,7 +100,7 @@ class Rules(TorchFunctionMode):
                 return op(*args, **kwargs)
             # It was not if the product is of float64 or integers, or on another device.
             was_cast = any(operand.dtype is self.compute for operand in operands)
-            if was_cast and not widened.native_wins(op, args):
+            if was_cast and not products.needs_no_widening(op, args):
                 return widened.product(op, args, kwargs, self.compute)
             return op(*args, **kwargs)
 

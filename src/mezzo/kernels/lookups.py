@@ -13,8 +13,12 @@ from mezzo.kernels import pages
 from mezzo.kernels.eligibility import is_plain
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, tensors_in
 
+_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+
 
 def look_up(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op is F.embedding:  # The compiler passes the options unnamed.
+        args, kwargs = args[:2], {**dict(zip(_OPTIONS, args[2:], strict=False)), **kwargs}
     position = 1 if op is F.embedding else 0
     table = args[position] if len(args) > position else None
     if not (isinstance(table, nn.Parameter) and sums_in_16_bits(table) and len(tensors_in(args, kwargs)) > 1):
@@ -25,10 +29,10 @@ def look_up(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tokens = args[0]
     if _reads_distinct_rows(tokens, kwargs):
         rows, places = tokens.unique(return_inverse=True)
-        return op(places, _embed(rows, *args[1:], **kwargs).float()).to(table.dtype)
+        return op(places, _embed(rows, table, **kwargs).float()).to(table.dtype)
     if kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return op(*args, **kwargs)  # The one writes to the table, and the other must not densify its gradient.
-    return op(tokens, table.float(), *args[2:], **kwargs).to(table.dtype)
+    return op(tokens, table.float(), **kwargs).to(table.dtype)
 
 
 def sums_in_16_bits(table: Tensor) -> bool:
@@ -41,12 +45,12 @@ def _reads_distinct_rows(tokens: Tensor, options: dict[str, Any]) -> bool:
     return not (traced or tokens.is_nested or options.get("scale_grad_by_freq"))
 
 
-def _embed(tokens: Tensor, table: Tensor, *unnamed: Any, **options: Any) -> Tensor:
-    """`F.embedding`, with the gradient of a large table on huge pages. The compiler passes the options unnamed."""
+def _embed(tokens: Tensor, table: Tensor, **options: Any) -> Tensor:
+    """`F.embedding`, with the gradient of a large table on huge pages."""
     is_ordinary = options.get("max_norm") is None and not (options.get("sparse") or options.get("scale_grad_by_freq"))
     trains = pages.is_large(table) and table.requires_grad and torch.is_grad_enabled()
-    if unnamed or not (is_ordinary and trains and is_plain(tokens)):
-        return F.embedding(tokens, table, *unnamed, **options)
+    if not (is_ordinary and trains and is_plain(tokens)):
+        return F.embedding(tokens, table, **options)
     rows: Tensor = _Rows.apply(tokens, table, options.get("padding_idx"))
     return rows
 

@@ -9,38 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors
-
-# With so few rows a product is bound by reading the weights, and widening them would read them twice.
-_MOST_NATIVE_ROWS = 2
-
-_MATRIX_POSITIONS: dict[object, int] = {
-    **dict.fromkeys((F.linear, torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__), 1),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), 2),
-}
-
-
-def native_wins(op: Op, args: Args) -> bool:
-    """Whether this is a token or two against a matrix laid out for the CPU's 16-bit dot product."""
-    position = _MATRIX_POSITIONS.get(op)
-    if position is None or len(args) <= position:
-        return False
-    rows, matrix = args[position - 1], args[position]
-    if not (
-        isinstance(rows, Tensor) and rows.is_cpu and rows.layout is torch.strided and rows.ndim and matrix.ndim == 2
-    ):
-        return False
-    if torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad):
-        return False  # Backward reads the matrix across its layout, which is ten times slower.
-    return (
-        rows.numel() <= _MOST_NATIVE_ROWS * rows.shape[-1]
-        and matrix.layout is torch.strided
-        and matrix.stride(1 if op is F.linear else 0) == 1
-    )
 
 
 def product(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:

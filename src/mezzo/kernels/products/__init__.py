@@ -5,6 +5,6 @@ modules need numba, and load with the first call.
 """
 
 from mezzo.kernels.products.operator import register_flops
-from mezzo.kernels.products.routes import attempt
+from mezzo.kernels.products.routes import attempt, needs_no_widening
 
-__all__ = ["attempt", "register_flops"]
+__all__ = ["attempt", "needs_no_widening", "register_flops"]

@@ -11,8 +11,12 @@ from mezzo.kernels.products import operator
 # Below these, the fixed cost of a call outweighs the gain.
 MIN_MULTIPLICATIONS = 2**23
 MIN_WEIGHTS = 2**17
+# From this many weights on, their fp32 copy costs more than the call, however few the rows.
+MIN_COSTLY_COPY = 2**18
 # malloc never keeps a freed block of 32 MiB, so from this many 16-bit values on, every step faults their pages in.
 MIN_ALWAYS_FAULTED = 2**24
+# With so few rows a product is bound by reading the weights, and widening them would read them twice.
+_MOST_UNWIDENED_ROWS = 2
 
 _MM = (torch.mm, Tensor.mm)
 _MATMUL = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -27,14 +31,27 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None
     inputs, weight, bias = operands
     columns, inner = weight.shape
     rows = inputs.numel() // inner
-    has_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
-    if rows <= operator.FEW_ROWS and not has_backward:
+    if rows <= operator.FEW_ROWS and not _has_backward(inputs, weight):
         gains = columns * inner >= MIN_WEIGHTS
     elif has_unit:
         gains = max(rows, inner) * columns >= MIN_ALWAYS_FAULTED
     else:
-        gains = rows * columns * inner >= MIN_MULTIPLICATIONS
+        gains = rows * columns * inner >= MIN_MULTIPLICATIONS or columns * inner >= MIN_COSTLY_COPY
     return operator.linear(inputs, weight, bias, has_unit) if gains else None
+
+
+def needs_no_widening(op: Op, args: Args) -> bool:
+    """Whether this is a token or two against a matrix laid out for PyTorch's own 16-bit dot product."""
+    if (operands := _as_linear(op, args)) is None:
+        return False
+    inputs, weight, _ = operands
+    is_few = inputs.numel() <= _MOST_UNWIDENED_ROWS * weight.shape[1]
+    # Backward reads the matrix across its layout, which is ten times slower.
+    return is_few and weight.stride(1) == 1 and not _has_backward(inputs, weight)
+
+
+def _has_backward(inputs: Tensor, weight: Tensor) -> bool:
+    return torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
 
 
 def _as_linear(op: Op, args: Args) -> tuple[Tensor, Tensor, Tensor | None] | None:
