@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mezzo.checkpoint import folder, manifest, modules, optimizers, shards, tree
+from mezzo.checkpoint import folder, manifest, modules, optimizers, schedulers, shards, tree
 from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_pieces, trainable_only_in
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.manifest import Entry
@@ -145,4 +145,4 @@ def _plan(target: Any, saved: Any, names: Mapping[Tensor, str], trainable_only: 
         case _:
             earlier, restore = map_tensors(target.state_dict(), torch.clone), target.load_state_dict
     saved = resolve(saved, earlier)
-    return Restore(lambda: restore(placed_like(saved, earlier)), lambda: restore(earlier))
+    return schedulers.guarded(Restore(lambda: restore(placed_like(saved, earlier)), lambda: restore(earlier)), target)

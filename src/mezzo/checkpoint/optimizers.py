@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from mezzo.checkpoint import stepping
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
 from mezzo.errors import UsageError
+from mezzo.kernels.operands import HALF
 from mezzo.names import unique_labels
 from mezzo.optim import lean, moments
 from mezzo.optim.borrowing import load_without_casting, parameters_of
+from mezzo.optim.loaded import FLOATS
 from mezzo.pieces import Piece, held, piece_of, whole_shape
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
@@ -109,6 +112,8 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
             if (state := _converted(optimizer, label, record, param)) is not None:
                 if type(optimizer) in _FUSABLE or live.get("fused"):
                     _check_moments(label, state, record["shape"] if is_lazy(param) else param.shape)
+                if type(optimizer) in _FUSABLE and (live.get("fused") or lean.of(optimizer) is not None):
+                    _suit_fused_step(state, param)
                 states.append((index, param, state, live))
 
     extra, shared = resolve(saved["extra"], None), resolve(saved["shared"], None)
@@ -117,6 +122,7 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
         # Placed only now, since loading a lazy module is what gives its parameters a layout.
         placed = {index: _placed(state, param, group) for index, param, state, group in states}
         _load_uncast(optimizer, {**extra, "state": shared | placed, "param_groups": groups})
+        stepping.check(optimizer, earlier["param_groups"], unique_labels(parameters_of(optimizer), names))
 
     def undo() -> None:
         _load_uncast(optimizer, earlier)
@@ -169,6 +175,15 @@ def _check_moments(label: str, state: dict[Any, Any], shape: torch.Size | None) 
     for key in _WALKED:
         if (moment := state.get(key)) is not None and not (isinstance(moment, Tensor) and moment.shape == shape):
             raise UsageError(f"the {key} of {label!r} does not have its shape. Load an earlier checkpoint.")
+
+
+def _suit_fused_step(state: dict[Any, Any], param: Tensor) -> None:
+    """It takes one dtype. The moments have another if the run cast its model between the last step and the save."""
+    # A 16-bit weight's fp32 moments are left whole, for the preset to round.
+    others = (torch.float64,) if param.dtype in HALF else FLOATS
+    for key in _WALKED:
+        if (moment := state.get(key)) is not None and moment.dtype in others and param.dtype in FLOATS:
+            state[key] = moment.to(torch.promote_types(param.dtype, torch.float32))
 
 
 def _placed(state: dict[Any, Any], param: Tensor, group: Mapping[str, Any]) -> dict[Any, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mezzo.errors import UsageError
 from mezzo.names import parameter_names
 from mezzo.optim import weights
+from mezzo.optim.loaded import is_count, is_floating_like, require
 from mezzo.pieces import local, piece_of, spread_like, whole_shape
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -90,6 +91,9 @@ class Average:
                     f"The saved average has {name!r} of shape {list(saved.shape)}, which this model lacks. "
                     "Build the model as it was when saved."
                 )
+            fits = is_floating_like(saved, parameters[name]) and saved.layout is parameters[name].layout
+            require(fits, f"the average of {name!r}", saved, "a floating tensor like the weight")
+        require(is_count(state["updates"]), "the average's number of updates", state["updates"], "a count")
         self._updates = int(state["updates"])
         self._averages = {}
         for name, saved in state["weights"].items():

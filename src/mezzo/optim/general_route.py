@@ -15,7 +15,7 @@ from mezzo.policy import Policy
 # Enough to keep the cost of a call small, and the fp32 copies to a few hundred megabytes.
 _BATCH_ELEMENTS = 2**23
 # Seeds the rounding. It is hidden during the step, since optimisers take an empty state for a new one.
-_COUNT = "rounding_step"
+COUNT = "rounding_step"
 
 
 def batches(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -45,7 +45,7 @@ def _widened(
     grad_factor: float,
 ) -> Iterator[None]:
     narrow, grad, state = parameter.data, parameter.grad, optimizer.state.get(parameter, {})
-    count = state.pop(_COUNT, 0) + 1
+    count = state.pop(COUNT, 0) + 1
     moments.convert(state, parameter, torch.float32)
     if policy.remainder:
         weights.remainder_or_zeros(parameter)
@@ -62,9 +62,9 @@ def _widened(
         weights.write(parameter, wide if policy.remainder else steps.round_stochastically(wide, key, 0))
         state = optimizer.state[parameter]
         moments.convert(state, parameter, policy.moments, key)
-        state[_COUNT] = count
+        state[COUNT] = count
 
 
 def forget_count(state: moments.State) -> None:
     """For an optimiser that is going back to fp32 weights."""
-    state.pop(_COUNT, None)
+    state.pop(COUNT, None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.optim.loaded import FLOATS, is_count, is_number, require
 from mezzo.optim.weights import set_grad
 from mezzo.pieces import piece_of
 from mezzo.update import gradients
@@ -117,6 +119,7 @@ class Group:
         fields = {name: value for name, value in state.items() if name not in ("sums", "scale")}
         fields = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()}
         group = cls(**fields)
+        group._check(state["scale"])
         parameters = {label: parameter for parameter, label in labels.items()}
         for key, saved in state["sums"].items():
             if key not in parameters or (parameter := parameters[key]).shape != saved.shape:
@@ -131,3 +134,13 @@ class Group:
                 group.sums[parameter] = torch.empty_like(parameter, dtype=dtype).copy_(saved)
         gradients.multiply(group.sums.values(), scale / state["scale"])
         return group
+
+    def _check(self, scale: Any) -> None:
+        for name in ("calls", "scaled_in_forward"):
+            require(is_count(value := getattr(self, name)), f"the group's {name}", value, "a count")
+        for name in ("largest", "total", "loss_sum"):
+            value = getattr(self, name)
+            # A step stacks those that are tensors, to read them all at once.
+            stacks = not isinstance(value, Tensor) or (value.ndim == 0 and value.dtype in FLOATS)
+            require(is_number(value) and stacks, f"the group's {name}", value, "a number")
+        require(is_number(scale) and 0 < scale < math.inf, "the group's loss scale", scale, "a number above 0")

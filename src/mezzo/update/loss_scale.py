@@ -1,6 +1,10 @@
 """The factor that lifts fp16 gradients clear of underflow."""
 
 import dataclasses
+import math
+from typing import Any
+
+from mezzo.optim.loaded import is_number, require
 
 # Every scale is a power of two, so that scaling and unscaling round nothing.
 INITIAL = 2.0**16
@@ -20,6 +24,14 @@ class LossScale:
     overflows_in_a_row: int = 0
     before_overflows: float = INITIAL
     recovering: bool = False
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "LossScale":
+        scale = cls(**state)
+        for name, value in vars(scale).items():
+            require(is_number(value), f"the loss scale's {name}", value, "a number")
+        require(0 < scale.value < math.inf, "the loss scale", scale.value, "a number above 0")
+        return scale
 
     def overflowed(self) -> None:
         if self.overflows_in_a_row == 0:

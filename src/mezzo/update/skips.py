@@ -48,4 +48,5 @@ class Skips:
 
     def restored(self, state: dict[str, Any]) -> "Skips":
         """The saved state under this precision, which may scale the loss where the saved one did not."""
-        return Skips(self.loss_scale and LossScale(**(state["loss_scale"] or {})), int(state["skips_in_a_row"]))
+        loss_scale = self.loss_scale and LossScale.from_state_dict(state["loss_scale"] or {})
+        return Skips(loss_scale, int(state["skips_in_a_row"]))

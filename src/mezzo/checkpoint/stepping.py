@@ -1,0 +1,92 @@
+"""Whether one of PyTorch's own optimisers can take a step from what it has loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.nn.parameter import is_lazy
+
+from mezzo.checkpoint import settings
+from mezzo.kernels.steps.formats import count_blocks
+from mezzo.optim import fused_route, general_route, lean, moments
+from mezzo.optim.loaded import is_count, is_floating_like, is_number, require
+
+_ADAM = ("step", "exp_avg", "exp_avg_sq")
+# What each makes at a parameter's first step, and from then on reads without asking. A subclass may differ.
+_STATE: dict[type, tuple[str, ...]] = {
+    optim.Adadelta: ("step", "square_avg", "acc_delta"),
+    optim.Adafactor: ("step",),
+    optim.Adagrad: ("step", "sum"),
+    optim.Adam: _ADAM,
+    optim.Adamax: ("step", "exp_avg", "exp_inf"),
+    optim.AdamW: _ADAM,
+    optim.ASGD: ("step", "eta", "mu", "ax"),
+    optim.Muon: (),
+    optim.NAdam: (*_ADAM, "mu_product"),
+    optim.RAdam: _ADAM,
+    optim.RMSprop: ("step", "square_avg"),
+    optim.Rprop: ("step", "prev", "step_size"),
+    optim.SGD: (),
+    optim.SparseAdam: _ADAM,
+}
+# What a setting adds to that.
+_ADDED: dict[type, dict[str, str]] = {
+    optim.Adam: {"amsgrad": "max_exp_avg_sq"},
+    optim.AdamW: {"amsgrad": "max_exp_avg_sq"},
+    optim.RMSprop: {"momentum": "momentum_buffer", "centered": "grad_avg"},
+}
+_COUNTS = ("step", general_route.COUNT)
+
+
+def check(
+    optimizer: optim.Optimizer, earlier_groups: Sequence[Mapping[str, Any]], labels: Mapping[Tensor, str]
+) -> None:
+    """Call it after loading, so that the user's hooks have had their chance to mend the state."""
+    names = settings.arguments_of(type(optimizer)) - {"params"}
+    for number, (group, earlier) in enumerate(zip(optimizer.param_groups, earlier_groups, strict=False)):
+        settings.check(group, earlier, names, f"group {number}", sized=True)
+        for param in group["params"] if type(optimizer) in _STATE else ():
+            if not is_lazy(param):
+                _check_state(optimizer, group, param, labels[param])
+
+
+def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Tensor, label: str) -> None:
+    state, shapes = optimizer.state.get(param, {}), _factors(param) if type(optimizer) is optim.Adafactor else {}
+    added = [name for setting, name in _ADDED.get(type(optimizer), {}).items() if group.get(setting)]
+    own = (*_STATE[type(optimizer)], *added, *shapes)
+    fills_gaps = lean.of(optimizer) is not None and param.dtype is torch.bfloat16 and fused_route.covers(optimizer)
+    needed = own if any(name in state for name in own) and not fills_gaps else ()
+    for name in dict.fromkeys((*own, *_COUNTS, "momentum_buffer")):
+        if (value := state.get(name)) is None and name not in needed:
+            continue
+        what = f"the {name} of {label!r}"
+        if name in _COUNTS:
+            require(is_count(value), what, value, "a count")
+        elif name in moments.SCALARS:
+            require(is_number(value), what, value, "a number")
+        else:
+            _check_moment(value, state.get(f"{name}_scales"), param, shapes.get(name, tuple(param.shape)), what)
+
+
+def _factors(param: Tensor) -> dict[str, tuple[int, ...]]:
+    """The shapes of Adafactor's moments."""
+    if param.ndim < 2:
+        return {"variance": tuple(param.shape)}
+    *batch, rows, columns = param.shape
+    return {"row_var": (*batch, rows, 1), "col_var": (*batch, 1, columns)}
+
+
+def _check_moment(moment: Any, scales: Any, param: Tensor, shape: tuple[int, ...], what: str) -> None:
+    if scales is None:
+        fits, needed = is_floating_like(moment, param), "a floating tensor"
+    else:
+        pairs = (count_blocks(param.numel()), 2)
+        fits = _is_of(scales, torch.int16) and scales.shape == pairs
+        require(fits, f"the table of scales for {what}", scales, f"a torch.int16 tensor of shape {pairs}")
+        fits, needed = _is_of(moment, moments.PACKED), "8-bit codes"
+    require(fits and moment.shape == shape, what, moment, f"{needed} of shape {shape}")
+
+
+def _is_of(value: object, dtype: torch.dtype) -> bool:
+    return isinstance(value, Tensor) and value.dtype is dtype and value.layout is torch.strided
