@@ -1,11 +1,14 @@
+import gc
 import importlib.util
 import multiprocessing
 import sys
+import weakref
 
 import numba
 import numpy as np
 import pytest
 import torch
+from numba.extending import overload
 
 from mezzo.kernels import threads
 
@@ -56,6 +59,37 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def overloaded(task):
+    """numba passes over its first overload, as it does that of sets when a kernel subtracts vectors."""
+
+
+@overload(overloaded)
+def _refuse(task):
+    raise numba.TypingError("Not for this type.")
+
+
+@overload(overloaded)
+def _accept(task):
+    return lambda task: task
+
+
+def test_compiling_keeps_no_tensor_of_the_callers(monkeypatch, tmp_path):
+    def count(job, task, scratch):
+        numba.carray(job, 1, np.int64)[0] = overloaded(task)
+
+    def forward():
+        activations = torch.ones(1)
+        threads.Kernel(count).run(np.zeros(1, np.int64), tasks=1)
+        return weakref.ref(activations)
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
 
 
 class TestCache:

@@ -23,7 +23,9 @@ NAMES = [name for name, policy in PRESETS.items() if not policy.candidates]
 def no_collection():
     """Or an earlier test's model could be freed during the count."""
     gc.disable()
+    gc.freeze()  # Against the collection that follows a kernel's compilation.
     yield
+    gc.unfreeze()
     gc.enable()
 
 

@@ -6,6 +6,7 @@ cores. Tasks therefore run on that same pool, and numba's own threading layer is
 
 import ctypes
 import functools
+import gc
 import hashlib
 import inspect
 import os
@@ -95,10 +96,13 @@ def _compile(function: Callable[..., None], signature: Any) -> Any:
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:12]}"
     try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(function)
+        compiled = numba.cfunc(signature, error_model="numpy", cache=True)(function)
     except Exception:
         # The cache is unwritable or damaged. A fault in the function itself is raised again here.
-        return numba.cfunc(signature, error_model="numpy")(function)
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+    if not compiled.cache_hits:
+        gc.collect()  # numba's caught exceptions form cycles that hold every caller's frame, and so a step's tensors.
+    return compiled
 
 
 def _fetch_add_definition(typing_context: Any, array: Any, index: Any, amount: Any) -> Any:
