@@ -43,6 +43,13 @@ def balanced(change: Callable[..., Result], *args: Any) -> Result:
     return change(*args)
 
 
+def surely(condition: bool) -> bool:
+    """Whether a test of sizes holds for every size that a graph allows. A plain `if` would narrow those sizes."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition
+
+
 def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """A place to start a graph, for a function from PyTorch's own files, where the compiler starts none."""
     return function(*args, **kwargs)

@@ -1,3 +1,4 @@
+import functools
 import warnings
 
 import pytest
@@ -5,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention.bias import causal_lower_right
 
 from mezzo.casting.op_table import RULES
-from tests.support import HALF_DTYPES, Call, OpLog, cpu_runtime, pretend_units, relative_error
+from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, pretend_units, relative_error
 
 UNARY = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt square sum prod norm
@@ -199,3 +201,10 @@ def test_ops_that_work_in_fp32_take_a_16_bit_activation(monkeypatch, units, op):
     output = cpu_runtime("bf16").prepare(model)(x)
     output.square().sum().backward()
     assert relative_error(output, exact) < 2**-6
+
+
+@pytest.mark.parametrize("precision", PRESETS)
+def test_a_causal_bias_is_not_cast(precision):
+    query, key = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 8, 8)
+    attend = functools.partial(F.scaled_dot_product_attention, query, key, key, causal_lower_right(3, 8))
+    assert relative_error(cpu_runtime(precision).autocast()(attend)(), attend()) < 2**-6

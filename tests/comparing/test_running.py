@@ -30,6 +30,15 @@ def test_every_generator_is_seeded():
     assert not set(first) & set(other)
 
 
+def test_dropout_in_a_large_attention_leaves_the_presets_on_the_same_batches():
+    def train(rt, seed):
+        model, update = prepared(rt, nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, batch_first=True))
+        update(model(torch.randn(2, 80, 32)).mean())
+        return [torch.rand(())]
+
+    assert run(train, "bf16").losses == run(train, "fp32").losses
+
+
 def test_warm_up_and_measured_steps_are_not_timed(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(observing, "perf_counter", lambda: clock[0])

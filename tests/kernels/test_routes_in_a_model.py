@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mezzo
 from mezzo.kernels import eligibility, gelu, pages
 from mezzo.kernels.products import routes
-from tests.support import cpu_runtime, flat, pretend_units, relative_error
+from tests.support import Call, cpu_runtime, flat, pretend_units, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -82,6 +82,20 @@ def test_a_compiled_table_of_bf16_keeps_its_norm_limit():
     table = cpu_runtime("bf16-true").prepare(nn.Embedding(10, 16, max_norm=0.5))
     torch.compile(table, backend="eager")(TOKENS)
     assert table.weight[TOKENS].float().norm(dim=1).max() < 0.51
+
+
+@pytest.mark.parametrize("units", [(), ("bf16",)])
+def test_no_route_narrows_the_sizes_that_a_graph_allows(monkeypatch, units):
+    pretend_units(monkeypatch, *units)
+    monkeypatch.setattr(routes, "MIN_MULTIPLICATIONS", 2**20)
+    torch.compiler.reset()
+
+    def attend(self, x):
+        return F.scaled_dot_product_attention(*self.qkv(x).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4))
+
+    model, x = cpu_runtime("bf16").prepare(Call(attend, qkv=nn.Linear(32, 96))), torch.randn(2, 80, 32)
+    torch._dynamo.mark_dynamic(x, 1, min=2, max=2**20)
+    assert relative_error(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)) < 2**-7
 
 
 def test_no_gradient_stays_none_and_does_not_become_zeros():

@@ -184,6 +184,11 @@ def test_the_model_and_the_random_stream_are_left_as_they_were():
     assert [vars(module).keys() for module in model.modules()] == [vars(module).keys() for module in before.modules()]
 
 
+def test_dropout_in_a_large_attention_is_no_error():
+    model, x = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, batch_first=True), torch.randn(2, 80, 32)
+    assert mezzo.tune(model, lambda m: m(x), precision="bf16", tolerance=0.01).keep_fp32 == ()
+
+
 def test_a_tolerance_that_only_fp32_meets_is_said_and_the_best_is_given(caplog):
     model, run = Stack(blocks=2), Batch()
     policy = mezzo.tune(model, run, precision="bf16", tolerance=1e-9)

@@ -67,7 +67,7 @@ class Rules(TorchFunctionMode):
                 tensor = weight_cache.use(tensor)
             if found is dtype or found not in _CASTABLE:
                 return tensor
-            if not (tensor.is_cpu if on_cpu else tensor.device.type == self.device_type):
+            if not (tensor.is_cpu if on_cpu else tensor.device.type == self.device_type) or _names_a_mask(tensor):
                 return tensor
             return pages.cast(tensor, dtype) if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
 
@@ -190,6 +190,11 @@ class Rules(TorchFunctionMode):
     def _untracked_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         weight_cache.clear()
         return op(*args, **kwargs)
+
+
+def _names_a_mask(tensor: Tensor) -> bool:
+    """PyTorch's `causal_lower_right` is a tensor in type alone, and a cast would drop what it stands for."""
+    return type(tensor).__module__ == "torch.nn.attention.bias"
 
 
 def _body(function: Any) -> Op:

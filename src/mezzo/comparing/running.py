@@ -19,6 +19,7 @@ from mezzo.comparing.peak import Peak
 from mezzo.comparing.records import Run, Status, Train, Trial
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
+from mezzo.kernels.attention import dropout_as_in_fp32
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 from mezzo.update.skips import SKIP_LIMIT
@@ -27,6 +28,7 @@ from mezzo.update.skips import SKIP_LIMIT
 EXPLOSION = 10
 
 
+@dropout_as_in_fp32()
 def run_here(train: Train, trial: Trial) -> Run:
     warm_up(trial.policy, trial.device)
     run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mezzo.casting.carry import disown_parts
 from mezzo.casting.keep import find_kept
 from mezzo.errors import UsageError, is_out_of_memory, muted
+from mezzo.kernels.attention import dropout_as_in_fp32
 from mezzo.kernels.operands import tensors_in
 from mezzo.names import plain_name
 from mezzo.optim import weights
@@ -121,7 +122,7 @@ class Trials:
     def _run(self, policy: Policy, run: Run, watch: bool = False) -> _Outcome:
         """Every run starts from the same weights, buffers and random state, and changes none of the caller's."""
         self.count += 1
-        with _quietly(), random_state.preserved(self.device), torch.inference_mode(False):
+        with _quietly(), random_state.preserved(self.device), dropout_as_in_fp32(), torch.inference_mode(False):
             rt = Runtime(policy, self.device, "single")
             model = rt.prepare(_working_copy(self._model))
             if watch:

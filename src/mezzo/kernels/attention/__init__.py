@@ -4,7 +4,7 @@
 and `torch.compile`. The other modules need numba, and load with the first call.
 """
 
-from mezzo.kernels.attention.eligibility import applies, supported
+from mezzo.kernels.attention.eligibility import applies, dropout_as_in_fp32, supported
 from mezzo.kernels.attention.operators import attend
 
-__all__ = ["applies", "attend", "supported"]
+__all__ = ["applies", "attend", "dropout_as_in_fp32", "supported"]

@@ -1,20 +1,26 @@
 """Which calls the kernel takes: those that are valid, ordinary, and slower in PyTorch's own kernel."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from mezzo import hardware
-from mezzo.compiling import constant_when_compiled
+from mezzo.compiling import constant_when_compiled, surely
 from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
 # Below this many scores in all, the fixed cost of a call outweighs the gain.
 MIN_SCORES = 2**15
+# With no unit, PyTorch's fp32 products win once a head's keys outgrow the cache. Skipping causal blocks delays that.
+_MOST_KEY_VALUES, _MOST_CAUSAL_KEY_VALUES = 2**16, 2**18
 
 _UNIT = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
+
+_pairings: list[None] = []
 
 
 @constant_when_compiled
@@ -24,9 +30,20 @@ def supported() -> bool:
     return has_vectors() and "amx_bf16" not in hardware.cpu_features()
 
 
+@constant_when_compiled
 def has_unit() -> bool:
     """If not, generic code stands in for the few instructions that only AVX-512 bf16 has."""
     return hardware.cpu_features() >= _UNIT
+
+
+@contextmanager
+def dropout_as_in_fp32() -> Iterator[None]:
+    """Leave dropout to PyTorch, for a run that is judged against fp32's on the same seed. The kernel's masks differ."""
+    _pairings.append(None)
+    try:
+        yield
+    finally:
+        _pairings.pop()
 
 
 def applies(
@@ -55,6 +72,7 @@ def applies(
         # PyTorch refuses a mask together with `is_causal` on some of its routes.
         and (attn_mask is None or (not is_causal and _mask_fits(attn_mask, query, key)))
         and _is_large_enough(query, key)
+        and (not _pairings if dropout_p else _is_small_enough(key, is_causal))
     )
 
 
@@ -87,4 +105,9 @@ def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
 
 
 def _is_large_enough(query: Tensor, key: Tensor) -> bool:
-    return query.size(-2) >= MIN_QUERIES and math.prod(query.shape[:-1]) * key.size(-2) >= MIN_SCORES
+    return not (surely(query.size(-2) < MIN_QUERIES) or surely(math.prod(query.shape[:-1]) * key.size(-2) < MIN_SCORES))
+
+
+def _is_small_enough(key: Tensor, is_causal: bool) -> bool:
+    most = _MOST_CAUSAL_KEY_VALUES if is_causal else _MOST_KEY_VALUES
+    return has_unit() or not surely(key.size(-2) * key.size(-1) > most)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mezzo.compiling import surely
 from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
 from mezzo.kernels.operands import Args, Kwargs, Op
 from mezzo.kernels.products import operator
@@ -31,12 +32,12 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None
     inputs, weight, bias = operands
     columns, inner = weight.shape
     rows = inputs.numel() // inner
-    if rows <= operator.FEW_ROWS and not _has_backward(inputs, weight):
+    if surely(rows <= operator.FEW_ROWS) and not _has_backward(inputs, weight):
         gains = columns * inner >= MIN_WEIGHTS
     elif has_unit:
-        gains = max(rows, inner) * columns >= MIN_ALWAYS_FAULTED
+        gains = any(surely(size * columns >= MIN_ALWAYS_FAULTED) for size in (rows, inner))
     else:
-        gains = rows * columns * inner >= MIN_MULTIPLICATIONS or columns * inner >= MIN_COSTLY_COPY
+        gains = not surely(rows * columns * inner < MIN_MULTIPLICATIONS) or columns * inner >= MIN_COSTLY_COPY
     return operator.linear(inputs, weight, bias, has_unit) if gains else None
 
 
@@ -45,7 +46,7 @@ def needs_no_widening(op: Op, args: Args) -> bool:
     if (operands := _as_linear(op, args)) is None:
         return False
     inputs, weight, _ = operands
-    is_few = inputs.numel() <= _MOST_UNWIDENED_ROWS * weight.shape[1]
+    is_few = surely(inputs.numel() <= _MOST_UNWIDENED_ROWS * weight.shape[1])
     # Backward reads the matrix across its layout, which is ten times slower.
     return is_few and weight.stride(1) == 1 and not _has_backward(inputs, weight)
 
