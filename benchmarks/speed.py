@@ -42,7 +42,8 @@ def start(workload, device, setup, *settings):
     model = workload.model().to(device)
     if "channels-last" in settings:
         model = model.to(memory_format=torch.channels_last)
-    return setup(torch.compile(model) if "compiled" in settings else model)
+    # Or the compiler would take one workload's shapes after another's for sizes that vary.
+    return setup(torch.compile(model, dynamic=False) if "compiled" in settings else model)
 
 
 def strongest(workload, device, batch, setups, settings):
