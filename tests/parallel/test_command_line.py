@@ -212,6 +212,6 @@ def test_a_survivor_exits_with_one_line_even_with_no_launcher_to_stop_it(gpt, tm
         finally:
             leader.kill()
             survivor.kill()
-    assert survivor.returncode == 1
+    assert survivor.returncode == 1, printed
     assert "Another process has died" in printed
     assert "Traceback" not in printed

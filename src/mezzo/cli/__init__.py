@@ -1,7 +1,9 @@
 """The command line: parsing and printing, nothing else."""
 
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import typer
 
@@ -30,4 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not is_lost_peer(error):
             raise
         warn("error: Another process has died or stopped answering. Add --resume to go on from the last checkpoint.")
+        if argv is None:
+            # gloo's threads may still be failing other messages, and one that calls a finalising Python aborts it.
+            with suppress(OSError):
+                sys.stderr.flush()
+                sys.stdout.flush()
+            os._exit(1)
         return 1
