@@ -1,32 +1,35 @@
-import gc
-import weakref
+import sys
 
-import matplotlib.figure
 import numpy as np
 import pytest
 
-from mezzo.recipes import plot
+from mezzo.recipes import chart, plot
 
 
-def test_no_figure_outlives_its_drawing(tmp_path, monkeypatch):
-    figures, save = [], matplotlib.figure.Figure.savefig
-
-    def watch(figure, *args, **kwargs):
-        figures.append(weakref.ref(figure))
-        gc.collect(1)  # As in a long run, it reaches the generation that Python seldom collects.
-        save(figure, *args, **kwargs)
-
-    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", watch)
+@pytest.fixture
+def loss_plot(tmp_path, monkeypatch):
     monkeypatch.setattr(plot, "PAUSE_SECONDS", 0)
     (tmp_path / "log").write_text('{"step": 1, "train_loss": 2.0}\n{"step": 2, "train_loss": null, "val_loss": 1.5}\n')
-    plot.LossPlot(tmp_path / "loss.png", tmp_path / "log", "title").refresh(last=False)
-    assert [figure() for figure in figures] == [None]
+    return plot.LossPlot(tmp_path / "loss.png", tmp_path / "log", "-t $x$")
+
+
+def test_a_run_that_goes_on_is_drawn_alike_by_another_process(loss_plot, tmp_path, monkeypatch):
+    expected = chart.draw(tmp_path / "log", "-t $x$")
+    monkeypatch.delattr(chart, "draw")
+    loss_plot.refresh(last=False)
+    assert (tmp_path / "loss.png").read_bytes() == expected
+
+
+def test_it_is_drawn_even_if_no_process_can_be_started(loss_plot, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    loss_plot.refresh(last=False)
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_long_run_is_drawn_with_few_points_and_keeps_its_spikes():
     losses = np.ones(50_000)
     losses[[7, 8, 31_415, -1]] = np.nan, 9, 0.5, 3
-    steps, drawn = plot.envelope(np.arange(50_000.0), losses)
+    steps, drawn = chart.envelope(np.arange(50_000.0), losses)
     assert len(steps) == len(drawn) == 1200
     assert drawn[drawn != 1].tolist() == [9, 0.5, 3]
     assert steps[drawn == 0.5] == pytest.approx(31_415, abs=84)
