@@ -12,7 +12,7 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 
 from mezzo import MezzoError, Policy
 from tests.casting.tiny_diffusers import ddpm, mochi, sdxl, stable_diffusion
-from tests.support import OpLog, cpu_runtime, relative_error
+from tests.support import OpLog, cpu_runtime, pretend_units, relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TRUE_PRESETS = ("bf16-true", "fp16-true")
@@ -208,7 +208,9 @@ class Small(diffusers.ModelMixin, diffusers.ConfigMixin):
         return UNet2DOutput(self.conv(x.to(self.dtype)))
 
 
-def test_a_compiled_model_that_reads_its_dtype_stays_one_graph():
+@pytest.mark.parametrize("units", [(), ("bf16",)])
+def test_a_compiled_model_that_reads_its_dtype_stays_one_graph(monkeypatch, units):
+    pretend_units(monkeypatch, *units)
     model = Small()
     pipeline = diffusers.DDPMPipeline(torch.compile(model, backend="eager", fullgraph=True), diffusers.DDPMScheduler())
     steps = watch_steps(cpu_runtime("bf16-true").prepare(pipeline))

@@ -96,13 +96,15 @@ class Rules(TorchFunctionMode):
                 return result
             operands = tensors_in(args, kwargs)
             # Most sparse layouts have no 16-bit kernel.
-            if self.native and all(operand.layout in _DENSE for operand in operands):
-                return op(*args, **kwargs)
+            is_native = self.native and all(operand.layout in _DENSE for operand in operands)
             # It was not if the product is of float64 or integers, or on another device.
-            was_cast = any(operand.dtype is self.compute for operand in operands)
+            was_cast = not is_native and any(operand.dtype is self.compute for operand in operands)
             if was_cast and not products.needs_no_widening(op, args):
                 return widened.product(op, args, kwargs, self.compute)
-            return op(*args, **kwargs)
+            if not (torch.compiler.is_compiling() and torch.get_autocast_dtype(self.device_type) is self.compute):
+                return op(*args, **kwargs)
+        # The compiler's eager backend replays its graph under this mode, which takes autocast's absence to mean fp32.
+        return op(*args, **kwargs)
 
     def _fp32_as_on_cuda(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
