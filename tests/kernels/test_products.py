@@ -24,6 +24,7 @@ LAYOUTS = {
     "one value": lambda matrix: matrix[0, 0].expand_as(matrix),
 }
 ANY_LAYOUT = st.sampled_from(list(LAYOUTS))
+UNITS = sorted({False, eligibility.multiplies_pairs()})
 
 
 def integers(*shape, dtype):
@@ -31,11 +32,11 @@ def integers(*shape, dtype):
     return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def assert_exact(rows, inner, columns, dtype, layouts=("rows", "rows"), has_bias=True):
+def assert_exact(rows, inner, columns, dtype, layouts=("rows", "rows"), has_bias=True, has_unit=False):
     inputs = LAYOUTS[layouts[0]](integers(rows, inner, dtype=dtype) * 4)
     weight = LAYOUTS[layouts[1]](integers(columns, inner, dtype=dtype))
     bias = integers(columns, 2, dtype=dtype)[:, 0] if has_bias else None
-    found = operator.linear(inputs, weight, bias, False)
+    found = operator.linear(inputs, weight, bias, has_unit)
     assert found.is_contiguous()
     assert torch.equal(found, operator.reference(inputs, weight, bias))
 
@@ -54,6 +55,14 @@ def test_any_shape_and_layout_gives_the_references_bits(rows, inner, columns, dt
     assert_exact(rows, inner, columns, dtype, layouts, has_bias)
 
 
+@pytest.mark.skipif(not eligibility.multiplies_pairs(), reason="needs AVX-512 bf16")
+@given(st.integers(1, 40), st.integers(1, 1700), st.integers(1, 140), st.tuples(ANY_LAYOUT, ANY_LAYOUT), st.booleans())
+@example(1030, 1632, 790, ("rows, apart", "rows"), True)
+@example(270, 801, 1540, ("columns, apart", "columns, apart"), False)
+def test_so_does_the_product_of_pairs(rows, inner, columns, layouts, has_bias):
+    assert_exact(rows, inner, columns, torch.bfloat16, layouts, has_bias, has_unit=True)
+
+
 @given(st.integers(1, 4), st.integers(1, 700), st.integers(1, 400), DTYPES, ANY_LAYOUT, st.booleans())
 @example(4, 20_000, 9, torch.bfloat16, "rows", True)
 def test_so_do_a_few_rows(rows, inner, columns, dtype, layout, has_bias):
@@ -70,13 +79,14 @@ def test_so_do_the_tiles_of_the_other_register_width(monkeypatch):
 
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
-def test_the_number_of_threads_changes_no_bit(rows, layout):
+@pytest.mark.parametrize("has_unit", UNITS)
+def test_the_number_of_threads_changes_no_bit(rows, layout, has_unit):
     inputs, weight = torch.randn(rows, 900).bfloat16(), LAYOUTS[layout](torch.randn(500, 900).bfloat16())
     results, before = [], torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(operator.linear(inputs, weight, None, False))
+            results.append(operator.linear(inputs, weight, None, has_unit))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -86,10 +96,11 @@ def test_the_number_of_threads_changes_no_bit(rows, layout):
 @pytest.mark.parametrize("dtype", HALF_DTYPES.values())
 @pytest.mark.parametrize("rows", [2, 7])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
-def test_overflow_and_nan_reach_only_their_own_results(dtype, rows, layout):
+@pytest.mark.parametrize("has_unit", UNITS)
+def test_overflow_and_nan_reach_only_their_own_results(dtype, rows, layout, has_unit):
     inputs, weight = torch.ones(rows, 37, dtype=dtype), torch.ones(19, 37, dtype=dtype)
     inputs[1, 36], weight[18, 36], weight[3], weight[4] = torch.inf, torch.nan, torch.finfo(dtype).max, 2**-24
-    found = operator.linear(inputs, LAYOUTS[layout](weight), None, False)
+    found = operator.linear(inputs, LAYOUTS[layout](weight), None, has_unit and dtype is torch.bfloat16)
     torch.testing.assert_close(found, operator.reference(inputs, weight, None), rtol=0, atol=0, equal_nan=True)
     assert found[0].isfinite().sum() == 17
 
@@ -161,6 +172,7 @@ def test_a_frozen_layer_keeps_no_activations():
         ((), 1, 256, False, True),
         (("bf16",), 1, 512, False, True),
         (("bf16",), 64, 512, True, False),
+        (("bf16",), 512, 512, True, eligibility.multiplies_pairs()),
     ],
 )
 def test_the_route_follows_the_unit_and_the_shapes(monkeypatch, units, rows, inner, trains, takes_it):

@@ -14,6 +14,7 @@ from mezzo.compiling import constant_when_compiled
 # Other subclasses, such as fake tensors, may have no memory behind them.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _VECTOR_SETS = frozenset({"avx2", "fma3", "f16c"})
+_PAIR_SETS = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
 # With these, numba may compile for a CPU that lacks the instructions, and LLVM would abort the process.
 _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
 
@@ -22,6 +23,13 @@ _NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_
 def has_vectors() -> bool:
     """Whether this CPU has AVX2, which all kernels but the optimiser steps are laid out for."""
     return hardware.cpu_features() >= _VECTOR_SETS and _numba_targets_this_cpu()
+
+
+@constant_when_compiled
+def multiplies_pairs() -> bool:
+    """Whether this CPU's best bf16 unit is that of AVX-512. Vector instructions cannot match AMX."""
+    features = hardware.cpu_features()
+    return features >= _PAIR_SETS and "amx_bf16" not in features and has_vectors()
 
 
 @functools.cache

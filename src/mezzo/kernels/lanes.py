@@ -14,6 +14,7 @@ from numba.core import cgutils
 LANES = 32
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I1, VOID = ir.IntType(1), ir.VoidType()
 Type = Any
 
 
@@ -84,11 +85,19 @@ class Value:
     def first(self, count: int) -> "Value":
         return self if count == self.lanes else shuffle(self, self, range(count))
 
+    def split(self, parts: int) -> list["Value"]:
+        size = (self.lanes or 1) // parts
+        return [shuffle(self, self, range(part * size, (part + 1) * size)) for part in range(parts)]
+
+    def spread(self, lanes: int) -> "Value":
+        return Value(self.builder, _spread(self, lanes))
+
     def sum(self) -> "Value":
         """Add up a power of two of lanes, half to half."""
         if self.lanes is None or self.lanes == 1:
             return Value(self.builder, self.builder.extract_element(self.raw, I32(0)))
-        return (self.first(self.lanes // 2) + shuffle(self, self, range(self.lanes // 2, self.lanes))).sum()
+        low, high = self.split(2)
+        return (low + high).sum()
 
     def amax(self) -> "Value":
         return _call("llvm.vector.reduce.smax", self.element, self)
@@ -129,8 +138,13 @@ def _spread(value: Value, lanes: int | None) -> Any:
 
 
 def _call(family: str, result: Type, *operands: Value) -> Value:
-    builder, arguments = operands[0].builder, _align(*operands)
-    name = f"{family}.v{arguments[0].type.count}{operands[0].element.intrinsic_name}"
+    aligned = [Value(operands[0].builder, raw) for raw in _align(*operands)]
+    return intrinsic(f"{family}.v{aligned[0].lanes}{aligned[0].element.intrinsic_name}", result, *aligned)
+
+
+def intrinsic(name: str, result: Type, *operands: Value) -> Value:
+    """Signatures are those of LLVM 15, which later versions upgrade on reading."""
+    builder, arguments = operands[0].builder, [operand.raw for operand in operands]
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return Value(builder, builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments))
 
@@ -172,6 +186,15 @@ def from_halves(low: Value | int, high: Value) -> Value:
 def shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
     indices = shaped(I32, len(order))(list(order))
     return Value(second.builder, second.builder.shuffle_vector(*_align(first, second), indices))
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """A square whose side is a power of two. Each riffle rotates the bits of (line, place) by one."""
+    side, half = len(vectors), len(vectors) // 2
+    orders = [[place + line for place in range(start, start + half) for line in (0, side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        vectors = [shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders]
+    return vectors
 
 
 def zeros(beside: Value, element: Type, lanes: int) -> Value:

@@ -25,12 +25,12 @@ from numba import types
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
-# Threads claim runs of consecutive tasks: long enough to share memory, short enough to even out the load.
-_CHUNKS_PER_THREAD = 4
-_KEPT_SCRATCH_BYTES = 2**18
+# A thread claims a share of the tasks that are left: long runs first, which share memory, and short ones to end level.
+_SHARES_PER_THREAD = 4
+_KEPT_SCRATCH_BYTES = 2**22
 
 # What the threads of one run share, as indices into an array of int64.
-_KERNEL, _JOB, _TASKS, _CHUNK, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(7)
+_KERNEL, _JOB, _TASKS, _SHARES, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_SCRATCH = range(7)
 
 
 class _Scratch:
@@ -74,8 +74,8 @@ class Kernel:
         scratch = _kept.scratch if threads * scratch_bytes <= _KEPT_SCRATCH_BYTES else _Scratch(threads * scratch_bytes)
         held = array("q", job) if isinstance(job, tuple) else job
         address = held.buffer_info()[0] if isinstance(held, array) else held.ctypes.data
-        chunk = max(1, tasks // (threads * _CHUNKS_PER_THREAD))
-        shared = array("q", (self._compiled.address, address, tasks, chunk, scratch_bytes, 0, scratch.address))
+        shares = threads * _SHARES_PER_THREAD
+        shared = array("q", (self._compiled.address, address, tasks, shares, scratch_bytes, 0, scratch.address))
         worker = _worker()
         if threads > 1 and _openmp_parallel is not None:
             _openmp_parallel(worker.address, shared.buffer_info()[0], threads, 0)
@@ -130,11 +130,13 @@ _call = intrinsic(_call_definition)
 def _work(shared: Any) -> None:
     """Claim tasks until none is left, so that a slow or missing thread holds up nothing."""
     scratch = _fetch_add(shared, _NEXT_SCRATCH, shared[_SCRATCH_BYTES])
-    first = _fetch_add(shared, _NEXT_TASK, shared[_CHUNK])
-    while first < shared[_TASKS]:
-        for task in range(first, min(first + shared[_CHUNK], shared[_TASKS])):
+    last = 0
+    while last < shared[_TASKS]:
+        chunk = max(1, (shared[_TASKS] - _fetch_add(shared, _NEXT_TASK, 0)) // shared[_SHARES])
+        first = _fetch_add(shared, _NEXT_TASK, chunk)
+        last = min(first + chunk, shared[_TASKS])
+        for task in range(first, last):
             _call(shared[_KERNEL], shared[_JOB], task, scratch)
-        first = _fetch_add(shared, _NEXT_TASK, shared[_CHUNK])
 
 
 @functools.cache

@@ -25,7 +25,7 @@ def draw(metrics: Path, title: str) -> bytes:
     axes.plot(steps[evaluated], held_out[evaluated], "o-", color="#c8503c", markersize=4, label="held out")
     if len(positive := train[train > 0]) and positive.max() > 30 * positive.min():
         axes.set_yscale("log")
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, loc="upper right")

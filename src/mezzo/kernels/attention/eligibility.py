@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mezzo import hardware
 from mezzo.compiling import constant_when_compiled, surely
-from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
+from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed, multiplies_pairs
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
@@ -17,8 +17,6 @@ MIN_QUERIES = 16
 MIN_SCORES = 2**15
 # With no unit, PyTorch's fp32 products win once a head's keys outgrow the cache. Skipping causal blocks delays that.
 _MOST_KEY_VALUES, _MOST_CAUSAL_KEY_VALUES = 2**16, 2**18
-
-_UNIT = frozenset({"avx512_f", "avx512_bw", "avx512_dq", "avx512_bf16"})
 
 _pairings: list[None] = []
 
@@ -28,12 +26,6 @@ def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
     # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
     return has_vectors() and "amx_bf16" not in hardware.cpu_features()
-
-
-@constant_when_compiled
-def has_unit() -> bool:
-    """If not, generic code stands in for the few instructions that only AVX-512 bf16 has."""
-    return hardware.cpu_features() >= _UNIT
 
 
 @contextmanager
@@ -110,4 +102,4 @@ def _is_large_enough(query: Tensor, key: Tensor) -> bool:
 
 def _is_small_enough(key: Tensor, is_causal: bool) -> bool:
     most = _MOST_CAUSAL_KEY_VALUES if is_causal else _MOST_KEY_VALUES
-    return has_unit() or not surely(key.size(-2) * key.size(-1) > most)
+    return multiplies_pairs() or not surely(key.size(-2) * key.size(-1) > most)

@@ -18,10 +18,11 @@ from numba.extending import intrinsic, lower_builtin, models, register_jitable, 
 
 from mezzo.kernels import halves as generic_halves
 from mezzo.kernels import lanes as generic
-from mezzo.kernels.attention.eligibility import has_unit
+from mezzo.kernels.eligibility import multiplies_pairs
 from mezzo.kernels.threads import Kernel
 
-HAS_UNIT = has_unit()
+# If not, generic code stands in for the few instructions that only AVX-512 bf16 has.
+HAS_UNIT = multiplies_pairs()
 LANES = 32
 REGISTER_LANES = 16
 FLOATS_BYTES = 4 * LANES

@@ -11,18 +11,22 @@ import torch
 from mezzo.kernels import halves, lanes
 from mezzo.kernels.emitting import emitted, read_job
 from mezzo.kernels.lanes import F32, Value, Variable
-from mezzo.kernels.products.job import Job, read_bias, write_run
+from mezzo.kernels.products.job import Job, locate, read_bias, write_run
 from mezzo.kernels.products.packing import DEPTH, Block, pack
+from mezzo.kernels.products.tiling import Tiling
 from mezzo.kernels.threads import Kernel
 
-# A task's panels of inputs stay in the second-level cache, and its sums in the third.
-MOST_ROWS, MOST_COLUMNS = 264, 768
 _UNROLLED = 4
 
 
 def tile_shape() -> tuple[int, int]:
     """Two registers a row, and enough rows to hide the latency of a multiplication."""
     return (6, 16) if halves.register_lanes() == 8 else (8, 32)
+
+
+def tiling() -> Tiling:
+    """A task's panels of inputs stay in the second-level cache, and its sums in the third."""
+    return Tiling(tile_shape(), largest_task=(264, 768), packing_costs=(8, 8))
 
 
 def scratch_bytes(task_rows: int, task_columns: int) -> int:
@@ -40,10 +44,7 @@ def _build(name: str, dtype: torch.dtype) -> Kernel:
 
 def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     job, (height, width), start = read_job(Job, address), tile_shape(), task.constant(0)
-    bands = (job.rows + job.task_rows - 1) // job.task_rows
-    first_row, first_column = task % bands * job.task_rows, task // bands * job.task_columns
-    rows = lanes.minimum(job.rows - first_row, job.task_rows)
-    columns = lanes.minimum(job.columns - first_column, job.task_columns)
+    first_row, first_column, rows, columns = locate(job, task)
     input_panels = scratch
     weight_panels = input_panels + job.task_rows * (4 * DEPTH)
     all_sums = weight_panels + job.task_columns * (4 * DEPTH)

@@ -33,6 +33,18 @@ class Job(NamedTuple):
     """Tasks that share a sum count themselves here."""
 
 
+def locate(job: Job, task: Value) -> tuple[Value, Value, Value, Value]:
+    """The first row and column of a task's part of the result, and how many of each it has."""
+    bands = (job.rows + job.task_rows - 1) // job.task_rows
+    row, column = task % bands * job.task_rows, task // bands * job.task_columns
+    return (
+        row,
+        column,
+        lanes.minimum(job.rows - row, job.task_rows),
+        lanes.minimum(job.columns - column, job.task_columns),
+    )
+
+
 def read_bias(job: Job, dtype: torch.dtype, column: Value, count: int) -> Value:
     """Zeros, if there is none."""
     bias = Variable(lanes.zeros(column, F32, count))

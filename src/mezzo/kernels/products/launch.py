@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mezzo.kernels.products import blocked, few_rows
+from mezzo.kernels.products import blocked, few_rows, paired
 from mezzo.kernels.products.operator import FEW_ROWS
 from mezzo.kernels.threads import Kernel
 
@@ -26,21 +26,23 @@ class _Plan(NamedTuple):
     partial_sums: int
 
 
-def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_pairs: bool) -> None:
     """`result` and `bias` are contiguous, and each matrix has neighbours along one of its axes."""
-    plan = _plan(
-        result.dtype, inputs.shape, inputs.stride() + weight.stride(), weight.shape[0], torch.get_num_threads()
-    )
+    strides = inputs.stride() + weight.stride()
+    plan = _plan(result.dtype, inputs.shape, strides, weight.shape[0], in_pairs, torch.get_num_threads())
     parts = result.new_empty(plan.partial_sums, dtype=torch.float32) if plan.partial_sums else None
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (result, bias, inputs, weight, parts)]
     plan.kernel.run((*addresses, *plan.sizes), plan.tasks, plan.scratch_bytes)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(dtype: torch.dtype, shape: Sizes, strides: Sizes, columns: int, threads: int) -> _Plan:
+def _plan(dtype: torch.dtype, shape: Sizes, strides: Sizes, columns: int, in_pairs: bool, threads: int) -> _Plan:
     (rows, inner), (_, inputs_step, _, weight_step), shares_sums = shape, strides, False
-    if rows > FEW_ROWS or inputs_step != 1:
-        kernel, task = blocked.build(dtype), (*_cut(rows, columns, threads, *blocked.tile_shape()), inner)
+    if in_pairs and (rows > FEW_ROWS or inputs_step != 1):
+        kernel, task = paired.build(), (*paired.tiling(inputs_step == 1).cut(rows, columns, threads), inner)
+        scratch_bytes = paired.scratch_bytes(*task[:2])
+    elif rows > FEW_ROWS or inputs_step != 1:
+        kernel, task = blocked.build(dtype), (*blocked.tiling().cut(rows, columns, threads), inner)
         scratch_bytes = blocked.scratch_bytes(*task[:2])
     elif weight_step == 1:
         kernel, task = few_rows.build(dtype, by_columns=False), (rows, few_rows.TASK_COLUMNS, inner)
@@ -52,19 +54,3 @@ def _plan(dtype: torch.dtype, shape: Sizes, strides: Sizes, columns: int, thread
     tasks = math.prod(-(-total // size) for total, size in zip((rows, columns, inner), task, strict=True))
     sizes = *(2 * stride for stride in strides), rows, inner, columns, *task, 0
     return _Plan(kernel, sizes, tasks, scratch_bytes, tasks * rows * task[1] if shares_sums else 0)
-
-
-def _cut(rows: int, columns: int, threads: int, tile_rows: int, tile_columns: int) -> tuple[int, int]:
-    """The shape of a task, in whole tiles, at which the slowest thread finishes first."""
-
-    def sizes(total: int, tile: int, most: int) -> set[int]:
-        fewest = -(-total // most)
-        return {-(-total // (parts * tile)) * tile for parts in range(fewest, fewest + threads)}
-
-    def time(shape: tuple[int, int]) -> int:
-        tasks = -(-rows // shape[0]) * -(-columns // shape[1])
-        # Packing an element costs about as much as 8 multiplications.
-        return -(-tasks // threads) * (shape[0] * shape[1] + 8 * sum(shape))
-
-    heights, widths = sizes(rows, tile_rows, blocked.MOST_ROWS), sizes(columns, tile_columns, blocked.MOST_COLUMNS)
-    return min(((height, width) for height in sorted(heights) for width in sorted(widths)), key=time)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import is_transformed
+from mezzo.kernels.eligibility import is_transformed, multiplies_pairs
 from mezzo.kernels.operands import HALF, Op, widen
 from mezzo.kernels.operators import define
 
@@ -64,10 +64,16 @@ def fit(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def takes_pairs(weight: Tensor) -> bool:
+    """If not, a unit's products are left to PyTorch's kernel, but for a few rows."""
+    return weight.dtype is torch.bfloat16 and multiplies_pairs()
+
+
 def _run(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
     result, rows = pages.advised(_empty(inputs, weight, bias, has_unit)), _as_rows(inputs)
-    if not has_unit or rows.shape[0] <= FEW_ROWS:
-        _launcher()(result, _dense(rows), _dense(weight), None if bias is None else bias.contiguous())
+    in_pairs = has_unit and takes_pairs(weight)
+    if in_pairs or not has_unit or rows.shape[0] <= FEW_ROWS:
+        _launcher()(result, _dense(rows), _dense(weight), None if bias is None else bias.contiguous(), in_pairs)
     elif bias is None:
         torch.mm(rows, weight.T, out=_as_rows(result))
     else:

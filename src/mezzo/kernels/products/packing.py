@@ -24,11 +24,14 @@ class Block(NamedTuple):
     rows: Value
     depth: Value
 
+    def is_along_the_sum(self) -> Value:
+        return (self.step > 0) & (self.step <= 2)
+
 
 def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
     """Rows past the last are zeros. Either way round, the loops follow the matrix's own layout."""
     start = block.rows.constant(0)
-    with lanes.either((block.step > 0) & (block.step <= 2)) as (along_the_sum, across_the_sum):
+    with lanes.either(block.is_along_the_sum()) as (along_the_sum, across_the_sum):
         with along_the_sum, lanes.loop(start, block.rows, width) as row, lanes.loop(start, block.depth, SQUARE) as step:
             _pack_squares(target, block, row, step, width, dtype, transposing=True)
         with (
@@ -42,40 +45,34 @@ def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
 def _pack_squares(
     target: Value, block: Block, row: Value, step: Value, width: int, dtype: torch.dtype, transposing: bool
 ) -> None:
-    panel = target + (row * DEPTH + step * width) * 4
+    panel, square = target + (row * DEPTH + step * width) * 4, (SQUARE, SQUARE)
     for offset in range(0, width, SQUARE):
         corner = block.address + (row + offset) * block.stride + step * block.step
         rows, steps = block.rows - (row + offset), block.depth - step
         if transposing:
-            vectors = _transposed(_read_square(corner, block.stride, rows, steps, ahead=block.stride * width))
+            vectors = lanes.transposed(
+                read_lines(corner, block.stride, square, rows, steps, ahead=block.stride * width)
+            )
         else:
-            vectors = _read_square(corner, block.step, steps, rows, ahead=block.step * SQUARE)
+            vectors = read_lines(corner, block.step, square, steps, rows, ahead=block.step * SQUARE)
         for index, vector in enumerate(vectors):
             lanes.store(
                 panel + (index * width + offset) * 4, halves.widen(vector, dtype).first(min(SQUARE, width - offset))
             )
 
 
-def _read_square(corner: Value, stride: Value, lines: Value, length: Value, ahead: Value) -> list[Value]:
-    """Eight lines of eight values. At the edge of the block they come from a copy that is filled up with zeros."""
-    padded, is_short = lanes.stack_buffer(corner, 2 * SQUARE**2), lanes.minimum(lines, length) < SQUARE
+def read_lines(
+    corner: Value, stride: Value, shape: tuple[int, int], lines: Value, length: Value, ahead: Value
+) -> list[Value]:
+    """`shape` lines by values. At the edge of the block they come from a copy that is filled up with zeros."""
+    count, width = shape
+    padded, is_short = lanes.stack_buffer(corner, 2 * count * width), (lines < count) | (length < width)
     with lanes.rarely(is_short):
-        lanes.zero_bytes(padded, 2 * SQUARE**2)
-        with lanes.loop(lines.constant(0), lanes.minimum(lines, SQUARE)) as line:
-            size = lanes.maximum(lanes.minimum(length, SQUARE), 0) * 2
-            lanes.copy_bytes(padded + line * 2 * SQUARE, corner + line * stride, size)
-    for index in range(SQUARE):
+        lanes.zero_bytes(padded, 2 * count * width)
+        with lanes.loop(lines.constant(0), lanes.minimum(lines, count)) as line:
+            size = lanes.maximum(lanes.minimum(length, width), 0) * 2
+            lanes.copy_bytes(padded + line * 2 * width, corner + line * stride, size)
+    for index in range(count):
         lanes.prefetch(corner + stride * index + ahead)
-    corner, stride = lanes.where(is_short, padded, corner), lanes.where(is_short, 2 * SQUARE, stride)
-    return [lanes.load(corner + stride * index, I16, SQUARE) for index in range(SQUARE)]
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    # Each riffle rotates the 6 bits of (line, place) by one, so three of them swap the two.
-    half = SQUARE // 2
-    orders = [[place + side for place in range(start, start + half) for side in (0, SQUARE)] for start in (0, half)]
-    for _ in range(3):
-        vectors = [
-            lanes.shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders
-        ]
-    return vectors
+    corner, stride = lanes.where(is_short, padded, corner), lanes.where(is_short, 2 * width, stride)
+    return [lanes.load(corner + stride * index, I16, width) for index in range(count)]

@@ -12,6 +12,8 @@ from mezzo.kernels.products import operator
 # Below these, the fixed cost of a call outweighs the gain.
 MIN_MULTIPLICATIONS = 2**23
 MIN_WEIGHTS = 2**17
+# PyTorch's kernel for a unit is nearly as fast as ours, whose tiles are mostly padding if a side is short.
+MIN_PAIRED_MULTIPLICATIONS, MIN_PAIRED_SIDE = 2**27, 96
 # From this many weights on, their fp32 copy costs more than the call, however few the rows.
 MIN_COSTLY_COPY = 2**18
 # malloc never keeps a freed block of 32 MiB, so from this many 16-bit values on, every step faults their pages in.
@@ -35,7 +37,9 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None
     if surely(rows <= operator.FEW_ROWS) and not _has_backward(inputs, weight):
         gains = columns * inner >= MIN_WEIGHTS
     elif has_unit:
-        gains = any(surely(size * columns >= MIN_ALWAYS_FAULTED) for size in (rows, inner))
+        is_small = surely(rows * columns * inner < MIN_PAIRED_MULTIPLICATIONS) or surely(rows < MIN_PAIRED_SIDE)
+        gains = operator.takes_pairs(weight) and not is_small and min(columns, inner) >= MIN_PAIRED_SIDE
+        gains = gains or any(surely(size * columns >= MIN_ALWAYS_FAULTED) for size in (rows, inner))
     else:
         gains = not surely(rows * columns * inner < MIN_MULTIPLICATIONS) or columns * inner >= MIN_COSTLY_COPY
     return operator.linear(inputs, weight, bias, has_unit) if gains else None
