@@ -73,7 +73,7 @@ def test_so_do_the_tiles_of_the_other_register_width(monkeypatch):
     other = 24 - halves.register_lanes()
     monkeypatch.setattr(halves, "register_lanes", lambda: other)
     monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
-    for rows, layouts in [(3, ("rows", "rows")), (275, ("rows", "columns")), (21, ("columns", "rows"))]:
+    for rows, layouts in [(3, ("rows", "rows")), (395, ("rows", "columns")), (21, ("columns", "rows"))]:
         assert_exact(rows, 301, 135, torch.bfloat16, layouts)
 
 

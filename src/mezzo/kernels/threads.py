@@ -42,7 +42,7 @@ class _Scratch:
 
 
 class _Kept(threading.local):
-    """Scratch for a calling thread's short runs, where allocating it would be a good part of the time."""
+    """A calling thread's scratch, since fresh memory would cost each run its page faults."""
 
     def __init__(self) -> None:
         self.scratch = _Scratch(_KEPT_SCRATCH_BYTES)

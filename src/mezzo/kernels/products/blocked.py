@@ -12,7 +12,7 @@ from mezzo.kernels import halves, lanes
 from mezzo.kernels.emitting import emitted, read_job
 from mezzo.kernels.lanes import F32, Value, Variable
 from mezzo.kernels.products.job import Job, locate, read_bias, write_run
-from mezzo.kernels.products.packing import DEPTH, Block, pack
+from mezzo.kernels.products.packing import Block, pack, panel_depth
 from mezzo.kernels.products.tiling import Tiling
 from mezzo.kernels.threads import Kernel
 
@@ -20,17 +20,19 @@ _UNROLLED = 4
 
 
 def tile_shape() -> tuple[int, int]:
-    """Two registers a row, and enough rows to hide the latency of a multiplication."""
-    return (6, 16) if halves.register_lanes() == 8 else (8, 32)
+    """The sums fill three quarters of the registers, so that few reads compete with the multiplications."""
+    return (6, 16) if halves.register_lanes() == 8 else (8, 48)
 
 
 def tiling() -> Tiling:
     """A task's panels of inputs stay in the second-level cache, and its sums in the third."""
-    return Tiling(tile_shape(), largest_task=(264, 768), packing_costs=(8, 8))
+    if halves.register_lanes() == 8:
+        return Tiling(tile_shape(), largest_task=(264, 768), packing_costs=(8, 8))
+    return Tiling(tile_shape(), largest_task=(384, 768), packing_costs=(8, 8), slack=0.2)
 
 
 def scratch_bytes(task_rows: int, task_columns: int) -> int:
-    return 4 * (DEPTH * (task_rows + task_columns) + task_rows * task_columns)
+    return 4 * (panel_depth() * (task_rows + task_columns) + task_rows * task_columns)
 
 
 def build(dtype: torch.dtype) -> Kernel:
@@ -45,12 +47,12 @@ def _build(name: str, dtype: torch.dtype) -> Kernel:
 def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     job, (height, width), start = read_job(Job, address), tile_shape(), task.constant(0)
     first_row, first_column, rows, columns = locate(job, task)
-    input_panels = scratch
-    weight_panels = input_panels + job.task_rows * (4 * DEPTH)
-    all_sums = weight_panels + job.task_columns * (4 * DEPTH)
+    most_steps, input_panels = panel_depth(), scratch
+    weight_panels = input_panels + job.task_rows * (4 * most_steps)
+    all_sums = weight_panels + job.task_columns * (4 * most_steps)
 
-    with lanes.loop(start, job.inner, DEPTH) as first_step:
-        depth = lanes.minimum(job.inner - first_step, DEPTH)
+    with lanes.loop(start, job.inner, most_steps) as first_step:
+        depth = lanes.minimum(job.inner - first_step, most_steps)
         is_last = first_step + depth >= job.inner
         inputs = job.inputs + first_row * job.inputs_stride + first_step * job.inputs_step
         weight = job.weight + first_column * job.weight_stride + first_step * job.weight_step
@@ -63,7 +65,7 @@ def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
             with lanes.rarely(is_last):  # The result's rows lie far apart, so the CPU would not fetch them itself.
                 for line in range(height):
                     lanes.prefetch(job.result + ((first_row + row + line) * job.columns + first_column + column) * 2)
-            tile = _multiply(input_panels + row * (4 * DEPTH), weight_panels + column * (4 * DEPTH), depth)
+            tile = _multiply(input_panels + row * (4 * most_steps), weight_panels + column * (4 * most_steps), depth)
             _add_to_sums(sums, tile, is_first=first_step < 1)
             with lanes.rarely(is_last):
                 _write_tile(job, sums, first_row + row, first_column + column, dtype)
@@ -72,15 +74,16 @@ def _emit_task(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
 def _multiply(input_panel: Value, weight_panel: Value, depth: Value) -> list[Variable]:
     """One tile, row by row. The panels are filled up with zeros, so the loop may run past `depth`."""
     height, width = tile_shape()
-    count = width // 2
-    tile = [Variable(lanes.zeros(depth, F32, count)) for _ in range(2 * height)]
+    count = halves.register_lanes()
+    tile = [Variable(lanes.zeros(depth, F32, count)) for _ in range(height * width // count)]
     with lanes.loop(depth.constant(0), depth, _UNROLLED) as first:
         inputs, weights = input_panel + first * (4 * height), weight_panel + first * (4 * width)
         for step in range(_UNROLLED):
-            both = [lanes.load(weights + 4 * (step * width + start), F32, count) for start in (0, count)]
+            line = [lanes.load(weights + 4 * (step * width + start), F32, count) for start in range(0, width, count)]
+            totals = iter(tile)
             for row in range(height):
                 factor = lanes.load(inputs + 4 * (step * height + row), F32)
-                for total, values in zip(tile[2 * row : 2 * row + 2], both, strict=True):
+                for values, total in zip(line, totals, strict=False):
                     total.set(lanes.addcmul(total.get(), values, factor))
     return tile
 

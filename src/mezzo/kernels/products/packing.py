@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 
 from mezzo.kernels import halves, lanes
-from mezzo.kernels.lanes import I16, Value
+from mezzo.kernels.lanes import I16, I32, Value
 
-SQUARE = 8
-# Steps of the sum in one block: a panel of the weights then takes half of the first-level cache.
-DEPTH = 256
+_LINES = 8
+
+
+def panel_depth() -> int:
+    """Steps of the sum in one block. A panel of the weights then stays in the first-level cache."""
+    return 256 if halves.register_lanes() == 8 else 128
 
 
 class Block(NamedTuple):
@@ -30,35 +33,37 @@ class Block(NamedTuple):
 
 def pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
     """Rows past the last are zeros. Either way round, the loops follow the matrix's own layout."""
-    start = block.rows.constant(0)
-    with lanes.either(block.is_along_the_sum()) as (along_the_sum, across_the_sum):
-        with along_the_sum, lanes.loop(start, block.rows, width) as row, lanes.loop(start, block.depth, SQUARE) as step:
-            _pack_squares(target, block, row, step, width, dtype, transposing=True)
-        with (
-            across_the_sum,
-            lanes.loop(start, block.depth, SQUARE) as step,
-            lanes.loop(start, block.rows, width) as row,
-        ):
-            _pack_squares(target, block, row, step, width, dtype, transposing=False)
+    start, side = block.rows.constant(0), max(_LINES, min(width, halves.register_lanes()))
+    # AVX-512 shuffles across a whole register at no extra cost, so there two steps move as one word.
+    steps_at_once = 2 * side if halves.register_lanes() > _LINES else side
 
-
-def _pack_squares(
-    target: Value, block: Block, row: Value, step: Value, width: int, dtype: torch.dtype, transposing: bool
-) -> None:
-    panel, square = target + (row * DEPTH + step * width) * 4, (SQUARE, SQUARE)
-    for offset in range(0, width, SQUARE):
-        corner = block.address + (row + offset) * block.stride + step * block.step
-        rows, steps = block.rows - (row + offset), block.depth - step
-        if transposing:
-            vectors = lanes.transposed(
-                read_lines(corner, block.stride, square, rows, steps, ahead=block.stride * width)
-            )
-        else:
-            vectors = read_lines(corner, block.step, square, steps, rows, ahead=block.step * SQUARE)
+    def write(row: Value, step: Value, offset: int, vectors: list[Value]) -> None:
+        corner = target + (row * panel_depth() + step * width + offset) * 4
         for index, vector in enumerate(vectors):
-            lanes.store(
-                panel + (index * width + offset) * 4, halves.widen(vector, dtype).first(min(SQUARE, width - offset))
-            )
+            lanes.store(corner + 4 * index * width, halves.widen(vector, dtype).first(min(side, width - offset)))
+
+    def locate(row: Value, step: Value) -> tuple[Value, Value, Value]:
+        return block.address + row * block.stride + step * block.step, block.rows - row, block.depth - step
+
+    with lanes.either(block.is_along_the_sum()) as (along, across):
+        with along, lanes.loop(start, block.rows, width) as row, lanes.loop(start, block.depth, steps_at_once) as step:
+            for offset in range(0, width, side):
+                corner, rows, steps = locate(row + offset, step)
+                lines = read_lines(corner, block.stride, (side, steps_at_once), rows, steps, block.stride * width)
+                write(row, step, offset, _as_steps(lines))
+        with across, lanes.loop(start, block.depth, _LINES) as step, lanes.loop(start, block.rows, width) as row:
+            for offset in range(0, width, side):
+                corner, rows, steps = locate(row + offset, step)
+                lines = read_lines(corner, block.step, (_LINES, side), steps, rows, block.step * _LINES)
+                write(row, step, offset, lines)
+
+
+def _as_steps(rows: list[Value]) -> list[Value]:
+    """Transpose a square of values, or of words."""
+    if rows[0].lanes == len(rows):
+        return lanes.transposed(rows)
+    words = lanes.transposed([row.view(I32, len(rows)) for row in rows])
+    return [step.to(I16) for pair in words for step in (pair, pair.shift_unsigned(16))]
 
 
 def read_lines(
