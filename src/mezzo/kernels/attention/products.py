@@ -56,7 +56,7 @@ def multiply(
                     prefetch.emit_fetch(builder, pointer)
         left_rows = _tile_rows(builder, left, row, left_stride)
         operands = (left_rows, left_step, _advance(builder, right, column, I64(4)), right_step, pairs)
-        if vectors.HAS_UNIT:
+        if halves.register_lanes() == vectors.REGISTER_LANES:
             sums = _sum_tile(builder, *operands)
         else:
             sums = _sum_tile_in_parts(builder, *operands, builder.sub(columns, column))
@@ -84,8 +84,7 @@ def _sum_tile(
         for left_row, row_sums in zip(left_rows, sums, strict=True):
             left_pair = _spread_pair(builder, _advance(builder, left_row, loop.index, left_step))
             for total, right_pair in zip(row_sums, right_pairs, strict=True):
-                operands = (builder.load(total), right_pair, left_pair)
-                builder.store(vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, *operands), total)
+                _multiply_add(builder, total, left_pair, right_pair)
     return [total for row_sums in sums for total in row_sums]
 
 
@@ -98,22 +97,29 @@ def _sum_tile_in_parts(
     pairs: Value,
     columns: Value,
 ) -> list[Value]:
-    """The same with no unit. Each part has eight registers of sums, which leaves AVX2 as many for the operands."""
+    """The same for AVX2. Each part has eight registers of sums, which leaves as many for the operands."""
     sums = [[cgutils.alloca_once_value(builder, REGISTER(None)) for _ in _REGISTER_OFFSETS] for _ in left_rows]
-    height = halves.register_lanes() // 2
+    height = TILE_ROWS // 2
     for side, offset in enumerate(_REGISTER_OFFSETS):
         is_padding = builder.icmp_signed("<=", columns, I64(side * vectors.REGISTER_LANES))
         for first in range(0, TILE_ROWS, height):
             with cgutils.for_range(builder, builder.select(is_padding, I64(0), pairs)) as loop:
                 pointer = builder.gep(_advance(builder, right, loop.index, right_step), [offset])
-                right_values = _unpair(builder, builder.load(builder.bitcast(pointer, _PAIRS.as_pointer())))
+                right_pair = builder.load(builder.bitcast(pointer, _PAIRS.as_pointer()))
                 for row in range(first, first + height):
                     left_pair = _spread_pair(builder, _advance(builder, left_rows[row], loop.index, left_step))
-                    total = builder.load(sums[row][side])
-                    for factors in zip(_unpair(builder, left_pair), right_values, strict=True):
-                        total = vectors.call(builder, "llvm.fma.v16f32", REGISTER, *factors, total)
-                    builder.store(total, sums[row][side])
+                    _multiply_add(builder, sums[row][side], left_pair, right_pair)
     return [total for row_sums in sums for total in row_sums]
+
+
+def _multiply_add(builder: Builder, variable: Value, left_pair: Value, right_pair: Value) -> None:
+    total = builder.load(variable)
+    if vectors.HAS_UNIT:
+        total = vectors.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", REGISTER, total, right_pair, left_pair)
+    else:
+        for factors in zip(_unpair(builder, left_pair), _unpair(builder, right_pair), strict=True):
+            total = vectors.call(builder, "llvm.fma.v16f32", REGISTER, *factors, total)
+    builder.store(total, variable)
 
 
 def _spread_pair(builder: Builder, pointer: Value) -> Value:
