@@ -64,6 +64,15 @@ def test_a_real_a_meta_a_prepared_and_an_unbuilt_model_agree():
     assert len({footprint(model, precision="bf16") for model in models}) == 1
 
 
+def test_a_compiled_model_still_compiles_afterwards():
+    graphs = []
+    model = torch.compile(Runtime("bf16", device="cpu").prepare(matrices()), backend=lambda g, _: graphs.append(g) or g)
+    footprint(model, precision="bf16")
+    assert not graphs
+    loss(model, 2)
+    assert len(graphs) == 1
+
+
 def test_the_model_and_the_random_streams_are_left_alone():
     def draws():
         return torch.rand(1).item(), random.random(), np.random.rand()

@@ -155,7 +155,7 @@ class DryRun(TorchDispatchMode):
 @contextmanager
 def dry_running() -> Iterator[DryRun]:
     dry_run = DryRun()
-    with _step_kernels_idle.held(None):
+    with _step_kernels_idle.held(None), _compiler_idle.held(None):
         yield dry_run
     if dry_run.has_leaked():
         warnings.warn(
@@ -177,7 +177,13 @@ def _idle_step_kernels(_: None) -> Callable[[], None]:
     return lambda: setattr(dispatch, "run", run)
 
 
-_step_kernels_idle = SharedSetting(_idle_step_kernels)
+def _idle_compiler(_: None) -> Callable[[], None]:
+    """Under a dispatch mode it would mark each function as one to skip for good."""
+    stance = torch.compiler.set_stance("force_eager")  # Making one sets it, and leaving it restores.
+    return lambda: stance.__exit__(None, None, None)
+
+
+_step_kernels_idle, _compiler_idle = SharedSetting(_idle_step_kernels), SharedSetting(_idle_compiler)
 
 
 class _DirectReads(TorchFunctionMode):
