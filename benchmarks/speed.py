@@ -89,8 +89,8 @@ def time_training(name, device, rate, options):
     for preset in PRESETS:
         steps[f"mezzo {preset}"] = start(workload, device, functools.partial(loops.with_mezzo, preset))
     if way:  # mezzo gets what the baseline gained from.
-        setup = functools.partial(loops.with_mezzo, "bf16-true")
-        steps[", ".join(["mezzo bf16-true", *way])] = start(workload, device, setup, *way)
+        setup = functools.partial(loops.with_mezzo, "bf16-split")
+        steps[", ".join(["mezzo bf16-split", *way])] = start(workload, device, setup, *way)
     for preset in AUTOCAST.keys() & native:
         steps[f"plain autocast, {preset}"] = start(workload, device, AUTOCAST[preset])
     seconds, losses = measure(steps, batch, options.rounds, warm_up=2)
