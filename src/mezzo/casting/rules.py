@@ -90,8 +90,11 @@ class Rules(TorchFunctionMode):
     def multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A product whose operands are already in the 16-bit compute dtype, by the fastest route."""
         with self.without_autocast():
-            if op is F.scaled_dot_product_attention and attention.applies(*args, **kwargs):
-                return attention.attend(*args, **kwargs)
+            if op is F.scaled_dot_product_attention:
+                if not self.native and (result := attention.decode(*args, **kwargs)) is not None:
+                    return result
+                if attention.applies(*args, **kwargs):
+                    return attention.attend(*args, **kwargs)
             if (result := products.attempt(op, args, kwargs, self.native)) is not None:
                 return result
             operands = tensors_in(args, kwargs)

@@ -59,6 +59,11 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def is_its_memory(tensor: Tensor) -> bool:
+    """If not, the dispatcher unwraps or negates it."""
+    return torch._C._has_storage(tensor) and not tensor.is_neg()
+
+
 def is_eager() -> bool:
     """Routes that only save passes over memory stand aside for the compiler, which fuses those passes itself."""
     return not (torch.compiler.is_compiling() or is_transformed())

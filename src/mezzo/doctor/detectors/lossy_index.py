@@ -21,6 +21,7 @@ from mezzo.kernels.operands import HALF
 _RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
 _MOVED_ATTENTION = 0.1
 _WRONG = 0.2
+_SOFTMAXES = ("_softmax", "_safe_softmax", "attention", "attention_of_one_query")
 
 Harm = tuple[Operand, str] | None
 
@@ -78,7 +79,7 @@ class LossyIndex(Detector):
             return _tied_bounds(op) or _miscompared(op)
         if op.name in measures.COMPARISONS:
             return _miscompared(op)
-        if op.name in ("_softmax", "_safe_softmax", "attention") or op.name.startswith("_scaled_dot_product"):
+        if op.name in _SOFTMAXES or op.name.startswith("_scaled_dot_product"):
             return self._misweighted(op, [o for o in op.read if o.tensor.is_floating_point()][-1])
         return None
 

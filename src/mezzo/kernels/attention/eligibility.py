@@ -53,7 +53,7 @@ def applies(
     return (
         supported()
         and not is_transformed()
-        and _fused_kernels_allowed()
+        and fused_kernels_allowed()
         and all(is_plain(operand) and operand.dtype == torch.bfloat16 for operand in (query, key, value))
         and isinstance(is_causal, bool)
         and isinstance(enable_gqa, bool)
@@ -62,14 +62,14 @@ def applies(
         and (scale is None or isinstance(scale, int | float))
         and shapes_agree(query, key, value, enable_gqa)
         # PyTorch refuses a mask together with `is_causal` on some of its routes.
-        and (attn_mask is None or (not is_causal and _mask_fits(attn_mask, query, key)))
+        and (attn_mask is None or (not is_causal and mask_fits(attn_mask, query, key)))
         and _is_large_enough(query, key)
         and (not _pairings if dropout_p else _is_small_enough(key, is_causal))
     )
 
 
 @constant_when_compiled
-def _fused_kernels_allowed() -> bool:
+def fused_kernels_allowed() -> bool:
     """False where `sdpa_kernel` asks for another backend. Despite its name, the switch covers the CPU."""
     return bool(torch.backends.cuda.flash_sdp_enabled())
 
@@ -85,11 +85,11 @@ def shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
     )
 
 
-def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+def mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     scores_shape = (*query.shape[:-1], key.size(-2))
     return (
         is_plain(mask)
-        and mask.dtype in (torch.bool, torch.bfloat16, torch.float32)
+        and mask.dtype in (torch.bool, query.dtype, torch.float32)
         and not (mask.requires_grad and torch.is_grad_enabled())
         and 2 <= mask.dim() <= query.dim()
         and all(mask.size(axis) == 1 or mask.size(axis) == scores_shape[axis] for axis in range(-mask.dim(), 0))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import is_transformed, multiplies_pairs
+from mezzo.kernels.eligibility import is_its_memory, is_transformed, multiplies_pairs
 from mezzo.kernels.operands import HALF, Op, widen
 from mezzo.kernels.operators import define
 
@@ -26,14 +26,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) 
     """For operands that `routes` has checked."""
     # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
     is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    if not is_watched and _is_its_memory(inputs) and _is_its_memory(weight) and (bias is None or _is_its_memory(bias)):
+    if not is_watched and is_its_memory(inputs) and is_its_memory(weight) and (bias is None or is_its_memory(bias)):
         return _run(inputs, weight, bias, has_unit)
     return _dispatch(inputs, weight, bias, has_unit)
-
-
-def _is_its_memory(tensor: Tensor) -> bool:
-    """If not, the dispatcher unwraps or negates it."""
-    return torch._C._has_storage(tensor) and not tensor.is_neg()
 
 
 def _dispatch(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:

@@ -1,0 +1,82 @@
+"""Which calls the kernel for one query takes, and the operator that shows it to dispatch modes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mezzo.kernels.attention import reference
+from mezzo.kernels.attention.eligibility import fused_kernels_allowed, mask_fits, shapes_agree
+from mezzo.kernels.eligibility import has_vectors, is_eager, is_its_memory, is_plain
+from mezzo.kernels.operands import HALF
+from mezzo.kernels.operators import define
+
+# With fewer values in the keys, widening them costs too little to load numba for.
+MIN_KEY_VALUES = 2**13
+# A head's values stay in registers, or nearly, and each size is compiled by itself.
+_HEAD_SIZES = range(8, 257, 8)
+
+
+def decode(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """`scaled_dot_product_attention` of one query with no backward, or None for any other call."""
+    if not is_eager() or torch.is_grad_enabled() or dropout_p or is_causal or isinstance(scale, Tensor):
+        return None
+    if not (_fit(query, key, value, attn_mask, enable_gqa) and key.numel() >= MIN_KEY_VALUES):
+        return None
+    if not (has_vectors() and fused_kernels_allowed()):
+        return None
+    operands = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    is_watched = torch._C._len_torch_dispatch_stack() or not all(map(is_its_memory, operands))
+    run = torch.ops.mezzo.attention_of_one_query if is_watched else _run
+    result: Tensor = run(query, key, value, attn_mask, 1 / math.sqrt(query.size(3)) if scale is None else scale)
+    return result
+
+
+def _fit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    dtype = query.dtype
+    return (
+        is_plain(query)
+        and query.ndim == 4
+        and query.size(2) == 1
+        and query.size(3) in _HEAD_SIZES
+        and dtype in HALF
+        and all(is_plain(x) and x.dtype is dtype and x.ndim == 4 and x.stride(3) == 1 for x in (query, key, value))
+        and key.shape == value.shape
+        and shapes_agree(query, key, value, enable_gqa)
+        and (mask is None or (mask.dtype in (torch.bool, dtype) and mask_fits(mask, query, key)))
+    )
+
+
+def _empty(query: Tensor, *_: object) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def _run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    from mezzo.kernels.attention import one_query
+
+    one_query.run(output := _empty(query), query, key, value, mask, scale)
+    return output
+
+
+def _check_and_run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """The kernel works on bare addresses. The reference takes the rest."""
+    if _fit(query, key, value, mask, enable_gqa=True):
+        return _run(query, key, value, mask, scale)
+    return reference.attention(query, key, value, mask, None, 0.0, False, scale).contiguous()
+
+
+define(
+    "attention_of_one_query(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor",
+    _check_and_run,
+    _empty,
+)

@@ -1,0 +1,110 @@
+"""The kernel for a single query, as when sampling with cached keys. A task is one head.
+
+It reads the keys and values once, in 16 bits. Widening them would copy the whole cache for every token.
+"""
+
+import functools
+import math
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mezzo.kernels import halves, lanes
+from mezzo.kernels.emitting import emitted, read_job
+from mezzo.kernels.lanes import F32, I8, I16, I32, Value, Variable
+from mezzo.kernels.threads import Kernel
+
+# Smaller weights become zero: they add nothing beside the largest, which is 1, and subnormals are slow.
+_SMALLEST_LOGARITHM = -70.0
+
+
+class _Operand(NamedTuple):
+    """Strides are in elements. A step leads to the next key."""
+
+    address: Any
+    batch_stride: Any
+    head_stride: Any
+    step: Any
+
+    def locate(self, batch: Value, head: Value, key: Value | int, item_bytes: Value | int = 2) -> Value:
+        place: Value = batch * self.batch_stride + head * self.head_stride + self.step * key
+        return place * item_bytes + self.address
+
+
+class _Job(NamedTuple):
+    """Query, key, value and mask follow it, each as an `_Operand`."""
+
+    output: Any
+    heads: Any
+    group: Any
+    """How many heads share their keys."""
+    keys: Any
+    scale_bits: Any
+    mask_item_bytes: Any
+
+
+def run(output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> None:
+    (batch, heads, _, size), (_, key_heads, keys, _) = query.shape, key.shape
+    scale_bits, item_bytes = int.from_bytes(array("f", [scale]), "little"), 0 if mask is None else mask.element_size()
+    job = [output.data_ptr(), heads, heads // key_heads, keys, scale_bits, item_bytes]
+    for operand in (query, key, value):
+        job += operand.data_ptr(), *operand.stride()[:3]
+    job += (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.expand(batch, heads, 1, keys)[:, :, 0].stride())
+    _build(query.dtype, size).run(tuple(job), batch * heads, 4 * keys)
+
+
+@functools.cache
+def _build(dtype: torch.dtype, size: int) -> Kernel:
+    return emitted(halves.kernel_name(f"one_query_{size}", dtype), functools.partial(_emit_head, dtype, size))
+
+
+def _emit_head(dtype: torch.dtype, size: int, address: Value, task: Value, scores: Value) -> None:
+    job, start = read_job(_Job, address), task.constant(0)
+    places = (address + 8 * (len(_Job._fields) + index * len(_Operand._fields)) for index in range(4))
+    query, key, value, mask = (read_job(_Operand, place) for place in places)
+    batch, head = task // job.heads, task % job.heads
+
+    def read(operand: _Operand, head: Value, index: Value | int) -> Value:
+        return halves.widen(lanes.load(operand.locate(batch, head, index), I16, size), dtype)
+
+    wide_query, scale = read(query, head, 0), job.scale_bits.to(I32).view(F32)
+    top = Variable(scale.constant(-math.inf))
+    with lanes.loop(start, job.keys) as index:
+        score = _sum(wide_query * read(key, head // job.group, index)) * scale
+        score = _masked(score, mask.locate(batch, head, index, job.mask_item_bytes), job.mask_item_bytes, dtype)
+        lanes.store(scores + index * 4, score)
+        top.set(lanes.maximum(top.get(), score))
+
+    # A query that sees no key gets weights of zero, where softmax would give 0 / 0.
+    shift, total = lanes.where(top.get() > -math.inf, top.get(), 0.0), Variable(scale.constant(0))
+    with lanes.loop(start, job.keys) as index:
+        logarithm = lanes.load(scores + index * 4, F32) - shift
+        weight = lanes.where(logarithm < _SMALLEST_LOGARITHM, 0.0, lanes.intrinsic("llvm.exp.f32", F32, logarithm))
+        lanes.store(scores + index * 4, weight)
+        total.set(total.get() + weight)
+
+    # Each weight is divided first, or a sum of large values could overflow where their mean does not.
+    factor, mean = scale.constant(1) / lanes.maximum(total.get(), 1.0), Variable(lanes.zeros(start, F32, size))
+    with lanes.loop(start, job.keys) as index:
+        weight = lanes.load(scores + index * 4, F32) * factor
+        mean.set(lanes.addcmul(mean.get(), read(value, head // job.group, index), weight))
+    lanes.store(job.output + task * (2 * size), halves.narrow(mean.get(), dtype))
+
+
+def _sum(terms: Value) -> Value:
+    """Of any number of lanes. Zeros fill them up to a power of two."""
+    count = terms.lanes or 1
+    return lanes.shuffle(0, terms, [count + i if i < count else 0 for i in range(1 << (count - 1).bit_length())]).sum()
+
+
+def _masked(score: Value, entry: Value, item_bytes: Value, dtype: torch.dtype) -> Value:
+    """Adding, unlike overwriting, lets a NaN show through the mask as it does in PyTorch."""
+    masked = Variable(score)
+    with lanes.rarely(item_bytes > 0), lanes.either(item_bytes < 2) as (flag, number):
+        with flag:
+            masked.set(lanes.where(lanes.load(entry, I8).to(I32) > 0, score, score - math.inf))
+        with number:
+            masked.set(score + halves.widen(lanes.load(entry, I16), dtype))
+    return masked.get()
