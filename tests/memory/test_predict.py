@@ -73,6 +73,11 @@ def test_a_compiled_model_still_compiles_afterwards():
     assert len(graphs) == 1
 
 
+def test_a_compiled_function_may_ask():
+    scaled = torch.compile(lambda x: x * footprint(matrices()).weights, backend="eager")
+    assert scaled(torch.ones(())) == 4 * 4 * MATRIX
+
+
 def test_the_model_and_the_random_streams_are_left_alone():
     def draws():
         return torch.rand(1).item(), random.random(), np.random.rand()

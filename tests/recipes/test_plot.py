@@ -20,10 +20,15 @@ def test_a_run_that_goes_on_is_drawn_alike_by_another_process(loss_plot, tmp_pat
     assert (tmp_path / "loss.png").read_bytes() == expected
 
 
-def test_it_is_drawn_even_if_no_process_can_be_started(loss_plot, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+@pytest.mark.parametrize("program", [None, "python-absent", "python-with-a-banner", "application"])
+def test_it_is_drawn_even_if_no_other_process_can(loss_plot, tmp_path, monkeypatch, program):
+    for name, script in {"python-with-a-banner": "echo Welcome", "application": 'touch "$0.started"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setattr(sys, "executable", program and str(tmp_path / program))
     loss_plot.refresh(last=False)
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert not (tmp_path / "application.started").exists()
 
 
 def test_a_long_run_is_drawn_with_few_points_and_keeps_its_spikes():

@@ -1,7 +1,7 @@
 """Scalars and vectors whose operators emit LLVM code, with functions named after PyTorch's.
 
-The code is generic, so LLVM fits a vector to whatever registers the CPU has. It has no fast-math flags, so every CPU
-gets the same bits. Integers are signed and wrap, and addresses are 64-bit integers.
+The code is generic, so LLVM fits a vector to whatever registers the CPU has. It has no fast-math flags, so the same
+code gives the same bits on every CPU. Integers are signed and wrap, and addresses are 64-bit integers.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -178,7 +178,7 @@ def _idle_step_kernels(_: None) -> Callable[[], None]:
 
 
 def _idle_compiler(_: None) -> Callable[[], None]:
-    """Under a dispatch mode it would mark each function as one to skip for good."""
+    """Under a dispatch mode it would mark each function as one to skip for good. Other threads run eagerly too."""
     stance = torch.compiler.set_stance("force_eager")  # Making one sets it, and leaving it restores.
     return lambda: stance.__exit__(None, None, None)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mezzo.compiling import never_traced
 from mezzo.errors import UsageError
 from mezzo.memory.dry_run import dry_running
 from mezzo.memory.rehearsal import Rehearsal, Workload
@@ -26,6 +27,7 @@ from mezzo.update.arguments import as_list, check_release
 Precision = str | os.PathLike[str] | torch.dtype | Policy
 
 
+@never_traced
 def predict_memory(
     model: nn.Module | Callable[[], nn.Module],
     loss: Callable[[Any, int], Any],

@@ -45,8 +45,11 @@ class LossPlot:
 
     def _draw_apart(self) -> bytes | None:
         """In a process of its own, since drawing leaves holes in malloc's heap that a step's tensors do not fit."""
+        if not Path(sys.executable or "").name.lower().startswith("python"):  # It is a program that embeds Python.
+            return None
         command = [sys.executable, "-P", str(Path(__file__).with_name("chart.py")), str(self._metrics), self._title]
         try:
-            return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
+            drawn = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120)
+        except (OSError, subprocess.SubprocessError):
             return None
+        return drawn.stdout if drawn.stdout.startswith(b"\x89PNG") else None

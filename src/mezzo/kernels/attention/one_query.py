@@ -30,7 +30,8 @@ class _Operand(NamedTuple):
 
     def locate(self, batch: Value, head: Value, key: Value | int, item_bytes: Value | int = 2) -> Value:
         place: Value = batch * self.batch_stride + head * self.head_stride + self.step * key
-        return place * item_bytes + self.address
+        address: Value = self.address + place * item_bytes
+        return address
 
 
 class _Job(NamedTuple):
