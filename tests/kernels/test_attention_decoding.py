@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from mezzo.kernels import attention, eligibility
 from mezzo.kernels.attention import decoding, reference
@@ -104,3 +106,15 @@ def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, p
         with OpLog() as log:
             assert torch.equal(F.scaled_dot_product_attention(query, key, value), unwatched)
     assert set(log.dtypes("attention_of_one_query")) == {query.dtype}
+
+
+def test_one_compiled_graph_gives_the_same_bits_for_a_cache_that_grows(monkeypatch):
+    pretend_units(monkeypatch)
+    attend, graphs = cpu_runtime("bf16").autocast()(F.scaled_dot_product_attention), []
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph.code) or make_boxed_func(graph))
+    compiled = torch.compile(lambda *inputs: attend(*inputs), backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        for keys in (9, 10, 300):
+            inputs = *operands(keys=keys), torch.rand(2, 1, 1, keys) < 0.8
+            assert torch.equal(compiled(*inputs), attend(*inputs))
+    assert ["attention_of_one_query" in code for code in graphs] == [True]

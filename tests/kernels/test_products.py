@@ -153,6 +153,8 @@ def test_checkpointing_and_the_compiler_repeat_the_same_bits():
     runs = [model, lambda x: checkpoint(model, x, use_reentrant=False), compiled]
     plain, *others = (torch.autograd.grad(run(x).square().sum(), model.weight)[0] for run in runs)
     assert all(torch.equal(plain, other) for other in others)
+    with torch.no_grad():
+        assert torch.equal(compiled(x), model(x))
 
 
 @pytest.mark.usefixtures("at_any_size")

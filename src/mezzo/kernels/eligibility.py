@@ -59,9 +59,11 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
-def is_its_memory(tensor: Tensor) -> bool:
-    """If not, the dispatcher unwraps or negates it."""
-    return torch._C._has_storage(tensor) and not tensor.is_neg()
+def may_skip_dispatch(*operands: Tensor | None) -> bool:
+    """For a call with no backward: whether nothing records it, and the dispatcher would unwrap or negate nothing."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(operand is None or (torch._C._has_storage(operand) and not operand.is_neg()) for operand in operands)
 
 
 def is_eager() -> bool:

@@ -1,20 +1,21 @@
-"""Which calls the kernel for one query takes, and the operator that shows it to dispatch modes."""
+"""Which calls the kernel for one query takes, and the operator that shows it to dispatch modes and the compiler."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from mezzo.compiling import surely
 from mezzo.kernels.attention import reference
 from mezzo.kernels.attention.eligibility import fused_kernels_allowed, mask_fits, shapes_agree
-from mezzo.kernels.eligibility import has_vectors, is_eager, is_its_memory, is_plain
+from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed, may_skip_dispatch
 from mezzo.kernels.operands import HALF
 from mezzo.kernels.operators import define
 
 # With fewer values in the keys, widening them costs too little to load numba for.
 MIN_KEY_VALUES = 2**13
 # A head's values stay in registers, or nearly, and each size is compiled by itself.
-_HEAD_SIZES = range(8, 257, 8)
+_MOST_HEAD_SIZE, _HEAD_SIZE_STEP = 256, 8
 
 
 def decode(
@@ -29,15 +30,13 @@ def decode(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """`scaled_dot_product_attention` of one query with no backward, or None for any other call."""
-    if not is_eager() or torch.is_grad_enabled() or dropout_p or is_causal or isinstance(scale, Tensor):
+    if is_transformed() or torch.is_grad_enabled() or dropout_p or is_causal or isinstance(scale, Tensor):
         return None
-    if not (_fit(query, key, value, attn_mask, enable_gqa) and key.numel() >= MIN_KEY_VALUES):
+    if not _fit(query, key, value, attn_mask, enable_gqa) or surely(key.numel() < MIN_KEY_VALUES):
         return None
     if not (has_vectors() and fused_kernels_allowed()):
         return None
-    operands = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    is_watched = torch._C._len_torch_dispatch_stack() or not all(map(is_its_memory, operands))
-    run = torch.ops.mezzo.attention_of_one_query if is_watched else _run
+    run = _run if may_skip_dispatch(query, key, value, attn_mask) else torch.ops.mezzo.attention_of_one_query.default
     result: Tensor = run(query, key, value, attn_mask, 1 / math.sqrt(query.size(3)) if scale is None else scale)
     return result
 
@@ -48,7 +47,8 @@ def _fit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_
         is_plain(query)
         and query.ndim == 4
         and query.size(2) == 1
-        and query.size(3) in _HEAD_SIZES
+        and query.size(3) <= _MOST_HEAD_SIZE
+        and query.size(3) % _HEAD_SIZE_STEP == 0
         and dtype in HALF
         and all(is_plain(x) and x.dtype is dtype and x.ndim == 4 and x.stride(3) == 1 for x in (query, key, value))
         and key.shape == value.shape

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import is_its_memory, is_transformed, multiplies_pairs
+from mezzo.kernels.eligibility import is_transformed, may_skip_dispatch, multiplies_pairs
 from mezzo.kernels.operands import HALF, Op, widen
 from mezzo.kernels.operators import define
 
@@ -24,11 +24,12 @@ def reference(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
     """For operands that `routes` has checked."""
-    # When sampling, dispatch would cost a tenth of the product, and nothing is there to see it.
-    is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    if not is_watched and is_its_memory(inputs) and is_its_memory(weight) and (bias is None or is_its_memory(bias)):
-        return _run(inputs, weight, bias, has_unit)
-    return _dispatch(inputs, weight, bias, has_unit)
+    if torch.is_grad_enabled():
+        return _dispatch(inputs, weight, bias, has_unit)
+    # When sampling, dispatch would cost a tenth of the product, and so would the wrapper that a derivative adds.
+    run = _run if may_skip_dispatch(inputs, weight, bias) else torch.ops.mezzo.linear.no_backward
+    result: Tensor = run(inputs, weight, bias, has_unit)
+    return result
 
 
 def _dispatch(inputs: Tensor, weight: Tensor, bias: Tensor | None, has_unit: bool) -> Tensor:
@@ -123,9 +124,6 @@ def register_flops() -> None:
     register_flop_formula(torch.ops.mezzo.linear)(lambda inputs, weight, *_, **__: 2 * math.prod(inputs) * weight[0])
 
 
-define(
-    "linear(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor",
-    _check_and_run,
-    _empty,
-    (_save, _differentiate),
-)
+_SIGNATURE = "(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor"
+define(f"linear{_SIGNATURE}", _check_and_run, _empty, (_save, _differentiate))
+define(f"linear.no_backward{_SIGNATURE}", _check_and_run, _empty)
