@@ -46,9 +46,9 @@ def start(workload, device, setup, *settings):
     return setup(torch.compile(model, dynamic=False) if "compiled" in settings else model)
 
 
-def strongest(workload, device, batch, setups, settings):
-    """The name and settings of the fastest way to use any of `setups`. They meet in pairs, to fit in memory."""
-    best, ways = {}, [way for count in range(len(settings) + 1) for way in itertools.combinations(settings, count)]
+def strongest(workload, device, batch, setups, ways):
+    """The name and settings of the fastest of `setups` in any of `ways`. They meet in pairs, to fit in memory."""
+    best = {}
     for (name, setup), way in itertools.product(setups.items(), ways):
         best[", ".join([name, *way])] = start(workload, device, setup, *way)
         if len(best) == 2:
@@ -81,16 +81,19 @@ def time_training(name, device, rate, options):
     batch = [tensor.to(device) for tensor in workload.batch()]
     operations = limits.count_operations(workload.model().to(device), batch)
     print(f"\n{name}: {operations / 1e9:.0f} GFLOP a step, or {1e3 * operations / rate:.1f} ms at the best rate")
-    settings = ["channels-last"] * workload.has_images + ["compiled"] * (not options.eager)
+    layouts = [[], ["channels-last"]] if workload.has_images else [[]]
     baselines = PEERS if hardware.Format.BF16 in native else {"fp32": loops.bare_fp32}
-    baseline, *way = strongest(workload, device, batch, baselines, settings)
-    # It starts afresh, so that every loss is from the same number of steps.
-    steps = {", ".join([baseline, *way]): start(workload, device, baselines[baseline], *way)}
+    # A short trial is too noisy to rule out either kind, so the best eager and the best compiled both go on.
+    kinds = [layouts] if options.eager else [layouts, [[*layout, "compiled"] for layout in layouts]]
+    steps = {}
+    for baseline, *way in [strongest(workload, device, batch, baselines, ways) for ways in kinds]:
+        # It starts afresh, so that every loss is from the same number of steps.
+        steps[", ".join([baseline, *way])] = start(workload, device, baselines[baseline], *way)
+        if "compiled" in way:
+            setup = functools.partial(loops.with_mezzo, "bf16-split")
+            steps[", ".join(["mezzo bf16-split", *way])] = start(workload, device, setup, *way)
     for preset in PRESETS:
         steps[f"mezzo {preset}"] = start(workload, device, functools.partial(loops.with_mezzo, preset))
-    if way:  # mezzo gets what the baseline gained from.
-        setup = functools.partial(loops.with_mezzo, "bf16-split")
-        steps[", ".join(["mezzo bf16-split", *way])] = start(workload, device, setup, *way)
     for preset in AUTOCAST.keys() & native:
         steps[f"plain autocast, {preset}"] = start(workload, device, AUTOCAST[preset])
     seconds, losses = measure(steps, batch, options.rounds, warm_up=2)
@@ -105,18 +108,26 @@ def time_training(name, device, rate, options):
 
 def time_sampling(device, options):
     prompt = torch.arange(100, 100 + PROMPT_TOKENS, device=device)[None]
-    models = {"fp32": workloads.gpt2().to(device)}
-    for preset in ("bf16", "bf16-true", "fp16-true"):
-        models[f"mezzo {preset}"] = mezzo.Runtime(preset, device=device).prepare(workloads.gpt2())
+
+    def build(preset):
+        model = workloads.gpt2().to(device)
+        return model if preset is None else mezzo.Runtime(preset, device=device).prepare(model)
+
+    eager = {"fp32": build(None)} | {f"mezzo {preset}": build(preset) for preset in ("bf16", "bf16-true", "fp16-true")}
+    compiled = {} if options.eager else {"fp32, compiled": build(None), "mezzo bf16-true, compiled": build("bf16-true")}
+    for model in compiled.values():
+        model.compile()  # In place, or `generate` would call the eager model.
 
     def sample(model):
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         return model.eval().generate(prompt, do_sample=False, pad_token_id=0, **lengths)[0, -1]
 
-    size, rate = 2 * models["fp32"].num_parameters(), limits.bytes_per_second(device)
+    size, rate = 2 * eager["fp32"].num_parameters(), limits.bytes_per_second(device)
     print(f"\nsampling: ms a token. Reading 16-bit weights at {rate / 1e9:.0f} GB/s takes {1e3 * size / rate:.1f}")
-    seconds, _ = measure({name: functools.partial(sample, m) for name, m in models.items()}, (), options.rounds, 1)
-    report({name: [t / NEW_TOKENS for t in times] for name, times in seconds.items()}, None, ["fp32"], size / rate)
+    steps = {name: functools.partial(sample, model) for name, model in (eager | compiled).items()}
+    seconds, _ = measure(steps, (), options.rounds, warm_up=1)
+    for names in [eager] if options.eager else [eager, steps]:
+        report({name: [t / NEW_TOKENS for t in seconds[name]] for name in names}, None, ["fp32"], size / rate)
 
 
 def time_overhead(device):
