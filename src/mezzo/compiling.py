@@ -50,6 +50,18 @@ def surely(condition: bool) -> bool:
     return condition
 
 
+def layout_of(tensor: torch.Tensor) -> torch.layout:
+    """`tensor.layout`, which the compiler refuses to read in the backward of a user's `autograd.Function`."""
+    if not torch.compiler.is_dynamo_compiling() or tensor.is_sparse or tensor.is_sparse_csr:
+        return tensor.layout
+    return torch.jagged if tensor.is_nested else torch.strided
+
+
+def has_dense_rows(tensor: torch.Tensor) -> bool:
+    """Whether the last stride is 1. At `tensor.stride` in a user's backward, tracing would stop with autocast off."""
+    return torch.Tensor.stride(tensor, -1) == 1
+
+
 def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """A place to start a graph, for a function from PyTorch's own files, where the compiler starts none."""
     return function(*args, **kwargs)

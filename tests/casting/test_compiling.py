@@ -38,6 +38,20 @@ class Awkward(nn.Module):
             return {"y": x.float() @ self.first.weight, "tied": tied}
 
 
+class OwnBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        heads = grad.expand(1, 1, -1, -1)
+        alike = F.scaled_dot_product_attention(heads, heads, heads)[0, 0]  # The mean of equal rows.
+        return grad @ weight.to(grad.dtype), alike.T @ x.to(grad.dtype)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -85,6 +99,19 @@ def test_one_graph_gives_the_eager_result(precision, compiled):
     for _ in range(2):
         assert relative_error(loss_and_gradients(model, run()), loss_and_gradients(model, step(model))) < 1e-6
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(("precision", "units"), [("bf16", ()), ("bf16", ("bf16",)), ("tf32", ())])
+def test_a_product_in_a_users_own_backward_breaks_no_graph(monkeypatch, precision, units):
+    pretend_units(monkeypatch, *units)
+    rt, x, weight = cpu_runtime(precision), torch.randn(2, 16), torch.randn(8, 16, requires_grad=True)
+
+    def step():
+        with rt.autocast():
+            return OwnBackward.apply(x, weight).sum()
+
+    (found,) = torch.autograd.grad(torch.compile(step, backend="aot_eager", fullgraph=True)(), weight)
+    assert relative_error(found, x.double().sum(0).expand(8, 16)) < 2**-7
 
 
 def test_a_graph_break_costs_no_more_graphs_than_under_plain_autocast():

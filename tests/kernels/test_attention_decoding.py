@@ -1,4 +1,4 @@
-"""Attention of one query, on a CPU with no 16-bit unit."""
+"""Attention of a few queries, on a CPU with no 16-bit unit."""
 
 import pytest
 import torch
@@ -16,11 +16,11 @@ pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX
 
 BF16, FP16 = torch.bfloat16, torch.float16
 MASKS = {
-    "none": lambda batch, heads, keys, dtype: None,
-    "flags": lambda batch, heads, keys, dtype: torch.rand(batch, 1, 1, keys) < 0.5,
-    "flags, apart": lambda batch, heads, keys, dtype: (torch.rand(1, keys, 3) < 0.5)[..., 1],
-    "whole heads": lambda batch, heads, keys, dtype: torch.rand(heads, 1, 1) < 0.5,
-    "numbers": lambda batch, heads, keys, dtype: (40 * torch.randn(batch, heads, 1, keys)).to(dtype),
+    "none": lambda batch, heads, queries, keys, dtype: None,
+    "flags": lambda batch, heads, queries, keys, dtype: torch.rand(batch, 1, 1, keys) < 0.5,
+    "flags, apart": lambda batch, heads, queries, keys, dtype: (torch.rand(queries, keys, 3) < 0.5)[..., 1],
+    "whole heads": lambda batch, heads, queries, keys, dtype: torch.rand(heads, 1, 1) < 0.5,
+    "numbers": lambda batch, heads, queries, keys, dtype: (40 * torch.randn(batch, heads, queries, keys)).to(dtype),
 }
 
 
@@ -31,9 +31,9 @@ def at_any_size():
         yield
 
 
-def operands(batch=2, key_heads=2, group=1, keys=9, size=64, dtype=BF16):
+def operands(batch=2, key_heads=2, group=1, queries=1, keys=9, size=64, dtype=BF16):
     """Views, as a projection and a cache with room to spare give them."""
-    query = torch.randn(batch, 1, 3, key_heads * group, size).to(dtype)[:, :, 1].transpose(1, 2)
+    query = torch.randn(batch, queries, 3, key_heads * group, size).to(dtype)[:, :, 1].transpose(1, 2)
     cache = torch.full((2, batch, keys + 2, key_heads, size + 1), torch.nan, dtype=dtype)
     return query, *cache[:, :, 1:-1, :, 1:].normal_().transpose(2, 3)
 
@@ -49,15 +49,23 @@ def assert_matches_float64(query, key, value, mask=None, scale=None):
 
 
 @given(
-    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 300)),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 4), st.integers(1, 300)),
     st.sampled_from([(64, BF16), (24, FP16), (80, BF16)]),
     st.sampled_from(list(MASKS)),
     st.sampled_from([None, 1, -0.3, 0.0]),
 )
 def test_any_shape_and_mask_is_rounded_once(shape, head, mask, scale):
-    (batch, key_heads, group, keys), (_, dtype) = shape, head
+    (batch, key_heads, group, queries, keys), (_, dtype) = shape, head
     torch.manual_seed(keys)
-    assert_matches_float64(*operands(*shape, *head), MASKS[mask](batch, key_heads * group, keys, dtype), scale)
+    mask = MASKS[mask](batch, key_heads * group, queries, keys, dtype)
+    assert_matches_float64(*operands(*shape, *head), mask, scale)
+
+
+@pytest.mark.parametrize("layout", [lambda query: query, torch.Tensor.contiguous], ids=["projected", "contiguous"])
+def test_the_result_has_pytorchs_layout(layout):
+    query, key, value = operands(queries=3)
+    found = assert_matches_float64(layout(query), key, value)
+    assert found.stride() == F.scaled_dot_product_attention(layout(query), key, value).stride()
 
 
 @pytest.mark.parametrize("operand", range(3))
@@ -75,7 +83,7 @@ def test_the_mean_of_the_largest_values_does_not_overflow():
 
 
 DECLINED = {
-    "two queries": lambda q, k, v: {"query": q.expand(-1, -1, 2, -1)},
+    "five queries": lambda q, k, v: {"query": q.expand(-1, -1, 5, -1)},
     "causal": lambda q, k, v: {"is_causal": True},
     "dropout": lambda q, k, v: {"dropout_p": 0.1},
     "mixed dtypes": lambda q, k, v: {"key": k.half()},
@@ -105,7 +113,7 @@ def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, p
         assert torch.equal(F.scaled_dot_product_attention(query, key, value._neg_view()), -unwatched)
         with OpLog() as log:
             assert torch.equal(F.scaled_dot_product_attention(query, key, value), unwatched)
-    assert set(log.dtypes("attention_of_one_query")) == {query.dtype}
+    assert set(log.dtypes("attention_of_few_queries")) == {query.dtype}
 
 
 def test_one_compiled_graph_gives_the_same_bits_for_a_cache_that_grows(monkeypatch):
@@ -117,4 +125,4 @@ def test_one_compiled_graph_gives_the_same_bits_for_a_cache_that_grows(monkeypat
         for keys in (9, 10, 300):
             inputs = *operands(keys=keys), torch.rand(2, 1, 1, keys) < 0.8
             assert torch.equal(compiled(*inputs), attend(*inputs))
-    assert ["attention_of_one_query" in code for code in graphs] == [True]
+    assert ["attention_of_few_queries" in code for code in graphs] == [True]

@@ -18,7 +18,7 @@ from mezzo import hardware
 from mezzo.casting import rounded_weights, weight_cache
 from mezzo.casting.keep import is_kept_matrix
 from mezzo.casting.op_table import RULES, Rule, rule_for
-from mezzo.compiling import balanced, leave_uncompiled
+from mezzo.compiling import balanced, layout_of, leave_uncompiled
 from mezzo.kernels import attention, cross_entropy, gelu, lookups, pages, products, tf32, widened
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors, tensors_in, widen
 
@@ -99,7 +99,7 @@ class Rules(TorchFunctionMode):
                 return result
             operands = tensors_in(args, kwargs)
             # Most sparse layouts have no 16-bit kernel.
-            is_native = self.native and all(operand.layout in _DENSE for operand in operands)
+            is_native = self.native and all(layout_of(operand) in _DENSE for operand in operands)
             # It was not if the product is of float64 or integers, or on another device.
             was_cast = not is_native and any(operand.dtype is self.compute for operand in operands)
             if was_cast and not products.needs_no_widening(op, args):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from mezzo import hardware
-from mezzo.compiling import constant_when_compiled
+from mezzo.compiling import constant_when_compiled, layout_of
 
 # Other subclasses, such as fake tensors, may have no memory behind them.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -53,7 +53,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
-        and tensor.layout == torch.strided
+        and layout_of(tensor) is torch.strided
         and not tensor.is_nested
         and tensor.numel() > 0
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo.compiling import constant_when_compiled
+from mezzo.compiling import constant_when_compiled, layout_of
 from mezzo.kernels.operands import map_arguments, map_tensors
 
 _DROPPED_BITS = 13
@@ -65,4 +65,4 @@ def _addend(op: Callable[..., Any]) -> tuple[int, str]:
 
 
 def _is_dense_fp32(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and tensor.layout is torch.strided
+    return tensor.dtype is torch.float32 and layout_of(tensor) is torch.strided

@@ -21,7 +21,7 @@ from mezzo.kernels.operands import HALF
 _RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
 _MOVED_ATTENTION = 0.1
 _WRONG = 0.2
-_SOFTMAXES = ("_softmax", "_safe_softmax", "attention", "attention_of_one_query")
+_SOFTMAXES = ("_softmax", "_safe_softmax", "attention", "attention_of_few_queries")
 
 Harm = tuple[Operand, str] | None
 

@@ -1,7 +1,7 @@
 """Scaled dot-product attention in bf16, for x86 CPUs from AVX2 on.
 
 `reference` defines the result, `eligibility` says when the kernel runs, and `operators` ties it to autograd
-and `torch.compile`. `decoding` does both for the kernel of a single query, which takes fp16 too. The other modules
+and `torch.compile`. `decoding` does both for the kernel of a few queries, which takes fp16 too. The other modules
 need numba, and load with the first call.
 """
 

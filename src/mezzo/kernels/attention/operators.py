@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mezzo.compiling import has_dense_rows
 from mezzo.kernels.attention import reference
 from mezzo.kernels.operators import define
 
@@ -34,7 +35,7 @@ def attend(
         and dropout_p == 0
         and query.size(-1) == value.size(-1)
         and (attn_mask is None or attn_mask.dim() != 3)
-        and all(operand.stride(-1) == 1 for operand in (query, key, value))
+        and all(has_dense_rows(operand) for operand in (query, key, value))
     )
     output: Tensor = torch.ops.mezzo.attention(
         *(operand if operand.dim() == 4 else operand.unsqueeze(0) for operand in (query, key, value)),
@@ -48,7 +49,7 @@ def attend(
     return output if query.dim() == 4 else output.squeeze(0)
 
 
-def _empty_like(tensor: Tensor) -> Tensor:
+def empty_like(tensor: Tensor) -> Tensor:
     """Keep the order of the axes in memory, so that joining the heads afterwards needs no copy."""
     empty = torch.empty_like(tensor)
     return empty if empty.stride(-1) == 1 else tensor.new_empty(tensor.shape)
@@ -56,11 +57,11 @@ def _empty_like(tensor: Tensor) -> Tensor:
 
 def _empty_output(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
     *_, replaces_fused = options
-    return _empty_like(query) if replaces_fused else query.new_empty(*query.shape[:-1], value.size(-1))
+    return empty_like(query) if replaces_fused else query.new_empty(*query.shape[:-1], value.size(-1))
 
 
 def _empty_gradients(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_like(operand) for operand in arguments[:3])
+    return tuple(empty_like(operand) for operand in arguments[:3])
 
 
 def _forward(*arguments: Any) -> Tensor:

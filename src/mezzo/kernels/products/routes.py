@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mezzo.compiling import surely
+from mezzo.compiling import has_dense_rows, surely
 from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
 from mezzo.kernels.operands import Args, Kwargs, Op
 from mezzo.kernels.products import operator
@@ -52,7 +52,7 @@ def needs_no_widening(op: Op, args: Args) -> bool:
     inputs, weight, _ = operands
     is_few = surely(inputs.numel() <= _MOST_UNWIDENED_ROWS * weight.shape[1])
     # Backward reads the matrix across its layout, which is ten times slower.
-    return is_few and weight.stride(1) == 1 and not _has_backward(inputs, weight)
+    return is_few and has_dense_rows(weight) and not _has_backward(inputs, weight)
 
 
 def _has_backward(inputs: Tensor, weight: Tensor) -> bool:

@@ -1,6 +1,6 @@
-"""The kernel for a single query, as when sampling with cached keys. A task is one head.
+"""The kernel for a few queries, as when sampling with cached keys. A task is one query of one head.
 
-It reads the keys and values once, in 16 bits. Widening them would copy the whole cache for every token.
+It reads the keys and values in 16 bits. Widening them would copy the whole cache for every token.
 """
 
 import functools
@@ -21,60 +21,62 @@ _SMALLEST_LOGARITHM = -70.0
 
 
 class _Operand(NamedTuple):
-    """Strides are in elements. A step leads to the next key."""
+    """Strides are in elements."""
 
     address: Any
     batch_stride: Any
     head_stride: Any
-    step: Any
+    row_stride: Any
+    column_stride: Any
 
-    def locate(self, batch: Value, head: Value, key: Value | int, item_bytes: Value | int = 2) -> Value:
-        place: Value = batch * self.batch_stride + head * self.head_stride + self.step * key
+    def locate(self, batch: Value, head: Value, row: Value, item_bytes: Value | int = 2) -> Value:
+        place: Value = batch * self.batch_stride + head * self.head_stride + row * self.row_stride
         address: Value = self.address + place * item_bytes
         return address
 
 
 class _Job(NamedTuple):
-    """Query, key, value and mask follow it, each as an `_Operand`."""
+    """Output, query, key, value and mask follow it, each as an `_Operand`."""
 
-    output: Any
     heads: Any
     group: Any
     """How many heads share their keys."""
+    queries: Any
     keys: Any
     scale_bits: Any
     mask_item_bytes: Any
 
 
 def run(output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> None:
-    (batch, heads, _, size), (_, key_heads, keys, _) = query.shape, key.shape
+    (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
     scale_bits, item_bytes = int.from_bytes(array("f", [scale]), "little"), 0 if mask is None else mask.element_size()
-    job = [output.data_ptr(), heads, heads // key_heads, keys, scale_bits, item_bytes]
-    for operand in (query, key, value):
-        job += operand.data_ptr(), *operand.stride()[:3]
-    job += (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.expand(batch, heads, 1, keys)[:, :, 0].stride())
-    _build(query.dtype, size).run(tuple(job), batch * heads, 4 * keys)
+    job = [heads, heads // key_heads, queries, keys, scale_bits, item_bytes]
+    for operand in (output, query, key, value):
+        job += operand.data_ptr(), *operand.stride()
+    job += (0, 0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.expand(batch, heads, queries, keys).stride())
+    _build(query.dtype, size).run(tuple(job), batch * heads * queries, 4 * keys)
 
 
 @functools.cache
 def _build(dtype: torch.dtype, size: int) -> Kernel:
-    return emitted(halves.kernel_name(f"one_query_{size}", dtype), functools.partial(_emit_head, dtype, size))
+    return emitted(halves.kernel_name(f"few_queries_{size}", dtype), functools.partial(_emit_query, dtype, size))
 
 
-def _emit_head(dtype: torch.dtype, size: int, address: Value, task: Value, scores: Value) -> None:
+def _emit_query(dtype: torch.dtype, size: int, address: Value, task: Value, scores: Value) -> None:
     job, start = read_job(_Job, address), task.constant(0)
-    places = (address + 8 * (len(_Job._fields) + index * len(_Operand._fields)) for index in range(4))
-    query, key, value, mask = (read_job(_Operand, place) for place in places)
-    batch, head = task // job.heads, task % job.heads
+    places = (address + 8 * (len(_Job._fields) + index * len(_Operand._fields)) for index in range(5))
+    output, query, key, value, mask = (read_job(_Operand, place) for place in places)
+    batch, head, row = task // job.queries // job.heads, task // job.queries % job.heads, task % job.queries
+    mask_row, mask_step = mask.locate(batch, head, row, job.mask_item_bytes), mask.column_stride * job.mask_item_bytes
 
-    def read(operand: _Operand, head: Value, index: Value | int) -> Value:
-        return halves.widen(lanes.load(operand.locate(batch, head, index), I16, size), dtype)
+    def read(operand: _Operand, head: Value, row: Value) -> Value:
+        return halves.widen(lanes.load(operand.locate(batch, head, row), I16, size), dtype)
 
-    wide_query, scale = read(query, head, 0), job.scale_bits.to(I32).view(F32)
+    wide_query, scale = read(query, head, row), job.scale_bits.to(I32).view(F32)
     top = Variable(scale.constant(-math.inf))
     with lanes.loop(start, job.keys) as index:
         score = _sum(wide_query * read(key, head // job.group, index)) * scale
-        score = _masked(score, mask.locate(batch, head, index, job.mask_item_bytes), job.mask_item_bytes, dtype)
+        score = _masked(score, mask_row + index * mask_step, job.mask_item_bytes, dtype)
         lanes.store(scores + index * 4, score)
         top.set(lanes.maximum(top.get(), score))
 
@@ -91,7 +93,7 @@ def _emit_head(dtype: torch.dtype, size: int, address: Value, task: Value, score
     with lanes.loop(start, job.keys) as index:
         weight = lanes.load(scores + index * 4, F32) * factor
         mean.set(lanes.addcmul(mean.get(), read(value, head // job.group, index), weight))
-    lanes.store(job.output + task * (2 * size), halves.narrow(mean.get(), dtype))
+    lanes.store(output.locate(batch, head, row), halves.narrow(mean.get(), dtype))
 
 
 def _sum(terms: Value) -> Value:
