@@ -89,7 +89,7 @@ def time_training(name, device, rate, options):
     for baseline, *way in [strongest(workload, device, batch, baselines, ways) for ways in kinds]:
         # It starts afresh, so that every loss is from the same number of steps.
         steps[", ".join([baseline, *way])] = start(workload, device, baselines[baseline], *way)
-        if "compiled" in way:
+        if way:  # mezzo gets what the baseline gained from.
             setup = functools.partial(loops.with_mezzo, "bf16-split")
             steps[", ".join(["mezzo bf16-split", *way])] = start(workload, device, setup, *way)
     for preset in PRESETS:

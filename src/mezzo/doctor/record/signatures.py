@@ -16,6 +16,7 @@ _MOVES = """
 # These compute, but each result still stems from a few operand elements, or from one row.
 _NEAR = "index_put _index_put_impl index_add scatter scatter_add _softmax _log_softmax amax amin max min"
 _PRODUCTS = "linear mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution mkldnn_rnn_layer"
+_OWN_REPEATABLE = "linear convolution convolution_backward gelu gelu_backward"
 _BLANKS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 _FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye zero fill"
 _OVERWRITES = "copy zero fill uniform normal bernoulli exponential random"
@@ -67,7 +68,7 @@ def signature_of(func: Any) -> Signature:
         or (listwise and name not in ("norm", "max", "powsum"))
     )
     moves, blank, seeded = name in _MOVES.split(), name in _BLANKS.split(), torch.Tag.nondeterministic_seeded in tags
-    is_known = func.namespace == "aten" or (func.namespace == "mezzo" and name in ("linear", "gelu", "gelu_backward"))
+    is_known = func.namespace == "aten" or (func.namespace == "mezzo" and name in _OWN_REPEATABLE.split())
     return Signature(
         name=name,
         arguments=tuple(argument.name for argument in schema.arguments),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mezzo.kernels import halves, lanes
-from mezzo.kernels.lanes import F32, Value, Variable
+from mezzo.kernels.lanes import F32, I32, Value, Variable
 
 
 class Job(NamedTuple):
@@ -54,4 +54,8 @@ def read_bias(job: Job, dtype: torch.dtype, column: Value, count: int) -> Value:
 
 
 def write_run(job: Job, dtype: torch.dtype, row: Value, column: Value, values: Value) -> None:
-    halves.store_first(job.result + (row * job.columns + column) * 2, values, dtype, job.columns - column)
+    address, valid = job.result + (row * job.columns + column) * dtype.itemsize, job.columns - column
+    if dtype is torch.float32:
+        lanes.store_first(address, values.view(I32), valid * 4)
+    else:
+        halves.store_first(address, values, dtype, valid)

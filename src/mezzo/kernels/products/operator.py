@@ -1,7 +1,6 @@
 """`F.linear` as an operator of mezzo's, whose backward is two more calls of itself."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -114,14 +113,6 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[2]:
         grad_bias = grad_rows.sum(0, dtype=grad.dtype)
     return grad_inputs, grad_weight, grad_bias, None
-
-
-@functools.cache
-def register_flops() -> None:
-    """Tell `FlopCounterMode` the operator's cost. Not on import, since that module loads Triton where there is one."""
-    from torch.utils.flop_counter import register_flop_formula
-
-    register_flop_formula(torch.ops.mezzo.linear)(lambda inputs, weight, *_, **__: 2 * math.prod(inputs) * weight[0])
 
 
 _SIGNATURE = "(Tensor inputs, Tensor weight, Tensor? bias, bool has_unit) -> Tensor"

@@ -7,7 +7,7 @@ from torch import Tensor
 from mezzo.compiling import has_dense_rows, surely
 from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
 from mezzo.kernels.operands import Args, Kwargs, Op
-from mezzo.kernels.products import operator
+from mezzo.kernels.products import convolution, operator
 
 # Below these, the fixed cost of a call outweighs the gain.
 MIN_MULTIPLICATIONS = 2**23
@@ -28,6 +28,8 @@ _ADDMM = (torch.addmm, Tensor.addmm)
 
 def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None:
     """The result of `op`, or None if this call is better left to PyTorch's kernels."""
+    if op is F.conv2d:
+        return None if has_unit else convolution.attempt(*args, **kwargs)
     operands = None if kwargs else _as_linear(op, args)
     if operands is None or not has_vectors() or is_transformed():
         return None
