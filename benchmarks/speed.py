@@ -85,13 +85,11 @@ def time_training(name, device, rate, options):
     baselines = PEERS if hardware.Format.BF16 in native else {"fp32": loops.bare_fp32}
     # A short trial is too noisy to rule out either kind, so the best eager and the best compiled both go on.
     kinds = [layouts] if options.eager else [layouts, [[*layout, "compiled"] for layout in layouts]]
-    steps = {}
-    for baseline, *way in [strongest(workload, device, batch, baselines, ways) for ways in kinds]:
-        # It starts afresh, so that every loss is from the same number of steps.
-        steps[", ".join([baseline, *way])] = start(workload, device, baselines[baseline], *way)
-        if way:  # mezzo gets what the baseline gained from.
-            setup = functools.partial(loops.with_mezzo, "bf16-split")
-            steps[", ".join(["mezzo bf16-split", *way])] = start(workload, device, setup, *way)
+    contenders = [(baselines, ways) for ways in kinds]
+    contenders += [({"mezzo bf16-split": functools.partial(loops.with_mezzo, "bf16-split")}, ways) for ways in kinds]
+    winners = [(setups, strongest(workload, device, batch, setups, ways)) for setups, ways in contenders]
+    # They start afresh, so that every loss is from the same number of steps.
+    steps = {", ".join([n, *way]): start(workload, device, setups[n], *way) for setups, (n, *way) in winners}
     for preset in PRESETS:
         steps[f"mezzo {preset}"] = start(workload, device, functools.partial(loops.with_mezzo, preset))
     for preset in AUTOCAST.keys() & native:
