@@ -9,12 +9,21 @@ from torch import Tensor, nn
 
 from mezzo.launch.patches import Patch, around, with_arguments
 from mezzo.launch.state import Run
+from mezzo.parallel.joining import pause_at_exit
 
 
 def patches(run: Run) -> list[Patch]:
-    if not (run.redirects and dist.is_available()):
+    if not dist.is_available():
         return []
+    return [around(dist, "init_process_group", _start_group), *(_redirections(run) if run.redirects else ())]
 
+
+def _start_group(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    pause_at_exit()  # Each piece of work holds the run's function mode, which is a Python object.
+    original(*args, **kwargs)
+
+
+def _redirections(run: Run) -> list[Patch]:
     def backend(name: Any) -> Any:
         if name is not None and "nccl" in str(name).lower():
             run.changes.note("nccl became gloo")

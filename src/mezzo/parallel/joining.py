@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import enum
+import functools
 import os
 import secrets
 import time
@@ -16,6 +17,7 @@ from mezzo.parallel.world import World
 
 TIMEOUT = datetime.timedelta(minutes=10)
 _POLL_SECONDS = 0.005
+_EXIT_PAUSE_SECONDS = 0.2
 
 
 class Strategy(enum.StrEnum):
@@ -55,6 +57,7 @@ def join(device: torch.device) -> World:
         raise UsageError(f"This PyTorch cannot join processes on {device}. Use the cpu or cuda, or strategy='single'.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    pause_at_exit()
     if not _joined():
         _make_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
     has_cpu = "cpu" in dist.get_backend_config()
@@ -64,6 +67,15 @@ def join(device: torch.device) -> World:
     if world.rank:
         log.addFilter(_leave_to_rank_0)
     return world
+
+
+@functools.cache
+def pause_at_exit() -> None:
+    """gloo's threads need the GIL to free finished work, and abort the process if Python is finalising by then.
+
+    They cannot be joined while anything holds their group, as DDP does, so they are given time instead.
+    """
+    atexit.register(time.sleep, _EXIT_PAUSE_SECONDS)
 
 
 def _leave_to_rank_0(record: object) -> bool:
