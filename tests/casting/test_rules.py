@@ -208,3 +208,10 @@ def test_a_causal_bias_is_not_cast(precision):
     query, key = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 8, 8)
     attend = functools.partial(F.scaled_dot_product_attention, query, key, key, causal_lower_right(3, 8))
     assert relative_error(cpu_runtime(precision).autocast()(attend)(), attend()) < 2**-6
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(4), nn.InstanceNorm1d(4, affine=True)], ids=["batch", "instance"])
+def test_a_norm_with_statistics_gives_the_same_under_vmap(norm):
+    x = torch.randn(3, 2, 4, 8).bfloat16()
+    with cpu_runtime("bf16").autocast():
+        torch.testing.assert_close(torch.vmap(norm.eval())(x), torch.stack([norm(part) for part in x]))

@@ -149,10 +149,11 @@ class Rules(TorchFunctionMode):
 
     def _statistics(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         copies: list[tuple[Tensor, Tensor]] = []
-        source = args[0] if args else kwargs["input"]
+        source, lowering = args[0] if args else kwargs["input"], self.lowering()
+        mixes_dtypes = lowering and not torch._C._are_functorch_transforms_active()  # Under vmap the kernel cannot.
 
         def meet(tensor: Tensor) -> Tensor:
-            wide = tensor if tensor is source and self.lowering() else widen(tensor)
+            wide = tensor if tensor is source and mixes_dtypes else widen(tensor)
             if wide is not tensor and tensor is not source and not isinstance(tensor, torch.nn.Parameter):
                 copies.append((tensor, wide))
             return wide
@@ -164,7 +165,7 @@ class Rules(TorchFunctionMode):
         for buffer, wide in copies:
             if not buffer.requires_grad:
                 buffer.copy_(wide)
-        return result
+        return result.to(source.dtype) if lowering and not mixes_dtypes else result
 
     def _look_up(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op is F.embedding_bag:  # Its per-sample weights must match the table.
