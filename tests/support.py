@@ -16,6 +16,11 @@ def cpu_runtime(precision, keep_fp32=()):
     return Runtime(Policy.parse(precision).replace(keep_fp32=keep_fp32), device="cpu")
 
 
+def integers(*shape, dtype, most=9):
+    """Their sums are exact in fp32 in any order, and many need rounding to 16 bits, some from a tie."""
+    return torch.randint(-most, most + 1, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
 def pretend_units(monkeypatch, *formats):
     """Make runtimes choose routes for a device with just these units. PyTorch has a slow kernel for any."""
     units = frozenset(hardware.Format(name) for name in ("fp32", *formats))

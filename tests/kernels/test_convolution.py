@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,10 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mezzo.kernels import eligibility
 from mezzo.kernels.products import convolution
+from tests import support
 from tests.support import HALF_DTYPES, cpu_runtime, derivatives, pretend_units, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
+integers = functools.partial(support.integers, dtype=torch.bfloat16, most=19)
 LAYOUTS = {
     "contiguous": lambda tensor: tensor,
     "channels-last": lambda tensor: tensor.to(memory_format=torch.channels_last),
@@ -23,11 +27,6 @@ LAYOUTS = {
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-def integers(*shape, dtype=torch.bfloat16):
-    """Their sums are exact in fp32 in any order, and many need rounding to 16 bits."""
-    return torch.randint(-19, 20, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
 @pytest.fixture

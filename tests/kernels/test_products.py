@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mezzo.kernels import eligibility, halves
 from mezzo.kernels.products import launch, operator, routes
-from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, pretend_units, relative_error
+from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, integers, pretend_units, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -25,11 +25,6 @@ LAYOUTS = {
 }
 ANY_LAYOUT = st.sampled_from(list(LAYOUTS))
 UNITS = sorted({False, eligibility.multiplies_pairs()})
-
-
-def integers(*shape, dtype):
-    """Their sums are exact in fp32 in any order, and most need rounding to 16 bits, some from a tie."""
-    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
 def assert_exact(rows, inner, columns, dtype, layouts=("rows", "rows"), has_bias=True, has_unit=False):

@@ -71,7 +71,11 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or is_transformed())
 
 
+def needs_reference_backward(grad: Tensor) -> bool:
+    """Whether backward's results may be differentiated or transformed, or `grad` hides a batch."""
+    return torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
 def is_last_gradient(grad: Tensor) -> bool:
-    """Whether backward may write results in place: nothing will differentiate them, and `grad` hides no batch."""
-    is_batch = torch._C._functorch.is_legacy_batchedtensor
-    return not torch.is_grad_enabled() and is_eager() and is_plain(grad) and not is_batch(grad)
+    """Whether backward may write results in place."""
+    return not (torch.compiler.is_compiling() or needs_reference_backward(grad)) and is_plain(grad)

@@ -35,17 +35,17 @@ def scratch_bytes(task_rows: int, task_columns: int) -> int:
     return 4 * (panel_depth() * (task_rows + task_columns) + task_rows * task_columns)
 
 
-def build(dtype: torch.dtype, rounds: bool) -> Kernel:
-    """Unless it `rounds`, its result is fp32."""
-    return _build(halves.kernel_name("blocked" if rounds else "blocked_wide", dtype), dtype, rounds)
+def build(dtype: torch.dtype, result_dtype: torch.dtype) -> Kernel:
+    """The result is in `dtype` or fp32."""
+    return _build(halves.kernel_name(f"blocked_to_{result_dtype.itemsize}_bytes", dtype), dtype, result_dtype)
 
 
 @functools.cache
-def _build(name: str, dtype: torch.dtype, rounds: bool) -> Kernel:
-    return emitted(name, functools.partial(_emit_task, dtype, rounds))
+def _build(name: str, dtype: torch.dtype, result_dtype: torch.dtype) -> Kernel:
+    return emitted(name, functools.partial(_emit_task, dtype, result_dtype))
 
 
-def _emit_task(dtype: torch.dtype, rounds: bool, address: Value, task: Value, scratch: Value) -> None:
+def _emit_task(dtype: torch.dtype, result_dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     job, (height, width), start = read_job(Job, address), tile_shape(), task.constant(0)
     first_row, first_column, rows, columns = locate(job, task)
     most_steps, input_panels = panel_depth(), scratch
@@ -66,11 +66,11 @@ def _emit_task(dtype: torch.dtype, rounds: bool, address: Value, task: Value, sc
             with lanes.rarely(is_last):  # The result's rows lie far apart, so the CPU would not fetch them itself.
                 for line in range(height):
                     place = (first_row + row + line) * job.columns + first_column + column
-                    lanes.prefetch(job.result + place * (2 if rounds else 4))
+                    lanes.prefetch(job.result + place * result_dtype.itemsize)
             tile = _multiply(input_panels + row * (4 * most_steps), weight_panels + column * (4 * most_steps), depth)
             _add_to_sums(sums, tile, is_first=first_step < 1)
             with lanes.rarely(is_last):
-                _write_tile(job, sums, first_row + row, first_column + column, dtype, rounds)
+                _write_tile(job, sums, first_row + row, first_column + column, dtype, result_dtype)
 
 
 def _multiply(input_panel: Value, weight_panel: Value, depth: Value) -> list[Variable]:
@@ -97,9 +97,11 @@ def _add_to_sums(sums: Value, tile: list[Variable], is_first: Value) -> None:
         lanes.store(place, lanes.where(is_first, total.get(), total.get() + lanes.load(place, F32, count)))
 
 
-def _write_tile(job: Job, sums: Value, first_row: Value, column: Value, dtype: torch.dtype, rounds: bool) -> None:
+def _write_tile(
+    job: Job, sums: Value, first_row: Value, column: Value, dtype: torch.dtype, result_dtype: torch.dtype
+) -> None:
     height, width = tile_shape()
     bias = read_bias(job, dtype, column, width)
     with lanes.loop(sums.constant(0), lanes.minimum(job.rows - first_row, height)) as row:
         values = lanes.load(sums + row * (4 * width), F32, width) + bias
-        write_run(job, dtype if rounds else torch.float32, first_row + row, column, values)
+        write_run(job, result_dtype, first_row + row, column, values)

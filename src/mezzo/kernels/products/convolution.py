@@ -13,7 +13,7 @@ from torch._prims_common import suggest_memory_format
 
 from mezzo.compiling import surely
 from mezzo.kernels import pages
-from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed
+from mezzo.kernels.eligibility import has_vectors, is_plain, is_transformed, needs_reference_backward
 from mezzo.kernels.operands import HALF, widen
 from mezzo.kernels.operators import define
 
@@ -126,10 +126,7 @@ def _backward(grad: Tensor, image: Tensor, weight: Tensor, wanted: Sequence[bool
     if not (_fit(image, weight, None, *geometry) and grad.dtype is image.dtype):
         exact = _reference_backward(grad, image, weight, *geometry)
         return tuple(empty.copy_(exact[index]) if wanted[index] else empty for index, empty in enumerate(gradients))
-    if wanted[0]:
-        patches.differentiate_image(gradients[0], grad, weight, patches.Geometry(*geometry))
-    if wanted[1]:
-        patches.differentiate_weight(gradients[1], grad, image, patches.Geometry(*geometry))
+    patches.differentiate(gradients, grad, image, weight, patches.Geometry(*geometry))
     return gradients
 
 
@@ -143,7 +140,7 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 6
     wanted = ctx.needs_input_grad
-    if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
+    if needs_reference_backward(grad):
         grad_image, grad_weight = _reference_backward(grad, *ctx.saved_tensors, *ctx.geometry)
     else:
         backward = torch.ops.mezzo.convolution_backward.default

@@ -31,8 +31,8 @@ def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_
 
     Unless the product is `in_pairs`, `result` may be fp32.
     """
-    strides, rounds = inputs.stride() + weight.stride(), result.dtype is not torch.float32
-    plan = _plan(inputs.dtype, inputs.shape, strides, weight.shape[0], in_pairs, rounds, torch.get_num_threads())
+    strides = inputs.stride() + weight.stride()
+    plan = _plan(inputs.dtype, result.dtype, inputs.shape, strides, weight.shape[0], in_pairs, torch.get_num_threads())
     parts = result.new_empty(plan.partial_sums, dtype=torch.float32) if plan.partial_sums else None
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (result, bias, inputs, weight, parts)]
     plan.kernel.run((*addresses, *plan.sizes), plan.tasks, plan.scratch_bytes)
@@ -40,14 +40,20 @@ def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    dtype: torch.dtype, shape: Sizes, strides: Sizes, columns: int, in_pairs: bool, rounds: bool, threads: int
+    dtype: torch.dtype,
+    result_dtype: torch.dtype,
+    shape: Sizes,
+    strides: Sizes,
+    columns: int,
+    in_pairs: bool,
+    threads: int,
 ) -> _Plan:
     (rows, inner), (_, inputs_step, _, weight_step), shares_sums = shape, strides, False
     if in_pairs and (rows > FEW_ROWS or inputs_step != 1):
         kernel, task = paired.build(), (*paired.tiling(inputs_step == 1).cut(rows, columns, threads), inner)
         scratch_bytes = paired.scratch_bytes(*task[:2])
-    elif rows > FEW_ROWS or inputs_step != 1 or not rounds:
-        kernel, task = blocked.build(dtype, rounds), (*blocked.tiling().cut(rows, columns, threads), inner)
+    elif rows > FEW_ROWS or inputs_step != 1 or result_dtype is not dtype:
+        kernel, task = blocked.build(dtype, result_dtype), (*blocked.tiling().cut(rows, columns, threads), inner)
         scratch_bytes = blocked.scratch_bytes(*task[:2])
     elif weight_step == 1:
         kernel, task = few_rows.build(dtype, by_columns=False), (rows, few_rows.TASK_COLUMNS, inner)

@@ -27,14 +27,18 @@ def convolve(result: Tensor, image: Tensor, weight: Tensor, bias: Tensor | None,
     target_HWBO.copy_(pixels.view(target_HWBO.shape))
 
 
-def differentiate_weight(grad_weight: Tensor, grad: Tensor, image: Tensor, geometry: Geometry) -> None:
-    """`grad_weight` is contiguous or channels-last."""
-    launch.run(_filters(grad_weight), _by_channel(grad), _gather(image, grad_weight, grad, geometry), None, False)
+def differentiate(gradients: Sequence[Tensor], grad: Tensor, image: Tensor, weight: Tensor, geometry: Geometry) -> None:
+    """Fill the image's and the weight's gradients, unless they are empty. The latter is contiguous or channels-last."""
+    grad_image, grad_weight = gradients
+    by_channel = grad.permute(1, 2, 3, 0).contiguous().view(grad.size(1), -1)
+    if grad_image.numel():
+        # Patches overlap, so their gradients stay in fp32 until they have been added up.
+        _scatter(grad_image, _multiply(_filters(weight).T, by_channel.T, None, torch.float32), weight, grad, geometry)
+    if grad_weight.numel():
+        launch.run(_filters(grad_weight), by_channel, _gather(image, grad_weight, grad, geometry), None, False)
 
 
-def differentiate_image(grad_image: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry) -> None:
-    """Patches overlap, so their gradients stay in fp32 until they have been added up."""
-    grad_patches = _multiply(_filters(weight).T, _by_channel(grad).T, None, torch.float32)
+def _scatter(grad_image: Tensor, grad_patches: Tensor, weight: Tensor, grad: Tensor, geometry: Geometry) -> None:
     padded, inside = _padded(grad_image, geometry, torch.float32)
     windows = _windows(padded, weight, grad, geometry)
     parts = grad_patches.view(windows.shape)
@@ -54,10 +58,6 @@ def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.
 def _filters(weight: Tensor) -> Tensor:
     """A view, if the weight is contiguous or channels-last."""
     return (weight if weight.is_contiguous() else weight.permute(0, 2, 3, 1).contiguous()).view(weight.size(0), -1)
-
-
-def _by_channel(grad: Tensor) -> Tensor:
-    return grad.permute(1, 2, 3, 0).contiguous().view(grad.size(1), -1)
 
 
 def _gather(image: Tensor, weight: Tensor, result: Tensor, geometry: Geometry) -> Tensor:
