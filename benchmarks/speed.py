@@ -33,6 +33,7 @@ AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_E
 PEERS = {"autocast": loops.autocast, "Accelerate": loops.accelerate, "Fabric": loops.fabric}
 AUTOCAST = {"bf16": loops.autocast, "fp16": loops.autocast_fp16}
 PRESETS = ("bf16", "fp16", "bf16-split", "bf16-true")
+TUNED = "mezzo bf16-split"  # Like the baselines, it is also tried compiled and channels-last.
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
 PATIENCE = 2
 
@@ -48,6 +49,8 @@ def start(workload, device, setup, *settings):
 
 def strongest(workload, device, batch, setups, ways):
     """The name and settings of the fastest of `setups` in any of `ways`. They meet in pairs, to fit in memory."""
+    if len(setups) == len(ways) == 1:
+        return [*setups, *ways[0]]
     best = {}
     for (name, setup), way in itertools.product(setups.items(), ways):
         best[", ".join([name, *way])] = start(workload, device, setup, *way)
@@ -85,13 +88,13 @@ def time_training(name, device, rate, options):
     baselines = PEERS if hardware.Format.BF16 in native else {"fp32": loops.bare_fp32}
     # A short trial is too noisy to rule out either kind, so the best eager and the best compiled both go on.
     kinds = [layouts] if options.eager else [layouts, [[*layout, "compiled"] for layout in layouts]]
-    contenders = [(baselines, ways) for ways in kinds]
-    contenders += [({"mezzo bf16-split": functools.partial(loops.with_mezzo, "bf16-split")}, ways) for ways in kinds]
-    winners = [(setups, strongest(workload, device, batch, setups, ways)) for setups, ways in contenders]
-    # They start afresh, so that every loss is from the same number of steps.
-    steps = {", ".join([n, *way]): start(workload, device, setups[n], *way) for setups, (n, *way) in winners}
-    for preset in PRESETS:
-        steps[f"mezzo {preset}"] = start(workload, device, functools.partial(loops.with_mezzo, preset))
+    ours = {f"mezzo {preset}": functools.partial(loops.with_mezzo, preset) for preset in PRESETS}
+    finalists = [(name,) for name in ours]
+    for setups, ways in itertools.product([baselines, {TUNED: ours[TUNED]}], kinds):
+        finalists.append(tuple(strongest(workload, device, batch, setups, ways)))
+    steps = {}
+    for setup, *way in dict.fromkeys(finalists):  # Afresh, so that every loss is from the same number of steps.
+        steps[", ".join([setup, *way])] = start(workload, device, (baselines | ours)[setup], *way)
     for preset in AUTOCAST.keys() & native:
         steps[f"plain autocast, {preset}"] = start(workload, device, AUTOCAST[preset])
     seconds, losses = measure(steps, batch, options.rounds, warm_up=2)
