@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mezzo import hardware
-from mezzo.kernels import attention
+from mezzo.kernels.cpu import attention
 
 # B batch, H heads, L tokens, E head size.
 

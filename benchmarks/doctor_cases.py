@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from mezzo.cli import main as mezzo
-from mezzo.launch.script import Script, exit_code
+from mezzo.tools.script.running import Script, exit_code
 
 
 def run(script, examined):
@@ -65,7 +65,7 @@ def main():
 
     os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "mezzo.doctor.command"])
+    context.set_forkserver_preload(["torch._dynamo", "mezzo.tools.doctor.command"])
     caught = alarms = changed = 0
     with context.Pool(maxtasksperchild=1) as pool:
         jobs = [(script, examined) for script in ("faulty.py", "healthy.py") for examined in (True, False)]

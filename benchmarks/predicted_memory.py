@@ -13,10 +13,10 @@ import resident
 import torch
 
 import mezzo
-from mezzo.comparing.running import warm_up
 from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
+from mezzo.tools.compare.running import warm_up
 
 VOCABULARY, RESIDENT_STEPS = 256, 4
 # The shape of each model, and its batch size.

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from contenders import PEERS, argument_parser, print_rows, set_up
 
 from mezzo import Policy
-from mezzo.comparing.running import warm_up
 from mezzo.recipes.gpt.model import GPT
+from mezzo.tools.compare.running import warm_up
 
 LARGE = {"layers": 32, "heads": 8, "width": 512}
 TINY = {"layers": 1, "heads": 8, "width": 64}

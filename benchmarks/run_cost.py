@@ -15,7 +15,7 @@ from loops import with_mezzo
 from plain_gpt import BATCH, CONTEXT, VOCABULARY, PlainGPT
 from timing import report
 
-from mezzo.launch.table import Launch
+from mezzo.tools.run.table import Launch
 
 
 def cuda_script():

@@ -16,12 +16,12 @@ from resident import in_new_process
 from yardstick import Yardstick
 
 from mezzo import Runtime
-from mezzo.comparing.peak import Peak
 from mezzo.recipes.folder import RunFolder
 from mezzo.recipes.gpt import RECIPE
 from mezzo.recipes.gpt.data import HELD_OUT_SHARE
 from mezzo.recipes.gpt.text import embedded_text
 from mezzo.recipes.loop import Trainer
+from mezzo.tools.compare.peak import Peak
 
 LARGE = {"layers": 10, "width": 256, "heads": 8}  # Deeper and wider, so that a fault in either shows.
 TINY = {"layers": 1, "eval_tokens": 1000}

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import mezzo
-from mezzo.tuning.trials import relative_error
+from mezzo.tools.tune.trials import relative_error
 
 DOCS = Path(__file__).parent.parent / "docs"
 LICENCE = Path(__file__).parent.parent / "LICENSE"

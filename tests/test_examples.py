@@ -10,7 +10,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from tests.casting.tiny_diffusers import ddpm
+from tests.integrations.tiny_diffusers import ddpm
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import Runtime, hardware
-from tests.casting.tiny_diffusers import sdxl
+from tests.integrations.tiny_diffusers import sdxl
 from tests.support import TRAINING_PRESETS, Call, flat, output_dtypes, relative_error
 
 GPU = hardware.devices()[0]

@@ -7,12 +7,12 @@ from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
     from mezzo import sampling
-    from mezzo.comparing import compare
-    from mezzo.doctor import diagnose
-    from mezzo.memory import predict_memory
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
-    from mezzo.tuning import tune
+    from mezzo.tools.compare import compare
+    from mezzo.tools.doctor import diagnose
+    from mezzo.tools.memory import predict_memory
+    from mezzo.tools.tune import tune
 
 __all__ = ["MezzoError", "Policy", "Runtime", "compare", "diagnose", "predict_memory", "sampling", "tune"]
 
@@ -20,10 +20,10 @@ __all__ = ["MezzoError", "Policy", "Runtime", "compare", "diagnose", "predict_me
 _HOMES = {
     "Policy": "mezzo.policy",
     "Runtime": "mezzo.runtime",
-    "predict_memory": "mezzo.memory",
-    "diagnose": "mezzo.doctor",
-    "tune": "mezzo.tuning",
-    "compare": "mezzo.comparing",
+    "predict_memory": "mezzo.tools.memory",
+    "diagnose": "mezzo.tools.doctor",
+    "tune": "mezzo.tools.tune",
+    "compare": "mezzo.tools.compare",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from mezzo.pieces import local
+from mezzo.shards import local
 
 
 def plain_name(name: str) -> str:
@@ -14,7 +14,7 @@ def plain_name(name: str) -> str:
 
 
 def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:
-    """Each parameter's name in the first model that holds it. A sharded one is known by its piece."""
+    """Each parameter's name in the first model that holds it. A sharded one is known by its shard."""
     names: dict[Tensor, str] = {}
     for model in models:
         for name, parameter in model.named_parameters():

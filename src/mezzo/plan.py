@@ -6,14 +6,14 @@ import functools
 import torch
 
 from mezzo import hardware
-from mezzo.casting import fp8
+from mezzo.distributed import joining
+from mezzo.distributed.joining import Strategy
+from mezzo.distributed.placing import Placement
+from mezzo.distributed.world import ALONE
+from mezzo.engine import fp8
 from mezzo.errors import UsageError, log
 from mezzo.hardware import Format
-from mezzo.kernels import attention, products
-from mezzo.parallel import joining
-from mezzo.parallel.joining import Strategy
-from mezzo.parallel.placing import Placement
-from mezzo.parallel.world import ALONE
+from mezzo.kernels.cpu import attention, matmul
 from mezzo.policy import PRESETS, Policy
 
 
@@ -83,7 +83,7 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")
         _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, without a unit's speed.")
     if found.type == "cpu":
-        products.register_flops()
+        matmul.register_flops()
     return plan
 
 

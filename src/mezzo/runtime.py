@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo import checkpoint, hardware, plan
-from mezzo.casting.offloading import visiting
-from mezzo.casting.pipelines import PipelineModels, is_pipeline
-from mezzo.casting.preparing import PreparedModels
-from mezzo.casting.region import Region
-from mezzo.casting.rules import Rules
+from mezzo.distributed.joining import Strategy
+from mezzo.distributed.layout import Blocks
+from mezzo.distributed.optimizers import is_adopted
+from mezzo.distributed.replicas import is_marked
+from mezzo.engine.offloading import visiting
+from mezzo.engine.preparing import PreparedModels
+from mezzo.engine.region import Region
+from mezzo.engine.rules import Rules
+from mezzo.engine.statistics import RunningStatistics
 from mezzo.errors import UsageError
+from mezzo.integrations.diffusers import PipelineModels, is_pipeline
 from mezzo.kernels.operands import widen
-from mezzo.optim.average import Average
-from mezzo.parallel.joining import Strategy
-from mezzo.parallel.layout import Blocks
-from mezzo.parallel.optimizers import is_adopted
-from mezzo.parallel.replicas import is_marked
-from mezzo.pieces import piece_of
 from mezzo.policy import Policy
-from mezzo.update import Updater
-from mezzo.update.arguments import as_list, checked_weight
-from mezzo.update.ranks import Ranks
-from mezzo.update.statistics import RunningStatistics
+from mezzo.shards import shard_of
+from mezzo.training import Updater
+from mezzo.training.arguments import as_list, checked_weight
+from mezzo.training.average import Average
+from mezzo.training.ranks import Ranks
 
 Model = TypeVar("Model", bound=nn.Module)
 Runnable = TypeVar("Runnable", bound=Callable[..., Any])  # A module or a pipeline.
@@ -123,7 +123,7 @@ class Runtime:
         if not isinstance(module, nn.Module):
             raise UsageError(f"rt.on_device takes a module or a pipeline, not a {type(model).__name__}.")
         # FSDP brings in a sharded model's blocks one at a time, by itself.
-        with nullcontext() if any(map(piece_of, module.parameters())) else visiting(module, self.device):
+        with nullcontext() if any(map(shard_of, module.parameters())) else visiting(module, self.device):
             yield model
 
     def autocast(self) -> Region:

@@ -6,7 +6,7 @@ import zlib
 
 import torch
 
-from mezzo.checkpoint import shards
+from mezzo.checkpoint import tensor_files
 from tests.checkpoint.support import read_manifest, shard_files, write_manifest
 
 HUGE = 2**40
@@ -46,7 +46,7 @@ def edit(document, rng):
 
 def replace_tensor(folder, document, name, tensor):
     file = f"mezzo-{'0' * 16}-00000-{len(document['shards']):05}.safetensors"
-    document["shards"][file], stored = shards.write(folder / file, {name: tensor})
+    document["shards"][file], stored = tensor_files.write(folder / file, {name: tensor})
     document["tensors"] |= stored
 
 
@@ -62,7 +62,7 @@ def _edit_tensor(folder, document, rng):
     """Random bytes, in another shape, another dtype or neither."""
     name, stored = rng.choice(list(document["tensors"].items()))
     shape = rng.choice([stored["shape"], rng.choice(SHAPES)])
-    dtype = rng.choice([getattr(torch, stored["dtype"]), rng.choice(list(shards.DTYPES))])
+    dtype = rng.choice([getattr(torch, stored["dtype"]), rng.choice(list(tensor_files.DTYPES))])
     generator = torch.Generator().manual_seed(rng.randrange(2**32))
     raw = torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8, generator=generator)
     replace_tensor(folder, document, name, raw.view(dtype).reshape(shape))

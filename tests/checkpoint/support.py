@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mezzo import Policy, checkpoint
-from mezzo.checkpoint import manifest, shards
+from mezzo.checkpoint import manifest, tensor_files
 
 
 def save(path, /, *, precision="fp32", models=(), options=None, **state):
@@ -103,7 +103,7 @@ def numbered(number):
 
 def save_and_die(save_function, path, at_call):
     """Save over `path`, and be killed just before the `at_call`th operation that changes the disk."""
-    shards.SHARD_BYTES = 20_000
+    tensor_files.SHARD_BYTES = 20_000
     calls = 0
 
     def count(frame, event, function):

@@ -8,11 +8,11 @@ import stat
 import pytest
 import torch
 
-from mezzo.checkpoint import manifest, shards
+from mezzo.checkpoint import manifest, tensor_files
 from mezzo.errors import MezzoError, UsageError
 from tests.checkpoint import support
 from tests.checkpoint.support import fingerprint, load, numbered, save, shard_files
-from tests.parallel.cluster import fork_server
+from tests.distributed.cluster import fork_server
 
 resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
 
@@ -106,18 +106,18 @@ def test_other_files_in_the_folder_are_left_alone(tmp_path):
 
 
 def test_a_second_save_is_refused_while_one_is_under_way(tmp_path, monkeypatch):
-    def write_then_save_again(*arguments, write=shards.write):
+    def write_then_save_again(*arguments, write=tensor_files.write):
         written = write(*arguments)
         with pytest.raises(MezzoError, match="Another save"):
             save(tmp_path, number=2)
         return written
 
-    monkeypatch.setattr(shards, "write", write_then_save_again)
+    monkeypatch.setattr(tensor_files, "write", write_then_save_again)
     save(tmp_path, **numbered(1))
     assert fingerprint(load(tmp_path)) == fingerprint(numbered(1))
 
 
-@pytest.mark.parametrize(("owner", "step", "survivor"), [(manifest, "loads", 2), (shards, "Reader", 1)])
+@pytest.mark.parametrize(("owner", "step", "survivor"), [(manifest, "loads", 2), (tensor_files, "Reader", 1)])
 def test_a_load_survives_a_save_that_overtakes_it(tmp_path, monkeypatch, owner, step, survivor):
     real = getattr(owner, step)
 
@@ -133,7 +133,7 @@ def test_a_load_survives_a_save_that_overtakes_it(tmp_path, monkeypatch, owner, 
 
 
 def test_a_large_state_is_split_into_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 100)
     tensors = [torch.randn(size) for size in (10, 10, 10, 100, 10)]
     save(tmp_path, tensors=tensors)
     assert len(shard_files(tmp_path)) == 4

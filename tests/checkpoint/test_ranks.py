@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mezzo.checkpoint import shards
+from mezzo.checkpoint import tensor_files
 from mezzo.errors import UsageError
 from tests.checkpoint.support import Holder, fingerprint, load, read_manifest, save, write_manifest
 
@@ -18,7 +18,7 @@ def save_in_pieces(folder, pieces):
     chunks = document["tensors"]["weight"]["chunks"] = []
     for rank, (offset, piece) in enumerate(pieces):
         name = f"mezzo-{'0' * 16}-{rank:05}-00000.safetensors"
-        document["shards"][name], stored = shards.write(folder / name, {"piece": piece})
+        document["shards"][name], stored = tensor_files.write(folder / name, {"piece": piece})
         chunks.append(stored["piece"]["chunks"][0] | {"offset": offset})
     write_manifest(folder, document)
 

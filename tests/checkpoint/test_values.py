@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mezzo.checkpoint import manifest, shards
+from mezzo.checkpoint import manifest, tensor_files
 from mezzo.errors import UsageError
 from tests.checkpoint.support import Holder, fingerprint, load, network, read_manifest, save, shard_files
 
@@ -39,7 +39,7 @@ VALUES = {
     "numpy arrays": lambda: [GRID.numpy().T, np.array(1), np.empty((0, 2)), np.arange(3, dtype=">u4")],
     "numpy generators": lambda: [np.random.RandomState(0).get_state(), np.random.PCG64(0).state],
     "views": lambda: [GRID.T, GRID[1:, ::2], GRID[0, 1], GRID[:1, 0], GRID[0].expand(3, 6), GRID[:0]],
-    "dtypes": lambda: [GRID.to(dtype) for dtype in (*shards.DTYPES, torch.float8_e4m3fnuz)],
+    "dtypes": lambda: [GRID.to(dtype) for dtype in (*tensor_files.DTYPES, torch.float8_e4m3fnuz)],
     "complex": lambda: [WAVE, WAVE.conj(), WAVE.conj().imag, WAVE.cdouble().T, WAVE.chalf(), WAVE[0, 1]],
     "uncoalesced": lambda: torch.sparse_coo_tensor([[2, 0, 2]], GRID[:3], (5, 6)),
     "sparse": lambda: [GRID.to_sparse(), (0 * GRID).to_sparse(), GRID.to_sparse_csc(), GRID.to_sparse_bsr(2)],

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mezzo.kernels import attention
-from mezzo.kernels.attention import reference
+from mezzo.kernels.cpu import attention
+from mezzo.kernels.reference import attention as reference
 
 # B batch, H heads, L queries, S keys, E head size.
 

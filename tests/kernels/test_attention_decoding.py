@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from mezzo.kernels import attention, eligibility
-from mezzo.kernels.attention import decoding, reference
+from mezzo.kernels.cpu import attention, eligibility
+from mezzo.kernels.cpu.attention import decoding
+from mezzo.kernels.reference import attention as reference
 from tests.support import HALF_DTYPES, OpLog, cpu_runtime, pretend_units
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")

@@ -14,7 +14,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import hardware
-from mezzo.kernels import attention
+from mezzo.kernels.cpu import attention
 
 needs_kernel = pytest.mark.skipif(not attention.supported(), reason="needs AVX2, without AMX")
 
@@ -113,7 +113,7 @@ def test_a_frozen_pass_ignores_that_a_mask_could_learn():
 def test_numba_waits_for_the_first_call_and_the_compiler_is_never_loaded():
     script = """
 import sys, torch
-from mezzo.kernels import attention
+from mezzo.kernels.cpu import attention
 x = torch.ones(2, 4, 128, 16, dtype=torch.bfloat16, requires_grad=True)
 applies = attention.applies(x, x, x)
 assert "numba" not in sys.modules

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from mezzo.kernels import eligibility
-from mezzo.kernels.products import convolution
+from mezzo.kernels.cpu import eligibility
+from mezzo.kernels.cpu.matmul import convolution
 from tests import support
 from tests.support import HALF_DTYPES, cpu_runtime, derivatives, pretend_units, relative_error
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mezzo.kernels import eligibility, gelu
+from mezzo.kernels.cpu import eligibility, gelu
 from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")

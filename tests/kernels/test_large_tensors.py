@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mezzo.kernels import cross_entropy, pages
+from mezzo.kernels.cpu import cross_entropy, pages
 from tests.support import OpLog, cpu_runtime, derivatives, relative_error
 
 

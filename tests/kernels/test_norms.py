@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mezzo.kernels import eligibility, norms
-from mezzo.update.gradients import total_norm
+from mezzo.engine.gradients import total_norm
+from mezzo.kernels.cpu import eligibility, norms
 from tests.support import HALF_DTYPES, OpLog
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")

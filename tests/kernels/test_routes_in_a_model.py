@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import mezzo
-from mezzo.kernels import eligibility, gelu, pages
-from mezzo.kernels.products import routes
+from mezzo.kernels.cpu import eligibility, gelu, pages
+from mezzo.kernels.cpu.matmul import routes
 from tests.support import Call, cpu_runtime, flat, pretend_units, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from mezzo import MezzoError, hardware
 from mezzo.kernels import steps
-from mezzo.kernels.steps import Key, Packed, Slot, devices, launch
+from mezzo.kernels.cpu.steps import launch
+from mezzo.kernels.steps import Key, Packed, Slot, devices
 from tests.support import relative_error
 
 FORMATS = ("split", "true", "compact")

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from mezzo.kernels import steps
-from mezzo.kernels.steps import Key, devices, launch
+from mezzo.kernels.cpu.steps import launch
+from mezzo.kernels.steps import Key, devices
 
 KEY = Key(seed=1, step=2, parameter=3)
 BF16_MAX, FP32_MAX = torch.finfo(torch.bfloat16).max, torch.finfo(torch.float32).max

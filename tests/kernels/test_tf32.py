@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mezzo.kernels.tf32 import round_to_tf32
+from mezzo.kernels.reference.tf32 import round_to_tf32
 from tests.support import cpu_runtime, relative_error
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from numba.extending import overload
 
-from mezzo.kernels import threads
+from mezzo.kernels.cpu import threads
 
 SLOTS = 100
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mezzo.kernels import widened
+from mezzo.kernels.reference import widened
 from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, pretend_units, relative_error
 
 CASES = {

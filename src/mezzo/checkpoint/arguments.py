@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo.checkpoint.restore import listing
+from mezzo.distributed.optimizers import is_adopted, localised
 from mezzo.errors import UsageError, suggest
 from mezzo.names import parameter_names
-from mezzo.parallel.optimizers import is_adopted, localised
 
 _OPTIONS = ("trainable_only",)
 PER_RANK = "per_rank"
@@ -65,7 +65,7 @@ def names_in(state: Mapping[str, object], models: Sequence[nn.Module]) -> dict[T
     return parameter_names([*models, *(item for item in state.values() if isinstance(item, nn.Module))])
 
 
-def seeing_pieces(state: Mapping[str, object]) -> ExitStack:
+def seeing_shards(state: Mapping[str, object]) -> ExitStack:
     stack = ExitStack()
     for optimizer in dict.fromkeys(value for value in state.values() if isinstance(value, Optimizer)):
         if is_adopted(optimizer):

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mezzo.checkpoint.shards import Reader
-from mezzo.pieces import is_spread, own_rows, spread_as
+from mezzo.checkpoint.tensor_files import Reader
+from mezzo.shards import is_spread, own_rows, spread_as
 
 
 @dataclasses.dataclass(frozen=True)

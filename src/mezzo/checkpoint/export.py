@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from mezzo.checkpoint import modules
 from mezzo.checkpoint.tensors import check_range, identity, is_dense, map_tensors
 from mezzo.errors import UsageError
-from mezzo.pieces import held, is_spread, spread_as
+from mezzo.shards import held, is_spread, spread_as
 
 
 def full_state_dict(

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mezzo import files
-from mezzo.checkpoint import manifest, shards
+from mezzo.checkpoint import manifest, tensor_files
 from mezzo.checkpoint.manifest import Entry, Manifest
 from mezzo.checkpoint.resharding import Part
+from mezzo.distributed.world import World
 from mezzo.errors import MezzoError, UsageError
-from mezzo.parallel.world import World
 
 
 def write(folder: Path, precision: str, entries: dict[str, Entry], parts: Mapping[str, Part], world: World) -> None:
@@ -33,9 +33,9 @@ def write(folder: Path, precision: str, entries: dict[str, Entry], parts: Mappin
         with world.together(), _explaining(folder):
             if not folder.is_dir():
                 raise _not_shared(folder)
-            for count, group in enumerate(shards.split({key: part.values for key, part in parts.items()})):
+            for count, group in enumerate(tensor_files.split({key: part.values for key, part in parts.items()})):
                 name = f"mezzo-{token}-{world.rank:05}-{count:05}.safetensors"
-                shard, tensors = shards.write(folder / name, group)
+                shard, tensors = tensor_files.write(folder / name, group)
                 for key, stored in tensors.items():
                     stored["shape"], stored["chunks"][0]["offset"] = parts[key].shape, parts[key].offset
                 written.append((name, shard, tensors))
@@ -67,12 +67,12 @@ def _not_shared(folder: Path) -> UsageError:
     return UsageError(f"The ranks do not all see one folder at {folder}. Give all the same path, on a shared disk.")
 
 
-def read(folder: Path) -> tuple[Manifest, shards.Reader]:
+def read(folder: Path) -> tuple[Manifest, tensor_files.Reader]:
     raw = _manifest_bytes(folder)
     while True:
         contents = manifest.loads(raw, folder / manifest.NAME)
         try:
-            return contents, shards.Reader(folder, contents)
+            return contents, tensor_files.Reader(folder, contents)
         except UsageError:
             # A run that is still training may have just replaced the checkpoint.
             previous, raw = raw, _manifest_bytes(folder)

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mezzo.checkpoint import folder, manifest, modules, optimizers, schedulers, shards, tree
-from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_pieces, trainable_only_in
+from mezzo.checkpoint import folder, manifest, modules, optimizers, schedulers, tensor_files, tree
+from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_shards, trainable_only_in
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import Restore, apply_all, describe, is_about_the_state, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
+from mezzo.distributed.world import ALONE, World, seed_from
 from mezzo.errors import MezzoError, UsageError, log, suggest
-from mezzo.parallel.world import ALONE, World, seed_from
-from mezzo.pieces import piece_of
 from mezzo.policy import Policy
+from mezzo.shards import shard_of
 
 _SCHEMAS: dict[str, object] = {Kind.MODULE: modules.ModuleState, Kind.OPTIMIZER: optimizers.OptimizerState}
 
@@ -35,7 +35,7 @@ def load(
     world: World = ALONE,
 ) -> dict[str, Any]:
     """Restore all of the objects in `state` or none, and return the checkpoint's plain values."""
-    with seeing_pieces(state):
+    with seeing_shards(state):
         with world.together():
             path, trainable_only = checked_folder(path), trainable_only_in(options)
             contents, reader = folder.read(path)
@@ -52,7 +52,7 @@ def load(
 def _plan_all(
     path: Path,
     entries: Mapping[str, Entry],
-    reader: shards.Reader,
+    reader: tensor_files.Reader,
     state: Mapping[str, object],
     models: Sequence[nn.Module],
     trainable_only: bool,
@@ -69,7 +69,7 @@ def _plan_all(
     for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
         # A module copies its weights in, so it can read them straight from the mapped files.
         fetch = reader.view if entries[name]["kind"] == Kind.MODULE else owned
-        defer = functools.partial(Deferred, reader, fetch=fetch) if any(map(piece_of, names)) else None
+        defer = functools.partial(Deferred, reader, fetch=fetch) if any(map(shard_of, names)) else None
         saved, per_rank = _decode(path, name, entries[name], fetch, defer, world)
         try:
             restores[name] = _plan(state[name], _with_own(saved, per_rank, state[name], world), names, trainable_only)

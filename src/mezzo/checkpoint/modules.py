@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from mezzo.checkpoint.deferred import resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
+from mezzo.engine.optim import weights
 from mezzo.errors import UsageError
 from mezzo.names import plain_name
-from mezzo.optim import weights
-from mezzo.pieces import held, local, spread_like
+from mezzo.shards import held, local, spread_like
 
 _DEFAULT_METADATA = {"version": 1}
 

@@ -12,13 +12,13 @@ from mezzo.checkpoint import stepping
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
+from mezzo.engine.optim import lean, moments
+from mezzo.engine.optim.borrowing import load_without_casting, parameters_of
+from mezzo.engine.optim.loaded import FLOATS
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
 from mezzo.names import unique_labels
-from mezzo.optim import lean, moments
-from mezzo.optim.borrowing import load_without_casting, parameters_of
-from mezzo.optim.loaded import FLOATS
-from mezzo.pieces import Piece, held, piece_of, whole_shape
+from mezzo.shards import Shard, held, shard_of, whole_shape
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -69,22 +69,22 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
 def _to_store(state: dict[Any, Any] | None, param: Tensor) -> dict[Any, Any] | None:
     # A checkpoint holds whole fp32 weights, so their lower halves are not stored again here.
     state = state and lean.without_remainder(state)
-    if not state or (piece := piece_of(param)) is None:
+    if not state or (shard := shard_of(param)) is None:
         return state
-    moments.unpack_exactly(state)  # A piece's blocks of codes are not the whole tensor's.
-    return {key: piece.spread(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
+    moments.unpack_exactly(state)  # A shard's blocks of codes are not the whole tensor's.
+    return {key: shard.spread(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
 
 
-def _for_piece(state: dict[Any, Any], piece: Piece) -> dict[Any, Any]:
+def _for_shard(state: dict[Any, Any], shard: Shard) -> dict[Any, Any]:
     def read(key: Any, value: Any) -> Any:
         in_rows = key not in moments.SCALARS and f"{key}_scales" not in state
         return (
-            held(value.like(piece.whole if in_rows else None)) if isinstance(value, Deferred) else resolve(value, None)
+            held(value.like(shard.whole if in_rows else None)) if isinstance(value, Deferred) else resolve(value, None)
         )
 
     state = {key: read(key, value) for key, value in state.items()}
     for key in moments.unpack_exactly(state):
-        state[key] = piece.cut(state[key]).clone()
+        state[key] = shard.cut(state[key]).clone()
     return state
 
 
@@ -151,7 +151,7 @@ def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tenso
             f"{label!r} is of shape {tuple(there)} in the checkpoint and {tuple(here)} in the optimiser. "
             "Build the model as it was when saved."
         )
-    state = _for_piece(state, piece) if state and (piece := piece_of(param)) else resolve(state, None)
+    state = _for_shard(state, shard) if state and (shard := shard_of(param)) else resolve(state, None)
     if state is None or (lean.of(optimizer) is not None and param.dtype is torch.bfloat16):
         return state  # A lean optimiser converts what it loads.
     if record["dtype"] == param.dtype:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mezzo.checkpoint.manifest import StoredTensor
-from mezzo.parallel.world import World
-from mezzo.pieces import held
+from mezzo.distributed.world import World
+from mezzo.shards import held
 
 Box = tuple[slice, ...]
 

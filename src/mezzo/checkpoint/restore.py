@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
+from mezzo.distributed.world import World, is_lost_peer
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory, is_shared, shared
-from mezzo.parallel.world import World, is_lost_peer
 
 
 @dataclasses.dataclass(frozen=True)

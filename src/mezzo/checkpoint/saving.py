@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from mezzo.checkpoint import folder, modules, optimizers, resharding, tree
-from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_pieces, trainable_only_in
+from mezzo.checkpoint.arguments import PER_RANK, Kind, checked_folder, names_in, seeing_shards, trainable_only_in
 from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import listing
+from mezzo.distributed.world import ALONE, World
 from mezzo.errors import UsageError
-from mezzo.parallel.world import ALONE, World
 from mezzo.policy import Policy
 
 
@@ -27,7 +27,7 @@ def save(
 ) -> None:
     """Replace the checkpoint in the folder `path` with `state`. `models` name the optimisers' parameters."""
     common, own = tree.Encoder(), tree.Encoder()  # Apart, so that no rank's own tensor passes for a common one.
-    with world.together(), seeing_pieces(state):
+    with world.together(), seeing_shards(state):
         path, trainable_only = checked_folder(path), trainable_only_in(options)
         if not state:
             raise UsageError("There is nothing to save. Pass keywords, as in save(path, model=model).")

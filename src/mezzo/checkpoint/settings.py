@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mezzo.optim.loaded import is_number, require
+from mezzo.engine.optim.loaded import is_number, require
 
 
 def arguments_of(kind: type) -> frozenset[str]:

@@ -8,9 +8,9 @@ from torch import Tensor, optim
 from torch.nn.parameter import is_lazy
 
 from mezzo.checkpoint import settings
-from mezzo.kernels.steps.formats import count_blocks
-from mezzo.optim import fused_route, general_route, lean, moments
-from mezzo.optim.loaded import is_count, is_floating_like, is_number, require
+from mezzo.engine.optim import fused_route, general_route, lean, moments
+from mezzo.engine.optim.loaded import is_count, is_floating_like, is_number, require
+from mezzo.formats import count_blocks
 
 _ADAM = ("step", "exp_avg", "exp_avg_sq")
 # What each makes at a parameter's first step, and from then on reads without asking. A subclass may differ.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from mezzo.errors import UsageError
-from mezzo.pieces import held, is_spread, spread_as
+from mezzo.shards import held, is_spread, spread_as
 
 
 def is_dense(value: object) -> bool:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from mezzo.checkpoint.shards import DTYPES
+from mezzo.checkpoint.tensor_files import DTYPES
 from mezzo.checkpoint.tensors import dtype_name, identity
 from mezzo.errors import UsageError
-from mezzo.pieces import is_spread
+from mezzo.shards import is_spread
 
 Json = Any
 Where = tuple[object, ...]

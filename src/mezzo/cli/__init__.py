@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warn(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except RuntimeError as error:
-        from mezzo.parallel.world import is_lost_peer
+        from mezzo.distributed.world import is_lost_peer
 
         if not is_lost_peer(error):
             raise

@@ -22,8 +22,8 @@ def memory(
     ranks: Annotated[int, Option(metavar="N", help="How many processes. The figures are each one's.")] = 1,
 ) -> None:
     """Predict a recipe's memory in each preset, without allocating it."""
-    from mezzo.memory.sizes import parse_size
     from mezzo.recipes import sizing
+    from mezzo.tools.memory.sizes import parse_size
 
     budget = None if fit is None else parse_size(fit)
     say(sizing.size(recipe, config, given(data=data, strategy=strategy), precision or (), budget, ranks))

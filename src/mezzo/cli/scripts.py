@@ -26,12 +26,12 @@ def run(
     device: Device = None,
 ) -> None:
     """Run an unmodified script on any device, in any precision. Exits with the script's own code."""
-    from mezzo.launch.script import Script
+    from mezzo.tools.script.running import Script
 
     (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
 
-    from mezzo.launch import command
-    from mezzo.launch.table import Launch
+    from mezzo.tools.run import command
+    from mezzo.tools.run.table import Launch
 
     terminal = sys.stderr  # The script may send standard error to a log.
     raise typer.Exit(command.run(target, Launch(device, precision), lambda summary: say(summary, terminal)))
@@ -48,14 +48,14 @@ def doctor(
     device: Annotated[str | None, Option(metavar="D", help="Redirect CUDA there, as `mezzo run` does.")] = None,
 ) -> None:
     """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
-    from mezzo.launch.script import Script
+    from mezzo.tools.script.running import Script
 
     (target := Script(script, arguments or (), module, owns_process=context.obj)).check()
     if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
         raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
 
-    from mezzo.doctor.command import examine
-    from mezzo.launch.table import Launch
+    from mezzo.tools.doctor.command import examine
+    from mezzo.tools.run.table import Launch
 
     launch = None if device is None and precision is None else Launch(device, precision)
     raise typer.Exit(examine(target, json, steps, launch))

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 
 from mezzo import Runtime
-from mezzo.comparing import Comparison
-from mezzo.comparing.contest import Contest
 from mezzo.errors import UsageError
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import given_settings
@@ -21,6 +19,8 @@ from mezzo.recipes.loop import Trainer
 from mezzo.recipes.recipe import Task
 from mezzo.recipes.runs import explain_memory_errors
 from mezzo.recipes.settings import TrainSettings
+from mezzo.tools.compare import Comparison
+from mezzo.tools.compare.contest import Contest
 
 STEPS = 100
 JSON, PAGE = "compare.json", "compare.html"

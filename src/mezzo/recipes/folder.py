@@ -16,8 +16,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mezzo import Policy, files
+from mezzo.distributed.world import World
 from mezzo.errors import UsageError
-from mezzo.parallel.world import World
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import format_config, read_config
 from mezzo.recipes.recipe import Assets

@@ -5,9 +5,9 @@ import os
 import torch
 
 from mezzo import Runtime
+from mezzo.distributed import joining
+from mezzo.distributed.world import ALONE, World
 from mezzo.errors import UsageError
-from mezzo.parallel import joining
-from mezzo.parallel.world import ALONE, World
 
 
 def everyone() -> World:

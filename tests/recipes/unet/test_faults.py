@@ -1,6 +1,6 @@
 """What went wrong in glid-3-xl-stable, each shown in plain PyTorch and then absent under mezzo.
 
-An average that never moves in 16 bits is in tests/optim/test_average.py.
+An average that never moves in 16 bits is in tests/training/test_average.py.
 """
 
 import gc

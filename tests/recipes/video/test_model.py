@@ -3,7 +3,7 @@ from importlib import resources
 import pytest
 import torch
 
-from mezzo.casting.keep import find_kept
+from mezzo.engine.keep import find_kept
 from mezzo.errors import UsageError
 from mezzo.recipes.config import read_config
 from mezzo.recipes.loop import adamw

@@ -4,9 +4,9 @@
 plain PyTorch. The CPU kernel (`launch`, `kernel` and `blocks`) needs numba, and loads with the first call.
 """
 
+from mezzo.formats import Packed
+from mezzo.kernels.reference.noise import Key
 from mezzo.kernels.steps.conversions import join, pack, packed_zeros, round_stochastically, split, unpack
-from mezzo.kernels.steps.formats import Packed
-from mezzo.kernels.steps.noise import Key
 from mezzo.kernels.steps.optimizers import Slot, adam, sgd
 
 __all__ = [

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mezzo.kernels.steps import dispatch, noise
-from mezzo.kernels.steps.formats import Format, Packed, count_blocks
-from mezzo.kernels.steps.noise import Key
+from mezzo.formats import Format, Packed, count_blocks
+from mezzo.kernels.reference import noise
+from mezzo.kernels.reference.noise import Key
+from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Variant, Work
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mezzo.kernels.steps import reference
+from mezzo.kernels.reference import steps as reference
 from mezzo.kernels.steps.work import Variant, Work
 
 

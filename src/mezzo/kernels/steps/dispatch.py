@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.kernels.eligibility import PLAIN_TYPES
+from mezzo.formats import Part, count_blocks
+from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
 from mezzo.kernels.steps import devices
-from mezzo.kernels.steps.formats import Part, count_blocks
 from mezzo.kernels.steps.work import Variant, Work
 
 
@@ -25,7 +25,7 @@ def run(works: Iterable[Work]) -> None:
             _check(work.tensors, parts, device)
     for (variant, device, is_plain), batch in batches.items():
         if is_plain and device.type == "cpu":
-            from mezzo.kernels.steps import launch
+            from mezzo.kernels.cpu.steps import launch
 
             launch.run(variant, batch)
         else:

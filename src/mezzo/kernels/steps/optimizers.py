@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.kernels.steps import dispatch, noise
-from mezzo.kernels.steps.formats import STOCHASTIC, Format, Packed
-from mezzo.kernels.steps.noise import Key
-from mezzo.kernels.steps.rules import AdamCoefficients, SgdCoefficients
+from mezzo.formats import STOCHASTIC, Format, Packed
+from mezzo.kernels.reference import noise
+from mezzo.kernels.reference.noise import Key
+from mezzo.kernels.reference.update_rules import AdamCoefficients, SgdCoefficients
+from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Variant, Work
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mezzo.kernels.steps.formats import PARTS, Format, Part
+from mezzo.formats import PARTS, Format, Part
 
 
 class Variant(NamedTuple):

@@ -10,16 +10,7 @@ from typing import Any, ClassVar, Self
 
 from mezzo.errors import UsageError, log
 from mezzo.recipes.latent.text import t5_width
-from mezzo.recipes.settings import (
-    Chance,
-    Count,
-    OptionalName,
-    Positive,
-    Real,
-    SampleSettings,
-    Switch,
-    TrainSettings,
-)
+from mezzo.recipes.settings import Chance, Count, OptionalName, Positive, Real, SampleSettings, Switch, TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)

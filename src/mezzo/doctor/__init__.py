@@ -1,5 +1,0 @@
-"""The doctor: it runs code once, watches the numbers, and names the line where they go wrong."""
-
-from mezzo.doctor.examination import diagnose
-
-__all__ = ["diagnose"]

@@ -1,0 +1,56 @@
+"""Moving a model between devices with nothing else changed, and lending it to one for a stage."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.engine import weight_cache
+from mezzo.engine.optim.weights import remainder_of
+from mezzo.errors import UsageError
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """What is on `device` already, such as a weight shared with an enclosing stage, stays there afterwards."""
+    residents = {tensor for tensor in _tensors(model) if tensor.device == device}
+    homes = {tensor.device for tensor in _tensors(model)} - {device}
+    if not homes:
+        yield
+        return
+    if len(homes) > 1 or torch.device("meta") in homes:
+        raise UsageError(
+            f"This {type(model).__name__} is on {' and '.join(sorted(map(str, homes)))}, so it has no one place to "
+            "return to. Load its weights, and call rt.prepare(model, offload=True)."
+        )
+    try:
+        move(model, device)  # Inside the `try`, since a full device fails half way.
+        yield
+    finally:
+        move(model, homes.pop(), staying=residents)
+
+
+def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = ()) -> None:
+    """Unlike `model.to(device)`, this keeps a buffer that several modules share as one tensor."""
+    gradients = [p.grad for p in model.parameters() if p in staying and p.grad is not None]
+    places = {tensor: tensor for tensor in (*staying, *gradients)}
+    buffers = set(model.buffers())
+
+    def place(tensor: Tensor) -> Tensor:
+        moved = places[tensor] if tensor in places else tensor.to(device)
+        if tensor in buffers:
+            places[tensor] = moved
+        return moved
+
+    weight_cache.clear()  # An enclosing region would hold its 16-bit copies on the device.
+    # Weights that were moved under inference mode could never be trained again.
+    with torch.inference_mode(False):
+        model._apply(place)
+        for parameter in model.parameters():
+            remainder_of(parameter)  # It follows its weight when asked for.
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())

@@ -1,0 +1,90 @@
+"""Putting parameters and optimiser state on the device, in the policy's format."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mezzo.engine.optim import borrowing, fusing, lean, weights
+from mezzo.errors import UsageError
+from mezzo.kernels import steps
+from mezzo.kernels.operands import HALF
+from mezzo.policy import Policy
+
+
+def stored_dtype(parameter: Tensor, policy: Policy, kept: bool = False) -> torch.dtype:
+    """The dtype in which `policy` holds `parameter`."""
+    # Quantised weights are frozen subclasses or integers, and float64 is the user's own choice.
+    ordinary = type(parameter) in (nn.Parameter, Tensor) or (parameter.requires_grad and type(parameter.data) is Tensor)
+    if parameter.dtype not in (torch.float32, *HALF) or not ordinary:
+        return parameter.dtype
+    if kept:
+        return torch.float32
+    # A frozen weight takes no updates, so widening it only helps products that run in fp32.
+    follows = parameter.requires_grad or policy.weights in HALF or policy.compute is torch.float32
+    return policy.weights if follows else parameter.dtype
+
+
+def loses_updates(parameter: Tensor, policy: Policy) -> bool:
+    """Whether `parameter` trains in 16 bits that no step of this policy looks after."""
+    narrow = parameter.requires_grad and parameter.dtype in HALF
+    return narrow and stored_dtype(parameter, policy) is not parameter.dtype
+
+
+def check_range(name: str, parameter: Tensor, policy: Policy, kept: bool) -> None:
+    if stored_dtype(parameter, policy, kept) is torch.float16 is not parameter.dtype and _has_values(parameter):
+        peak = parameter.detach().abs().nan_to_num_(0.0, 0.0).max().item()  # Infinities are deliberate.
+        if peak > torch.finfo(torch.float16).max:
+            raise UsageError(
+                f"{name} reaches {peak:.3g}, above fp16's maximum of 65504. Name it in keep_fp32, or use bf16-true."
+            )
+
+
+def _has_values(parameter: Tensor) -> bool:
+    return parameter.numel() > 0 and type(parameter.data) is Tensor
+
+
+def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: Collection[Tensor]) -> None:
+    """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held."""
+    for parameter in module.parameters(recurse=False):
+        dtype = stored_dtype(parameter, policy, parameter in kept)
+        split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
+        _store(parameter, device, dtype, split)
+    if policy.remainder and module._parameters:
+        weights.load_remainders_with(module)
+
+
+def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: bool = False) -> None:
+    """Convert in place, so that optimisers, hooks and tied modules keep the object that they hold."""
+    has_remainder = weights.remainder_of(parameter) is not None
+    if (dtype, device, split) == (parameter.dtype, parameter.device, has_remainder):
+        return
+    grad, parameter.grad = parameter.grad, None
+    value, remainder = weights.best(parameter) if has_remainder else parameter.data, None
+    if split:
+        value = value.to(device, torch.float32)
+        rounded, remainder = steps.split(value.contiguous())
+        value = rounded if value.is_contiguous() else torch.empty_like(value, dtype=dtype).copy_(rounded)
+    parameter.data = value.to(device, dtype)
+    parameter.grad = None if grad is None else grad.to(device, dtype)
+    weights.set_remainder(parameter, remainder, initial=not has_remainder)
+
+
+def prepare_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:
+    """Call this after the optimiser's models are stored."""
+    for parameter in borrowing.parameters_of(optimizer):
+        # It may hold tensors of no model, such as a learned temperature. Those are never narrowed.
+        if loses_updates(parameter, policy):
+            _store(parameter, device, torch.float32)
+        elif parameter.requires_grad and parameter.device != device:
+            _store(parameter, device, parameter.dtype)
+        for name, value in (state := optimizer.state.get(parameter, {})).items():
+            if isinstance(value, Tensor) and name != "step":
+                state[name] = value.to(
+                    parameter.device,
+                    torch.float32 if value.dtype in HALF and parameter.dtype is torch.float32 else value.dtype,
+                )
+    lean.adopt(optimizer, policy)
+    if lean.of(optimizer) is None:
+        fusing.fuse(optimizer)

@@ -1,0 +1,1 @@
+"""Fast routes for the CPU."""

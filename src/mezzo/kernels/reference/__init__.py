@@ -1,0 +1,1 @@
+"""Plain PyTorch that defines what each fast route computes."""

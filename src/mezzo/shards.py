@@ -1,0 +1,86 @@
+"""A sharded parameter's shard: the rows that this rank holds, as an ordinary parameter.
+
+The model shows FSDP's `DTensor`. Steps, averages and checkpoints work on the shard, which shares its memory, so they
+are the code that one process runs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+_PIECE = "_mezzo_shard"
+
+
+@dataclasses.dataclass(eq=False)
+class Shard:
+    local: Tensor
+    whole: Tensor
+    rows: slice
+    reached: bool = False
+    """Whether this rank has sent a real gradient for it, and not zeros, since anyone last asked."""
+
+    def attach(self, *parameters: Tensor) -> None:
+        for parameter in parameters:
+            vars(parameter)[_PIECE] = self
+
+    def cut(self, value: Tensor) -> Tensor:
+        """This rank's rows of a tensor that has the parameter's whole shape."""
+        return held(value) if is_spread(value) else value[self.rows]
+
+    def spread(self, rows: Tensor) -> Tensor:
+        return spread_as(self.whole, rows)
+
+
+def shard_of(parameter: Tensor) -> Shard | None:
+    shard: Shard | None = vars(parameter).get(_PIECE)
+    return shard
+
+
+def shards_of(parameters: Iterable[Tensor]) -> list[Shard]:
+    return list(filter(None, map(shard_of, parameters)))
+
+
+def local(parameter: Tensor) -> Tensor:
+    """The parameter that steps work on: its shard if it is sharded, and otherwise itself."""
+    shard = shard_of(parameter)
+    return parameter if shard is None else shard.local
+
+
+def spread_like(parameter: Tensor, rows: Tensor) -> Tensor:
+    shard = shard_of(parameter)
+    return rows if shard is None else shard.spread(rows)
+
+
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    shard = shard_of(parameter)
+    return (parameter if shard is None else shard.whole).shape
+
+
+def rows_of(shape: Sequence[int], rank: int, ranks: int) -> slice:
+    """FSDP's cut of the first axis, which is that of `torch.chunk`. The last ranks may get few rows or none."""
+    each = math.ceil(shape[0] / ranks)
+    return slice(min(rank * each, shape[0]), min((rank + 1) * each, shape[0]))
+
+
+def own_rows(spread: Any) -> slice:
+    return rows_of(spread.shape, spread.device_mesh.get_local_rank(), spread.device_mesh.size())
+
+
+def spread_as(model: Any, rows: Tensor) -> Tensor:
+    """The `DTensor`, laid out as `model`, of which `rows` is this rank's part. `from_local` would move the rows."""
+    spec = dataclasses.replace(model._spec, tensor_meta=model._spec.tensor_meta._replace(dtype=rows.dtype))
+    spread: Tensor = type(model)(rows.detach(), spec, requires_grad=False)
+    return spread
+
+
+def is_spread(tensor: Any) -> bool:
+    """Whether this is a `DTensor` cut by rows, asked without the half second that importing that class takes."""
+    return hasattr(tensor, "_local_tensor") and [place.is_shard(0) for place in tensor.placements] == [True]
+
+
+def held(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor."""
+    return tensor._local_tensor if is_spread(tensor) else tensor  # type: ignore[attr-defined]

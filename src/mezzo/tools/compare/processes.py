@@ -1,0 +1,73 @@
+"""Giving each run a fresh process. Not `multiprocessing`, whose children run the user's script again."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import cloudpickle  # type: ignore[import-untyped]
+import torch
+
+from mezzo.errors import UsageError
+from mezzo.tools.compare.records import Run, Status, Train, Trial
+
+IN_CHILD = "MEZZO_COMPARING"
+FUNCTION, TRIAL, RESULT = "function", "trial", "result"
+_OUTPUT_TAIL = 2000
+
+
+def pack(train: Train) -> bytes:
+    """Functions of a script, a notebook or a closure go by value, with whatever they refer to."""
+    try:
+        return bytes(cloudpickle.dumps(train))
+    except Exception as error:
+        raise UsageError(
+            f"train cannot be sent to another process: {error}. Make that object inside the function."
+        ) from error
+
+
+def run_in_child(packed: bytes, trial: Trial) -> Run:
+    with tempfile.TemporaryDirectory(prefix="mezzo-compare-") as name, tempfile.TemporaryFile() as output:
+        folder = Path(name)
+        (folder / FUNCTION).write_bytes(packed)
+        (folder / TRIAL).write_bytes(pickle.dumps((trial, sys.argv, torch.get_num_threads())))
+        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "mezzo.tools.compare.child", name],
+            env=os.environ | {"PYTHONPATH": search_path, IN_CHILD: "1"},
+            stdin=subprocess.PIPE,  # Never written: the child leaves when it closes.
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        ) as child:
+            try:
+                child.wait()
+            finally:
+                kill_with_workers(child.pid)
+                child.wait()
+        if (folder / RESULT).exists():
+            run: Run = pickle.loads((folder / RESULT).read_bytes())
+            return run
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL))
+        return _death(trial, child.returncode, output.read().decode(errors="replace"))
+
+
+def kill_with_workers(leader: int) -> None:
+    with suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _death(trial: Trial, code: int, output: str) -> Run:
+    if code == -9:
+        detail = "Killed by SIGKILL, which the system sends when memory runs out."
+        return Run(seed=trial.seed, status=Status.OUT_OF_MEMORY, detail=detail)
+    cause = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    last_words = "".join(f" It last printed: {line}" for line in output.strip().splitlines()[-1:])
+    return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.{last_words}", traceback=output)

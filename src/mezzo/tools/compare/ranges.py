@@ -1,0 +1,110 @@
+"""The magnitudes of each layer's output, and of the gradient that comes back to it."""
+
+import functools
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from mezzo.engine.preparing import inner_model
+from mezzo.engine.region import outside_regions
+from mezzo.names import numbered, plain_name
+from mezzo.tools.compare.records import Layer, Range
+
+SAMPLE = 4096
+# The very smallest value is a matter of luck, so a range starts here.
+LOW_QUANTILE = 0.01
+_STRIDE = 2**31 - 1  # A prime, so that the sample does not keep landing on one channel.
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self.layers: dict[str, Layer] = {}
+        """In the order in which they first returned."""
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._taken: Counter[str] = Counter()
+        self._loss_factor = 0.0
+        self._pending: list[tuple[Layer, Range]] = []
+
+    def add(self, model: nn.Module) -> None:
+        for path, module in inner_model(model).named_modules():
+            if module not in self._names and inner_model(module) is module:
+                self._names[module] = numbered(plain_name(path) or f"({type(module).__name__})", self._taken)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        # A global hook, since one on the user's modules would go into their copies. Compiled code calls neither.
+        with register_module_forward_hook(self._see_output), torch.compiler.set_stance("force_eager"):
+            yield
+
+    @contextmanager
+    def backward_of(self, loss: Tensor) -> Iterator[None]:
+        """The gradient that reaches the loss itself is the factor, loss scale included, on all the others."""
+        try:
+            with loss.register_hook(lambda factor: setattr(self, "_loss_factor", factor.item())):
+                yield
+        finally:
+            self._loss_factor = 0.0
+
+    def settle(self, skipped: bool) -> None:
+        """Count the gradients seen so far, unless their step was skipped."""
+        for layer, seen in () if skipped else self._pending:
+            layer.gradients = seen.including(layer.gradients)
+        self._pending = []
+
+    def _see_output(self, module: nn.Module, inputs: object, output: object) -> None:
+        if module not in self._names or (tensor := _first_tensor(output)) is None:
+            return
+        layer = self.layers.setdefault(self._names[module], Layer(self._names[module]))
+        seen, finite = measure(tensor)
+        layer.finite &= finite
+        if seen:
+            layer.activations = seen.including(layer.activations)
+        if tensor.grad_fn is not None:  # A hook on a parameter would outlive the step.
+            tensor.register_hook(functools.partial(self._see_gradient, layer))
+
+    def _see_gradient(self, layer: Layer, gradient: Tensor | None) -> None:
+        if self._loss_factor and gradient is not None and _is_measurable(gradient) and (seen := measure(gradient)[0]):
+            self._pending.append((layer, Range(seen.low / self._loss_factor, seen.high / self._loss_factor)))
+
+
+def measure(tensor: Tensor) -> tuple[Range | None, bool]:
+    """The range, if any value is finite and not zero, and whether all are finite. The tensor is never copied."""
+    with torch.no_grad(), outside_regions(tensor.device.type):
+        tensor, count = tensor.detach(), tensor.numel()
+        places = torch.arange(min(count, SAMPLE), device=tensor.device) * _STRIDE % count
+        sample = torch.atleast_1d(tensor)[_coordinates(places, tensor.shape)].cpu().double().abs().numpy()
+        extremes = [abs(tensor.amin().item()), abs(tensor.amax().item())]
+    magnitudes = np.append(sample, extremes)
+    magnitudes = np.sort(magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)])
+    found = Range(*magnitudes[[int(LOW_QUANTILE * magnitudes.size), -1]].tolist()) if magnitudes.size else None
+    return found, all(map(math.isfinite, extremes))
+
+
+def _coordinates(places: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
+    return tuple(places // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape or (1,)))
+
+
+def _first_tensor(output: object) -> Tensor | None:
+    if isinstance(output, Tensor):
+        return output if _is_measurable(output) else None
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else ()
+    return next((tensor for tensor in map(_first_tensor, parts) if tensor is not None), None)
+
+
+def _is_measurable(tensor: Tensor) -> bool:
+    """Sparse and nested tensors, subclasses and those inside `vmap` have no plain values to read."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and tensor.numel() > 0
+    )

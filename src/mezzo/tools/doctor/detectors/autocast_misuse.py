@@ -1,0 +1,148 @@
+"""An autocast region is on the wrong device, serves stale weights, or is lost in a recomputation."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mezzo.kernels.operands import HALF
+from mezzo.tools.doctor.detector import Detector, Marks, dtype_name, percent
+from mezzo.tools.doctor.findings import Fault
+from mezzo.tools.doctor.fixes import Fix
+from mezzo.tools.doctor.record import samples
+from mezzo.tools.doctor.record.ops import Op, Operand
+from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.record.regions import Region
+from mezzo.tools.doctor.record.sites import Phase, Site
+from mezzo.tools.doctor.record.traces import Trace, Way
+
+_AROUND_FORWARD = """for batch in loader:
+    with torch.autocast("{device}", {dtype}):
+        loss = model(batch)
+    loss.backward()
+    optimizer.step()"""
+_CUSTOM = """@staticmethod
+@torch.amp.custom_fwd(device_type="{device}")
+def forward(ctx, *inputs): ...
+
+@staticmethod
+@torch.amp.custom_bwd(device_type="{device}")
+def backward(ctx, *grads): ..."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Copy:
+    """The 16-bit copy of a weight that autocast keeps until its outermost region ends."""
+
+    weight: "weakref.ref[Tensor]"
+    trace: Trace
+    outermost: Region
+
+
+class AutocastMisuse(Detector):
+    kind = "autocast-misuse"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._copies = Marks[_Copy]()
+        self._faults: dict[Site, Fault] = {}
+        self._elsewhere: dict[Site, Fault] = {}
+        self._served: set[Site] = set()
+
+    def see(self, op: Op) -> None:
+        if op.region is not None and op.operands and op.results:
+            origin, source = op.results[0].trace.origin, op.operands[0]
+            if op.is_cast and source.trace.weight and origin is not None and origin.way is Way.AUTOCAST:
+                copy = _Copy(weakref.ref(source.live), source.trace, op.region.outwards()[-1])
+                self._copies.put(op.results[0].trace, copy)
+            elif op.site.phase is Phase.FORWARD:
+                for operand in op.read:
+                    self._see_copy(op, op.region, operand)
+        if op.signature.product:
+            self._see_product(op, failed=False)
+
+    def see_failure(self, op: Op, error: Exception) -> None:
+        if len({operand.tensor.dtype for operand in op.operands if operand.tensor.is_floating_point()}) > 1:
+            self._see_product(op, failed=True)
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        yield from self._faults.values()
+        yield from (fault for site, fault in self._elsewhere.items() if site not in self._served)
+
+    def _see_copy(self, op: Op, region: Region, operand: Operand) -> None:
+        copy = self._copies.on(operand.trace)
+        if copy is None or (weight := copy.weight()) is None or self.record.traces.of(weight) is copy.trace:
+            return
+        outermost, cached = copy.outermost, samples.memory_of(operand.live)
+        if outermost is not region.outwards()[-1] or outermost.site in self._faults or len(cached) != weight.numel():
+            return
+        fresh = samples.memory_of(weight.detach().to(cached.dtype))
+        if changed := int((fresh != cached).sum()):
+            message = (
+                f"autocast keeps its {dtype_name(cached.dtype)} copy of each weight until this region ends, so forward "
+                f"never sees an update made inside it. {percent(changed / len(cached))} of one copy's "
+                f"{len(cached):,} values were out of date when it was used again."
+            )
+            code = _AROUND_FORWARD.format(device=weight.device.type, dtype=cached.dtype)
+            fix = Fix("Open the region around each forward pass alone.", code)
+            self._faults[outermost.site] = Fault(outermost.site, message, fix, damage=op.site)
+
+    def _see_product(self, op: Op, failed: bool) -> None:
+        device, regions = op.operands[0].tensor.device.type, op.region.outwards() if op.region else []
+        self._served.update(region.site for region in regions if region.device == device)
+        own = next((region for region in regions if region.device == device), None)
+        for region in regions[: regions.index(own) if own else None]:
+            if (failed or region.site not in self._elsewhere) and (fault := _wrong_device(op, region, own, failed)):
+                self._elsewhere[region.site] = fault
+        if own is None:
+            fault = _lost_in_backward(op, failed) or (self._lost_in_thread(op) if failed else None)
+        else:
+            fault = _around_backward(op, self.record.sites.backward_call)
+        if fault is not None:
+            self._faults.setdefault(fault.site, fault)
+
+    def _lost_in_thread(self, op: Op) -> Fault | None:
+        device = op.operands[0].tensor.device.type
+        for region in filter(None, (other.lowering(device) for other in self.record.regions.by_thread.values())):
+            message = "autocast holds only in the thread that entered it, so operands of two dtypes meet in this one."
+            fix = Fix("Enter it in the thread too.", f'with torch.autocast("{device}", {region.dtype}):')
+            return Fault(op.site, message, fix, "error", cause=region.site, damage=op.site)
+        return None
+
+
+def _wrong_device(op: Op, region: Region, own: Region | None, failed: bool) -> Fault | None:
+    """`own` is the nearest region for the op's device, and lies outside `region`."""
+    first = op.operands[0].tensor
+    if region.asked and own is None and (failed or first.dtype not in HALF):
+        effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "products run in fp32")
+    elif not region.asked and own is not None and own.enabled and first.dtype in HALF:
+        effect = f"it does not turn autocast off, and products run in {dtype_name(first.dtype)}"
+    else:
+        return None
+    message = f"this region is for {region.device}, but the tensors are on {first.device.type}, so {effect}."
+    setting = f"dtype={region.dtype}" if region.asked else "enabled=False"
+    fix = Fix("Name the device that the tensors are on.", f"torch.autocast(x.device.type, {setting})")
+    return Fault(region.site, message, fix, "error" if failed else "warning", damage=op.site)
+
+
+def _lost_in_backward(op: Op, failed: bool) -> Fault | None:
+    site, forward = op.site, op.site.forward
+    is_redone_in_fp32 = site.phase is Phase.RECOMPUTATION and op.operands[0].tensor.dtype is torch.float32
+    if forward is None or not forward.autocast or site.places == forward.places or not (failed or is_redone_in_fp32):
+        return None
+    effect = "operands of two dtypes meet" if failed else "the gradient is that of another function"
+    message = f"autocast is off, though it was on in forward, so {effect}."
+    fix = Fix("Have backward restore forward's autocast.", _CUSTOM.format(device=forward.autocast))
+    return Fault(site, message, fix, "error" if failed else "warning", cause=forward, damage=site)
+
+
+def _around_backward(op: Op, call: Site | None) -> Fault | None:
+    forward, dtype = op.site.forward, op.operands[0].tensor.dtype
+    if call is None or forward is None or op.site.phase is not Phase.BACKWARD:
+        return None
+    if forward.op not in ("mm", "addmm", "bmm") or forward.dtype is not torch.float32 or dtype not in HALF:
+        return None
+    message = f"backward runs inside autocast, which lowers to {dtype_name(dtype)} a product that forward kept in fp32."
+    return Fault(call, message, Fix("Call backward after the region has ended."), damage=forward)

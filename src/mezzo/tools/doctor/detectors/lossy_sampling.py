@@ -1,0 +1,160 @@
+"""Random draws or probabilities in 16 bits bias a choice. Each choice is made again from the twins, and counted."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from mezzo.kernels.operands import HALF
+from mezzo.tools.doctor import fixes, measures
+from mezzo.tools.doctor.detector import Detector, Marks, dtype_name, op_name, percent
+from mezzo.tools.doctor.findings import Fault
+from mezzo.tools.doctor.record.ops import Op, Operand
+from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.record.sites import Phase, Site
+from mezzo.tools.doctor.record.traces import Rounding
+
+_UNIFORM = ("rand", "rand_like", "uniform", "exponential")
+_LOGS = ("log", "log1p", "log2")
+_CHANGED_PICKS = 0.05
+_CHANGED_RATE = 0.25
+_UNREACHABLE = 0.03
+_MOVED = 0.15
+
+
+@dataclasses.dataclass
+class _Outcomes:
+    """All the choices made at one site."""
+
+    count: int = 0
+    changed: int = 0
+    taken: float = 0
+    due: float = 0
+
+    @property
+    def is_biased(self) -> bool:
+        """For yes-or-no choices: the rarer answer's rate is off, by more than chance explains."""
+        excess, rarer = abs(self.taken - self.due), min(self.due, self.count - self.due)
+        return excess >= max(10, 3 * math.sqrt(self.changed), _CHANGED_RATE * rarer)
+
+    def rates(self) -> str:
+        return f"comes true at a rate of {self.taken / self.count:.4g}, where fp32 gives {self.due / self.count:.4g}"
+
+
+class LossySampling(Detector):
+    kind = "lossy-sampling"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._outcomes: dict[Site, _Outcomes] = {}
+        self._faults: dict[Site, Fault | None] = {}
+        self._noise = Marks[bool]()
+
+    def see(self, op: Op) -> None:
+        if op.results and (op.name == "exponential" or self._makes_noise(op)):
+            self._noise.put(op.results[0].trace, True)
+        drifting = [operand for operand in op.read if operand.trace.drift is not None]
+        if not drifting or op.site.phase is Phase.BACKWARD:
+            return
+        if op.name in ("multinomial", "bernoulli"):
+            harm = self._from_probabilities(op, drifting[0])
+        elif any(map(_is_random, op.read)):
+            harm = self._from_draws(op, drifting)
+        else:
+            return
+        if harm is not None:
+            blames = [operand.trace.drift.blame for operand in drifting if operand.trace.drift is not None]
+            blame = next((b for b in blames if b.site.op == "cumsum"), blames[0])
+            coarse = next((o.trace.draw.site for o in op.read if o.trace.draw and _is_coarse(o)), None)
+            self._faults[op.site] = _fault(coarse or blame.site, blame, op.site, harm) if harm else None
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        yield from filter(None, self._faults.values())
+
+    def _makes_noise(self, op: Op) -> bool:
+        """The log of a uniform draw is Gumbel or exponential noise, and so is what it goes into."""
+        if op.name in _LOGS:
+            return _is_random(op.read[0])
+        return op.signature.near and self._noise.first(op.read) is not None
+
+    def _from_probabilities(self, op: Op, operand: Operand) -> str | None:
+        """The harm so far at this site, "" for none, or None if this op shows nothing."""
+        if (pair := measures.rows(op, operand) if op.name == "multinomial" else operand.pair()) is None:
+            return None
+        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
+        actual, twin = pair
+        if op.name == "bernoulli":
+            repeats = op.results[0].tensor.numel() // operand.tensor.numel()
+            outcomes.count += repeats * actual.numel()
+            outcomes.taken += repeats * float(actual.double().sum())
+            outcomes.due += repeats * float(twin.double().sum())
+            return f"the draw {outcomes.rates()}" if outcomes.is_biased else ""
+        actual, twin = actual / actual.sum(-1, keepdim=True), twin / twin.sum(-1, keepdim=True)
+        if (unreachable := float((twin * (actual == 0)).sum(-1).mean())) >= _UNREACHABLE:
+            return f"choices that hold {percent(unreachable)} of the probability can never be drawn"
+        outcomes.count += 1
+        outcomes.taken += measures.distance(actual, twin)
+        moved = outcomes.taken / outcomes.count
+        return f"{percent(moved)} of the probability moves to other choices" if moved >= _MOVED else ""
+
+    def _from_draws(self, op: Op, drifting: list[Operand]) -> str | None:
+        # Other fp32 random numbers may be a script's stand-in for data, with no choice made.
+        is_data = not (any(map(_is_coarse, op.read)) or self._noise.first(op.read))
+        if (op.name in _LOGS or not is_data) and (count := measures.broken_count(op)):
+            return f"{count:,} draws are exactly 0 or 1, where {op_name(op.site)} is infinite"
+        if op.name in (*measures.COMPARISONS, "searchsorted", "bucketize"):
+            for operand in drifting:
+                if (unreachable := _unreachable_mass(operand)) >= _UNREACHABLE:
+                    return f"choices that hold {percent(unreachable)} of the probability can never be drawn"
+        if op.name == "sort" and not is_data and (pair := measures.rows(op, drifting[0])) is not None:
+            keys, distinct = pair[0].shape[1], len(pair[0][0].unique())
+            is_tied = 4 * distinct <= len(pair[1][0].unique())
+            return f"{keys:,} random keys take only {distinct:,} values, and ties keep their order" if is_tied else ""
+        if not is_data and (choices := measures.changed_choices(op)) is not None:
+            return self._changed(op, *choices, _CHANGED_PICKS if op.name != "topk" else 4 * _CHANGED_PICKS)
+        is_discrete = op.name in (*measures.COMPARISONS, "searchsorted", "bucketize") or measures.is_to_integer(op)
+        if not is_discrete or (pair := measures.redone_on_twins(op)) is None:
+            return None
+        actual, twin = pair
+        if twin.min() < 0 or twin.max() > 1:
+            is_draw = any(map(_is_coarse, op.read)) or op.name == "searchsorted" or measures.is_to_integer(op)
+            return self._changed(op, int((actual != twin).sum()), actual.numel(), 0.3) if is_draw else None
+        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
+        outcomes.count += actual.numel()
+        outcomes.changed += int((actual != twin).sum())
+        outcomes.taken += int(actual.count_nonzero())
+        outcomes.due += int(twin.count_nonzero())
+        return f"the test {outcomes.rates()}" if outcomes.is_biased else ""
+
+    def _changed(self, op: Op, changed: int, count: int, share: float) -> str:
+        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
+        outcomes.count += count
+        outcomes.changed += changed
+        if outcomes.changed < max(10, share * outcomes.count):
+            return ""
+        return f"{outcomes.changed:,} of {outcomes.count:,} choices are not those that fp32 makes"
+
+
+def _is_random(operand: Operand) -> bool:
+    return operand.trace.draw is not None and operand.trace.draw.site.op in _UNIFORM
+
+
+def _is_coarse(operand: Operand) -> bool:
+    draw = operand.trace.draw
+    return draw is not None and draw.site.op in _UNIFORM and draw.site.dtype in HALF
+
+
+def _unreachable_mass(operand: Operand) -> float:
+    """If this is a running sum of probabilities: the share of them that it does not rise by."""
+    drift, pair = operand.trace.drift, operand.pair()
+    if drift is None or drift.blame.site.op != "cumsum" or pair is None or pair[0].ndim == 0:
+        return 0.0
+    widths = pair[1].diff()
+    return float((widths * (pair[0].diff() == 0)).sum() / pair[1][..., -1].sum())
+
+
+def _fault(site: Site, blame: Rounding, damage: Site, harm: str) -> Fault:
+    if site.op in _UNIFORM:
+        message, what = f"random numbers drawn in {dtype_name(site.dtype)} are coarse, so {harm}.", "the draws"
+    else:
+        message, what = f"{op_name(site)} rounds to {dtype_name(blame.dtype)}, so {harm}.", "all that a draw depends on"
+    return Fault(site, message, fixes.in_fp32(site, what), damage=damage)

@@ -1,0 +1,111 @@
+"""Values that matter become zero: most of a tensor's mass, or a divisor."""
+
+from collections.abc import Iterator
+
+import torch
+
+from mezzo.tools.doctor import fixes, measures
+from mezzo.tools.doctor.detector import Detector, Marks, Votes, op_name, percent
+from mezzo.tools.doctor.findings import Fault, Severity
+from mezzo.tools.doctor.fixes import Fix
+from mezzo.tools.doctor.record.ops import Op, Result
+from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.record.sites import Phase, Site
+
+_LEAST = 2.0**-24
+_LOST_MASS = 0.25
+_GATES = ("sigmoid", "silu", "gelu", "softplus", "mish")  # A closed gate is meant to give nothing.
+_SCALING = """scaler = torch.amp.GradScaler(device)
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()"""
+
+
+class Underflow(Detector):
+    kind = "underflow"
+
+    def __init__(self, record: Recorder) -> None:
+        super().__init__(record)
+        self._votes = Votes(early=16)  # A product of probabilities takes some turns to vanish.
+        self._flushed_at = Marks[Site]()
+        self._certain: dict[Site, Fault] = {}
+
+    def see(self, op: Op) -> None:
+        flushed_at = self._flushed_at.first(reversed(op.read))
+        if flushed_at is not None and flushed_at not in self._certain and op.name in measures.POLES:
+            self._see_divisor(op, flushed_at)
+        for result in op.results:
+            is_fp16 = result.tensor.dtype is torch.float16 and not (op.signature.moves or result.trace.blank)
+            if is_fp16 and op.read and (op.is_due() or _vanishes(op, result)) and _has_values(op):
+                self._votes.cast(op.site, fault := _lost_mass(op, result))
+                if fault is not None and op.site.loops and _vanishes(op, result):
+                    self._certain.setdefault(op.site, fault)
+            if flushed_at is not None and op.signature.near:
+                self._flushed_at.put(result.trace, flushed_at)
+            elif is_fp16 and _flushes(op, result):
+                self._flushed_at.put(result.trace, op.site)
+            elif flushed_at is not None and op.name in ("sum", "mean") and not result.tensor.all():
+                self._flushed_at.put(result.trace, flushed_at)
+
+    def faults(self, crash: BaseException | None) -> Iterator[Fault]:
+        yield from self._certain.values()
+        yield from (fault for _, fault in self._votes.carried())
+
+    def _see_divisor(self, op: Op, flushed_at: Site) -> None:
+        severity: Severity
+        if count := measures.broken_count(op) or _zero_divisions(op):
+            harm, severity = f"{op_name(op.site)} gives {count:,} infinite or NaN values", "error"
+        elif self._flushed_at.on(op.read[-1].trace) and (share := measures.magnified_share(op)) >= measures.MANY:
+            harm, severity = f"{percent(share)} of the results of {op_name(op.site)} are far off", "warning"
+        else:
+            return
+        message = (
+            f"values from {op_name(flushed_at)} fall below fp16's least, {_LEAST:.0e}, and become zero, so {harm}."
+        )
+        fix = fixes.in_fp32(flushed_at, "this")
+        self._certain[flushed_at] = Fault(flushed_at, message, fix, severity, damage=op.site)
+
+
+def _vanishes(op: Op, result: Result) -> bool:
+    """A running product dies in one turn of many, which a schedule of looks would seldom meet."""
+    return op.name == "mul" and result.actual is not None and result.actual.numel() > 1 and not result.actual.any()
+
+
+def _has_values(op: Op) -> bool:
+    """A product with zeros says nothing either way."""
+    return op.name != "mul" or all(operand.tensor.any() for operand in op.read)
+
+
+def _flushes(op: Op, result: Result) -> bool:
+    """Whether some value is zero for want of range. An epsilon that rounds to zero counts wherever it is needed."""
+    if op.name in ("add", "clamp", "clamp_min") and any(0 < scalar < _LEAST / 2 for scalar in op.scalars[:1]):
+        return not result.tensor.all()
+    if result.actual is None or result.twin is None or result.trace.drift is None or result.actual.all():
+        return False
+    return bool(((result.actual == 0) & (result.twin != 0) & (result.twin.abs() < _LEAST)).any())
+
+
+def _zero_divisions(op: Op) -> int:
+    """A long sum has no twin from before it, and a sample may miss the few zeros of a large tensor."""
+    if not op.results or op.name in ("sqrt", "pow") or op.read[-1].tensor.all():
+        return 0
+    return int((~op.results[0].tensor.isfinite()).sum())
+
+
+def _lost_mass(op: Op, result: Result) -> Fault | None:
+    tensor = result.tensor
+    if op.name in _GATES or 4 * int(tensor.count_nonzero()) > 3 * tensor.numel() or op.wide is None:
+        return None
+    wide = op.wide[result.position].abs()
+    lost = (tensor == 0) & (wide > 0) & (wide < _LEAST)
+    if not (mass := float(wide.where(lost, 0).sum())) or mass < _LOST_MASS * float(wide.sum()):
+        return None
+    count, what = int(lost.sum()), "gradients" if op.site.phase is Phase.BACKWARD else "values"
+    message = (
+        f"{count:,} of {tensor.numel():,} {what} from {op_name(op.site)} became zero, with "
+        f"{percent(mass / float(wide.sum()))} of their total. They average {mass / count:.1e}, and fp16's least "
+        f"is {_LEAST:.0e}."
+    )
+    if op.site.phase is Phase.BACKWARD:
+        return Fault(op.site, message, Fix("Scale the loss, or use bf16, which has fp32's range.", _SCALING))
+    return Fault(op.site, message, fixes.in_fp32(op.site, "this"))

@@ -1,0 +1,186 @@
+"""One examination: the recorder and every detector, switched on around some code."""
+
+import multiprocessing.process
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from mezzo.errors import UsageError
+from mezzo.tools.doctor.detector import Detector
+from mezzo.tools.doctor.detectors import every_detector
+from mezzo.tools.doctor.findings import Fault
+from mezzo.tools.doctor.ranking import gather
+from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.report import Report
+from mezzo.tools.run.state import step_depth
+from mezzo.tools.script.patches import Patch, applied, around
+
+_one_at_a_time = threading.Lock()
+
+
+class Enough(BaseException):
+    """The steps that were asked for are done. It is no `Exception`, so that a script's handlers let it pass."""
+
+
+class Terminated(BaseException):
+    """The process was told to end."""
+
+
+@contextmanager
+def diagnose(*, steps: int | None = None, quiet: bool = False) -> Iterator[Report]:
+    """Examine the code in a `with` block, as `mezzo doctor` does a script. The report is filled when the block ends.
+
+    `steps` leaves the block after that many optimiser steps. Unless `quiet`, the report is printed to standard error.
+    """
+    report = Report()
+    examination = Examination(report, steps)
+    try:
+        with examination.running():
+            yield report
+    finally:
+        if not quiet and examination.has_run:
+            report.show(sys.stderr)
+
+
+class Examination:
+    def __init__(self, report: Report, steps: int | None) -> None:
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise UsageError(f"steps must be a whole number of at least 1, not {steps!r:.40}.")
+        self._report, self._most_steps = report, steps
+        self._record = Recorder()
+        self._detectors = [kind(self._record) for kind in every_detector()]
+        self._record.listeners = self._overriding("see")
+        self._record.failure_listeners = self._overriding("see_failure")
+        self._steps = self._backward_depth = 0
+        self._has_children = self._is_eager = False
+        self._undo = ExitStack()
+        self.has_run = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Exceptions pass through, once the report has been made."""
+        if not _one_at_a_time.acquire(blocking=False):
+            raise UsageError("The doctor is already examining this process. Remove the inner mezzo.diagnose().")
+        ending: BaseException | None = None
+        try:
+            with self._undo:
+                self._switch_on()
+                yield
+        except BaseException as error:
+            ending = error
+            if not isinstance(error, Enough):
+                raise
+        finally:
+            _one_at_a_time.release()
+            self._record.turn_off()
+            self._conclude(ending)
+
+    def _switch_on(self) -> None:
+        patches = [*self._patches(), *self._record.regions.patches()]
+        self._undo.enter_context(applied(patches + [patch for d in self._detectors for patch in d.patches()]))
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+        if "torch._dynamo" in sys.modules:
+            self._stop_compiling()
+        self._undo.enter_context(self._record)
+
+    def _patches(self) -> list[Patch]:
+        return [
+            around(torch.autograd, "_engine_run_backward", self._backward),
+            around(torch, "compile", self._compile),
+            around(torch.jit._trace, "_check_trace", _unwatched),
+            around(threading.Thread, "_bootstrap_inner", self._in_thread),
+            around(multiprocessing.process.BaseProcess, "start", self._start_process),
+        ]
+
+    def _overriding(self, method: str) -> list[Any]:
+        return [
+            getattr(d, method) for d in self._detectors if getattr(type(d), method) is not getattr(Detector, method)
+        ]
+
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._record.is_on and not self._backward_depth:
+            with self._record.aside("backward"):
+                call = self._record.sites.backward_call = self._record.sites.here("backward")
+                for detector in self._detectors:
+                    detector.see_backward(call)
+        self._backward_depth += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._backward_depth -= 1
+
+    def _before_step(self, *_: Any) -> None:
+        if self._record.is_on and self._steps == self._most_steps:
+            raise Enough
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._record.is_on and step_depth() <= 1:
+            with self._record.aside("step"):
+                call = self._record.sites.here("step")
+                for detector in self._detectors:
+                    detector.see_step(optimizer, call)
+            self._steps += 1
+            self._before_step()
+
+    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._stop_compiling()
+        return original(*args, **kwargs)
+
+    def _stop_compiling(self) -> None:
+        """Under a dispatch mode the compiler would mark each function as one to skip for good."""
+        if self._record.is_on and not self._is_eager:
+            self._is_eager = True
+            stance = torch.compiler.set_stance("force_eager")  # Making one sets it, and leaving it restores.
+            self._undo.callback(stance.__exit__, None, None, None)
+
+    def _in_thread(self, original: Callable[..., Any], thread: threading.Thread) -> None:
+        with self._record.entered():
+            original(thread)
+
+    def _start_process(self, original: Callable[..., Any], process: Any) -> None:
+        self._has_children |= not process.daemon  # Data workers are daemons.
+        original(process)
+
+    def _conclude(self, ending: BaseException | None) -> None:
+        crash = ending if isinstance(ending, Exception) else None
+        faults: list[tuple[str, Fault]] = []
+        for detector in self._detectors:
+            with self._record.aside(detector.kind):
+                faults += [(detector.kind, fault) for fault in detector.faults(crash)]
+        self._report.fill(gather(faults), self._notices(ending), self._record.time, self._steps)
+        self.has_run = True
+
+    def _notices(self, ending: BaseException | None) -> list[str]:
+        record, notices = self._record, []
+        if isinstance(ending, Enough):
+            notices.append("Stopped at the number of steps that was asked for.")
+        elif isinstance(ending, (KeyboardInterrupt, Terminated)):
+            notices.append("Interrupted. This is what was seen so far.")
+        elif isinstance(ending, Exception):
+            notices.append(f"The code raised {type(ending).__name__}. This is what was seen until then.")
+        if record.sites.compiled is not None:
+            notices.append(
+                f"torch.compile was turned off, so that each op could be seen ({record.sites.compiled.place})."
+            )
+        if self._has_children:
+            notices.append("The processes that it started were not examined. Run `torchrun -m mezzo doctor` for ranks.")
+        if not record.half_ops:
+            notices.append("No op ran in 16 bits.")
+        notices += [
+            f"Could not examine `{what}`, which is a fault in mezzo: {type(error).__name__}: {error}".partition("\n")[0]
+            for what, error in record.unexamined.items()
+        ]
+        return notices
+
+
+def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TorchScript compares a graph's constants as tensors, and under a mode they turn into numbers."""
+    with torch._C._DisableTorchDispatch():
+        return original(*args, **kwargs)

@@ -1,0 +1,185 @@
+"""One op as the detectors see it, with the means to redo it in fp32."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mezzo.kernels.operands import HALF, map_arguments, tensors_in, widen
+from mezzo.tools.doctor.record import samples
+from mezzo.tools.doctor.record.regions import Region
+from mezzo.tools.doctor.record.signatures import Signature
+from mezzo.tools.doctor.record.sites import Site
+from mezzo.tools.doctor.record.traces import Trace
+
+if TYPE_CHECKING:
+    from mezzo.tools.doctor.record.laps import Progress
+
+_MOST_REDONE = 2**26
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Operand:
+    tensor: Tensor
+    """As it was before the op, if the op writes to it and is worth redoing."""
+    trace: Trace
+    live: Tensor
+    written: bool = False
+
+    def error(self, shape: torch.Size | None = None) -> Tensor | None:
+        """What its twin differs by, if that is known. With `shape`, at the sample of a result of that shape."""
+        drift, tensor = self.trace.drift, self.live
+        if drift is None or tensor.dtype is not self.trace.dtype:
+            return None
+        if drift.layout is None:
+            if tensor.untyped_storage().nbytes() != len(drift.error) * tensor.element_size():
+                return None
+            return take(samples.view_like(drift.error, tensor), shape)
+        if drift.layout == samples.layout_of(tensor, sampled=False):
+            return take(drift.error, shape)
+        is_same_sample = shape == tensor.shape and drift.layout == samples.layout_of(tensor, sampled=True)
+        return drift.error if is_same_sample else None
+
+    def twin(self, shape: torch.Size | None) -> Tensor:
+        """Its twin where that is known, and otherwise its own values, widened. `shape` is as for `error`."""
+        actual, error = widen(take(self.tensor, shape)), self.error(shape)
+        return actual if error is None else actual + error
+
+    def pair(self) -> tuple[Tensor, Tensor] | None:
+        """Its values and their twins: all of them, or some whole rows of a large tensor."""
+        for shape in (None, self.tensor.shape)[: 1 + (self.tensor.ndim > 0)]:
+            if (error := self.error(shape)) is not None:
+                actual = widen(take(self.tensor, shape))
+                return actual, actual + error
+        return None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Result:
+    tensor: Tensor
+    trace: Trace
+    position: int
+    """Among the tensors that `Op.redo` returns."""
+    before: Operand | None = None
+    """The operand that it was written over."""
+    actual: Tensor | None = None
+    twin: Tensor | None = None
+    """Both in fp32, whole or sampled alike, where the op was followed."""
+    progress: "Progress | None" = None
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    func: Any
+    signature: Signature
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+    region: Region | None
+    """The innermost autocast region that is open, on any device."""
+    operands: list[Operand]
+    results: list[Result] = dataclasses.field(default_factory=list)
+    sampled: torch.Size | None = None
+    """The result's shape, if only a sample of it was followed."""
+    kept: bool = True
+    """False if an operand was written over with no copy taken."""
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @functools.cached_property
+    def read(self) -> list[Operand]:
+        """The operands whose values matter to the result."""
+        if self.signature.blank or self.name.endswith("_like") or self.name.startswith(("new_", "lift_fresh")):
+            return []
+        return [o for o in self.operands if not o.written] if self.signature.overwrites else self.operands
+
+    @property
+    def is_cast(self) -> bool:
+        if self.name == "_to_copy":
+            return self.kwargs.get("dtype") not in (None, self.operands[0].tensor.dtype)
+        return self.name == "copy" and self.operands[0].tensor.dtype is not self.operands[-1].tensor.dtype
+
+    @property
+    def scalars(self) -> list[float]:
+        values = (v[0] if isinstance(v, list) and len(v) == 1 else v for v in (*self.args, *self.kwargs.values()))
+        return [value for value in values if type(value) in (int, float)]
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return argument(self.signature, self.args, self.kwargs, name, default)
+
+    def is_due(self) -> bool:
+        """Whether this is a visit on which to run checks that read every element."""
+        return self.site.looking if self._largest() <= samples.WHOLE else self.site.looking_hard
+
+    def _largest(self) -> int:
+        tensors = [operand.tensor for operand in self.operands] + [result.tensor for result in self.results]
+        return max(map(Tensor.numel, tensors), default=0)
+
+    @functools.cached_property
+    def wide(self) -> list[Tensor] | None:
+        """The results from the same operands in fp32, or None if the op cannot be redone."""
+        return None if self._largest() > _MOST_REDONE else self.redo(lambda operand: widen(operand.tensor))
+
+    def redo(self, replace: Callable[[Operand], Tensor]) -> list[Tensor] | None:
+        """Run the op on other operands. Returns what it wrote to, then whatever else it returned."""
+        if not (self.signature.repeatable and self.kept):
+            return None
+        remaining, written = iter(self.operands), []
+
+        def stand_in(_: Tensor) -> Tensor:
+            tensor = replace(operand := next(remaining))
+            if operand.written:
+                written.append(tensor := tensor.clone() if tensor is operand.tensor else tensor)
+            return tensor
+
+        args, kwargs = map_arguments(stand_in, self.args, self.kwargs)
+        args = tuple(map(_widen_dtype, args))
+        kwargs = {name: _widen_dtype(value) for name, value in kwargs.items()}
+        if "dtype" in self.signature.arguments and not self.operands and self.argument("dtype") is None:
+            kwargs["dtype"] = torch.float32  # The default dtype may be a 16-bit one.
+        if self.argument("half_to_float"):
+            args = (*args[:2], False)
+        try:
+            returned = self.func(*args, **kwargs)
+        except (RuntimeError, ValueError):  # A few kernels exist only for 16 bits, or tie one dtype to another.
+            return None
+        return outputs(written, returned)
+
+
+def outputs(written: list[Tensor], returned: Any) -> list[Tensor]:
+    return [*written, *(t for t in tensors_in((returned,), {}) if not any(t is other for other in written))]
+
+
+def argument(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, default: Any) -> Any:
+    if name in signature.arguments and (position := signature.arguments.index(name)) < len(args):
+        return args[position]
+    return kwargs.get(name, default)
+
+
+def take(tensor: Tensor, shape: torch.Size | None) -> Tensor:
+    """The elements that meet the sample of a result of `shape`, or all of them for None."""
+    if shape is None or tensor.ndim == 0:
+        return tensor
+    return torch.take(tensor.expand(shape), samples.index_for(shape, tensor.device))
+
+
+def rms(tensor: Tensor) -> float:
+    """Squares of the largest or the least fp32 values leave its range, so those are scaled first."""
+    norm = torch.linalg.vector_norm(tensor).item()
+    if not 1e-15 < norm < math.inf and 0 < (peak := tensor.abs().max().item()) < math.inf:
+        norm = peak * torch.linalg.vector_norm(tensor / peak).item()
+    return float(norm) / math.sqrt(tensor.numel())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return all(math.isfinite(bound.item()) for bound in tensor.aminmax())
+
+
+def _widen_dtype(value: Any) -> Any:
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value

@@ -1,0 +1,238 @@
+"""The dispatch mode that sees every op, keeps the traces, and tells the listeners."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mezzo.kernels.operands import HALF, tensors_in
+from mezzo.tools.doctor.record import laps, lineage, samples
+from mezzo.tools.doctor.record.ops import Op, Operand, Result, argument, outputs
+from mezzo.tools.doctor.record.regions import Regions
+from mezzo.tools.doctor.record.signatures import Signature, signature_of
+from mezzo.tools.doctor.record.sites import Site, Sites
+from mezzo.tools.doctor.record.traces import Source, Trace, Traces
+from mezzo.tools.doctor.record.twins import Twins
+
+_READABLE = frozenset(
+    {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+
+
+class Recorder(TorchDispatchMode):
+    """A fault in its own work never reaches the script: the op is left unexamined, and the report says so."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites, self.traces = Sites(), Traces()
+        self.regions = Regions(self.sites)
+        self.listeners: list[Callable[[Op], None]] = []
+        self.failure_listeners: list[Callable[[Op, Exception], None]] = []
+        self.time = 0
+        self.half_ops = 0
+        self.unexamined: dict[str, Exception] = {}
+        self._twins = Twins()
+        self._lock = threading.RLock()
+        self._process: int | None = os.getpid()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under the doctor, and skipping would import the compiler.
+
+    @property
+    def is_on(self) -> bool:
+        """It is off in a forked data worker, and in a thread that outlives the examination."""
+        return self._process == os.getpid()
+
+    def turn_off(self) -> None:
+        self._process = None
+
+    @contextmanager
+    def aside(self, what: str) -> Iterator[None]:
+        """Work of the doctor's own, between ops."""
+        with torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        signature = signature_of(func)
+        if signature.refuses_numbers and type(args[0]) in _NUMBERS:
+            # A traced graph holds its constants as tensors, and those reach a mode as numbers.
+            args = (torch.tensor(args[0], dtype=_NUMBERS[type(args[0])], device="cpu"), *args[1:])
+        if signature.skips_version:
+            torch.autograd.graph.increment_version(args[0])
+        if not self.is_on or _is_tracing(types):
+            return func(*args, **kwargs)
+        if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
+            return NotImplemented  # The subclass turns the op into plain ones, which come back here.
+        if signature.composite:
+            with self.entered():
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if signature.view:
+            if type(args[0]) is nn.Parameter and is_readable(args[0]):
+                with self._lock:
+                    self.trace_of(args[0])
+            return func(*args, **kwargs)
+        if signature.listwise and len(items := _items(args, kwargs)) > 1:
+            # One tensor at a time gives the same values, and needs a copy of only that one.
+            returned = [self._run(func, signature, *item) for item in items]
+            return None if returned[0] is None else [tensor for some in returned for tensor in some]
+        return self._run(func, signature, args, kwargs)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Enter in this thread alone. The mode's own `with` also sets flags for the whole process."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def trace_of(self, tensor: Tensor) -> Trace:
+        trace = self.traces.of(tensor)
+        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not tensor._is_view()):
+            trace.weight, trace.source = True, Source.LEARNED
+        return trace
+
+    def _run(self, func: Any, signature: Signature, args: Any, kwargs: dict[str, Any]) -> Any:
+        op = None
+        with _Guard(self, signature.name):
+            op = self._before(func, signature, args, kwargs)
+        try:
+            returned = func(*args, **kwargs)
+        except Exception as error:
+            if op is not None:
+                with _Guard(self, signature.name):
+                    for listener in self.failure_listeners:
+                        listener(op, error)
+            raise
+        if op is not None:
+            with _Guard(self, signature.name):
+                self._after(op, returned)
+        return returned
+
+    def _before(self, func: Any, signature: Signature, args: Any, kwargs: dict[str, Any]) -> Op | None:
+        tensors = tensors_in(args, kwargs)
+        if not all(map(is_readable, tensors)):
+            return None
+        site = self._site(signature, tensors, kwargs)
+        written = tensors_in(tuple(argument(signature, args, kwargs, name, None) for name in signature.written), {})
+        operands = [Operand(tensor, self.trace_of(tensor), tensor) for tensor in tensors]
+        op = Op(func, signature, args, kwargs, site, self.regions.innermost, operands)
+        if site.count == 1:
+            device = tensors[0].device.type if tensors else str(kwargs.get("device"))
+            site.tensors, site.autocast = len(tensors), device if op.region and op.region.lowering(device) else None
+        for tensor in written:
+            # In `x.add_(x)` only the first is written, and in `add(x, y, out=x)` only the last.
+            matches = [operand for operand in operands if operand.live is tensor]
+            matches[-1 if "out" in signature.written else 0].written = True
+        if written and len(op.read) + len(written) > len(operands):
+            op.kept = any(o.tensor.dtype in HALF or o.trace.drift is not None for o in operands) and (
+                signature.elementwise or op.is_due() or all(t.numel() <= samples.WHOLE for t in written)
+            )
+            for operand in op.read if op.kept else ():
+                if any(operand.live is tensor for tensor in written):
+                    operand.tensor = operand.live.clone()
+        return op
+
+    def _site(self, signature: Signature, tensors: Sequence[Tensor], kwargs: dict[str, Any]) -> Site:
+        first = tensors[0] if tensors else None
+        variant = None if first is None else (first.dtype, first.ndim, first.requires_grad, kwargs.get("dtype"))
+        site = self.sites.here(signature.name, variant)
+        self.sites.link_to_node(site)
+        return site
+
+    def _after(self, op: Op, returned: Any) -> None:
+        self.time += 1
+        written = [operand for operand in op.operands if operand.written]
+        for position, tensor in enumerate(outputs([operand.live for operand in written], returned)):
+            if is_readable(tensor):
+                before = written[position] if position < len(written) and op.name != "set" else None
+                op.results.append(Result(tensor, lineage.trace_for(op, tensor, before, self.time), position, before))
+        if op.name == "set" and op.results and self.traces.of(op.results[0].tensor).site is not None:
+            return  # It now shares memory that has a trace.
+        for result in op.results:
+            if not result.tensor.numel() and result.before is None:
+                self.traces.put(result.tensor, result.trace)  # An empty tensor still passes its dtype on.
+        op.results = [result for result in op.results if result.tensor.numel()]
+        if op.results:
+            op.site.dtype = op.results[0].tensor.dtype
+            self.half_ops += op.site.dtype in HALF
+        self._twins.follow(op)
+        laps.count_laps(op)
+        for result in op.results:
+            self.traces.put(result.tensor, result.trace)
+        for listener in self.listeners:
+            listener(op)
+
+
+class _Guard:
+    """Holds the lock, keeps other modes out, and swallows the doctor's own errors."""
+
+    def __init__(self, recorder: Recorder, what: str) -> None:
+        self._recorder, self._what = recorder, what
+        self._plain, self._undispatched = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+
+    def __enter__(self) -> None:
+        self._plain.__enter__()
+        self._undispatched.__enter__()
+        self._recorder._lock.acquire()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self._recorder._lock.release()
+        self._undispatched.__exit__(None, None, None)
+        self._plain.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self._recorder.unexamined.setdefault(self._what, error.with_traceback(None))
+        return isinstance(error, Exception)
+
+
+def _is_tracing(types: Sequence[type]) -> bool:
+    """Export and DTensor run ops on tensors that have no values, under modes of their own."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACERS)):
+        return True
+    return any(hasattr(kind, "_mode_key") for kind in types)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor with memory of its own kind, in a dtype that has arithmetic."""
+    return (
+        tensor.dtype in _READABLE
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and torch._C._has_storage(tensor)
+        and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
+    )
+
+
+def _items(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """A `foreach` op's arguments for each tensor of its lists, or nothing if they do not line up."""
+    count = len(args[0])
+
+    def is_listed(value: Any) -> bool:
+        return (isinstance(value, list) and len(value) > 0) or (isinstance(value, Tensor) and value.numel() > 1)
+
+    values = [*args, *kwargs.values()]
+    if any(is_listed(value) and len(value) != count for value in values):
+        return []
+
+    def cut(value: Any, index: int) -> Any:
+        return value[index : index + 1] if is_listed(value) else value
+
+    return [
+        (tuple(cut(value, index) for value in args), {name: cut(value, index) for name, value in kwargs.items()})
+        for index in range(count)
+    ]

@@ -1,0 +1,190 @@
+"""Sites: one op, reached by one chain of calls. A loop comes back to the same site on every turn."""
+
+import dataclasses
+import enum
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from mezzo.names import plain_name
+from mezzo.tools.run.state import STEP_CODE
+from mezzo.tools.script.places import Owner, Place, owner_of
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_CAST = nn.Module._apply.__code__
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+# Only these parts of PyTorch hold arithmetic of their own. The rest pass a call on to one op.
+_TORCH_ARITHMETIC = ("optim", "distributions", "utils")
+# Enough for the autograd nodes of one step of the largest models.
+_NODES = 2**17
+
+
+class Phase(enum.Enum):
+    FORWARD = enum.auto()
+    RECOMPUTATION = enum.auto()
+    BACKWARD = enum.auto()
+    STEP = enum.auto()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Site:
+    op: str
+    places: tuple[Place, ...]
+    """Innermost first. In backward, those of the forward op whose gradient this is."""
+    module: str | None
+    phase: Phase
+    order: int
+    """Sites are numbered as they are first reached."""
+    forward: "Site | None" = None
+    in_layer: bool = False
+    """The op is one that PyTorch's own layer made, so no line of the user's spells it out."""
+    casts_module: bool = False
+    count: int = 0
+    dtype: torch.dtype | None = None
+    tensors: int = 0
+    """How many of its operands are tensors."""
+    autocast: str | None = None
+    """The device whose autocast was on here."""
+    loops: bool = False
+    """Its result has come back to it as an operand."""
+    is_undone: bool = False
+    """It is a difference whose value does not matter: it is added back, averaged into a loss, or only checked."""
+
+    @property
+    def looking(self) -> bool:
+        """Costly checks run on the first eight visits, then four times per doubling, then once in every 256."""
+        return self._is_chosen(min(256, 1 << max(0, self.count.bit_length() - 3)))
+
+    @property
+    def looking_hard(self) -> bool:
+        """Large ops are redone on the first three visits, then once per doubling, then once in every 1024."""
+        return self.count <= 3 or self._is_chosen(min(1024, 1 << self.count.bit_length() - 1))
+
+    def _is_chosen(self, period: int) -> bool:
+        """One visit in each period. It shifts, or a loop over two things would show only one of them."""
+        block, offset = divmod(self.count, period)
+        return offset == (block * 5 + period.bit_length()) % min(period, 7)
+
+    @property
+    def place(self) -> Place:
+        """The user's line, or the nearest there is to one."""
+        for owner in (Owner.USER, Owner.LIBRARY, Owner.TORCH):
+            for place in self.places:
+                if place.owner is owner:
+                    return place
+        return Place("<unknown>", 0)
+
+    @property
+    def library(self) -> Place | None:
+        """The line inside a library that the user's line led to."""
+        inner = list(itertools.takewhile(lambda place: place is not self.place, self.places))
+        theirs = (place for place in inner if place.owner is Owner.LIBRARY)
+        torchs = (place for place in inner if PurePath(place.file).parent.name in _TORCH_ARITHMETIC)
+        return next(itertools.chain(theirs, (place for place in torchs if "checkpoint" not in place.file)), None)
+
+    @property
+    def in_stock_optimizer(self) -> bool:
+        return bool(self.places) and PurePath(self.places[0].file).parent.parts[-2:] == ("torch", "optim")
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Site] = {}
+        self._codes: dict[int, CodeType] = {}  # Keeps the ids in the keys from being used again.
+        self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._nodes: list[tuple[int, Site] | None] = [None] * _NODES
+        self.backward_call: Site | None = None
+        self.compiled: Site | None = None
+        """The first site that lay inside `torch.compile`."""
+
+    def here(self, op: str, variant: object = None) -> Site:
+        """Count a visit to the site of the caller. `variant` keeps apart the ops that one call makes."""
+        site = self.of_frames(_stack(sys._getframe(1)), op, variant)
+        site.count += 1
+        return site
+
+    def of_frames(self, frames: Iterable[tuple[FrameType, int]], op: str, variant: object = None) -> Site:
+        """`frames` are pairs of a frame and its instruction, innermost first."""
+        node = torch._C._current_autograd_node()
+        path, calls = [], []
+        for frame, instruction in frames:
+            code = frame.f_code
+            if code is _ENGINE and node is not None:
+                break
+            path.append((code, instruction))
+            if code is _MODULE_CALL:
+                calls.append(frame)
+        module = self._name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None
+        forward = None if node is None else self._forward_of(node._sequence_nr()) or self.backward_call
+        # Code objects hash their whole contents, which is too slow for every op.
+        key = (op, variant, module, forward, *[id(code) + (instruction << 56) for code, instruction in path])
+        if (site := self._known.get(key)) is None:
+            site = self._known[key] = self._make(op, path, module, forward, in_backward=node is not None)
+        return site
+
+    def link_to_node(self, site: Site) -> None:
+        """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
+        latest = torch._C._autograd._get_sequence_nr() - 1
+        # Views and custom functions make nodes too, and those go to the op that follows them.
+        for number in range(latest, max(-1, latest - 64), -1):
+            if self._forward_of(number) is not None:
+                break
+            self._nodes[number % _NODES] = number, site
+
+    def _forward_of(self, number: int) -> Site | None:
+        entry = self._nodes[number % _NODES]
+        return entry[1] if entry is not None and entry[0] == number else None
+
+    def _make(
+        self, op: str, path: list[tuple[CodeType, int]], module: str | None, forward: Site | None, in_backward: bool
+    ) -> Site:
+        codes = [code for code, _ in path]
+        self._codes.update((id(code), code) for code in codes)
+        shown = [entry for entry in path if owner_of(entry[0].co_filename) is not Owner.PLUMBING]
+        shown = [entry for entry in shown if entry[0] is not STEP_CODE]
+        places = tuple(Place.at(code, at) for code, at in shown)
+        if in_backward:
+            phase = Phase.RECOMPUTATION if places and torch.is_grad_enabled() else Phase.BACKWARD
+        else:
+            phase = Phase.STEP if any(c is STEP_CODE for c in codes) and not torch.is_grad_enabled() else Phase.FORWARD
+        inner = list(itertools.takewhile(lambda entry: owner_of(entry[0].co_filename) is Owner.TORCH, shown))
+        site = Site(op, places, module, phase, len(self._known), forward)
+        site.in_layer = any(code is _MODULE_CALL for code, _ in inner)
+        site.casts_module = any(code is _MODULE_CAST for code in codes)
+        if forward is not None and len(inner) == len(shown):
+            site.places, site.module, site.in_layer = forward.places, module or forward.module, forward.in_layer
+        elif forward is not None and self.backward_call is not None:
+            site.places += self.backward_call.places
+        if self.compiled is None and any(code.co_name == "compile_wrapper" for code in codes):
+            self.compiled = site
+        return site
+
+    def _name(self, module: nn.Module, root: nn.Module) -> str:
+        try:
+            names = self._names.get(root)
+        except TypeError:  # A module that defines equality cannot be a key.
+            return type(module).__name__
+        if names is None or id(module) not in names:
+            title = type(getattr(root, "_orig_mod", root)).__name__
+            names = {id(member): plain_name(name) for name, member in root.named_modules(prefix=title)}
+            names.setdefault(id(module), type(module).__name__)
+            self._names[root] = names
+        return names[id(module)]
+
+
+def _stack(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
+    while frame is not None:
+        yield frame, frame.f_lasti
+        frame = frame.f_back
+
+
+def calling_frame() -> FrameType | None:
+    frames = (frame for frame, _ in _stack(sys._getframe()))
+    return next((frame for frame in frames if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING), None)

@@ -1,0 +1,166 @@
+"""What is known of the values in each tensor's memory. Views share it, and it dies with the memory."""
+
+import dataclasses
+import enum
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from mezzo.tools.doctor.record.sites import Site
+
+if TYPE_CHECKING:
+    from mezzo.tools.doctor.record.laps import Laps
+
+_ERROR_BUDGET = 64 * 2**20
+
+
+class Source(enum.IntEnum):
+    """What a tensor's values stem from. A result takes the last of its operands' sources."""
+
+    CONSTANT = enum.auto()
+    COUNTED = enum.auto()
+    """Ranges, integers and the tables made from them: positions, timesteps, ids, schedules."""
+    DATA = enum.auto()
+    LEARNED = enum.auto()
+
+
+class Way(enum.Enum):
+    MADE = enum.auto()
+    CAST = enum.auto()
+    AUTOCAST = enum.auto()
+    PROMOTED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a tensor's dtype was decided."""
+
+    site: Site
+    way: Way
+    time: int
+    of_weights: bool = False
+    wider: "Origin | None" = None
+    """For a promotion, the origin of the operand that forced it."""
+    of_constant: bool = False
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Draw:
+    """The latest random draw among a tensor's sources."""
+
+    site: Site
+    time: int
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Rounding:
+    """The rounding to 16 bits at one site, as it was at its worst."""
+
+    site: Site
+    dtype: torch.dtype
+    source: Source
+    shift: float = 0.0
+    peak: float = 0.0
+    distinct: tuple[int, int] = (0, 0)
+    """How many different values there were before it and after it. Counted only for `Source.COUNTED`."""
+    of_neighbours: bool = False
+    """Whole numbers that were one apart became equal."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Drift:
+    """What must be added to a tensor to get its twin, which is the same arithmetic done in fp32.
+
+    Keeping the difference and not the twin makes a write that no op shows, as through NumPy, harmless.
+    """
+
+    error: Tensor
+    layout: tuple[Any, ...] | None
+    """The one view that `error` covers, whole or sampled. None if it covers the memory element by element."""
+    gap: float
+    size: float
+    """The root mean squares of the error and of the twin."""
+    blame: Rounding
+    """The rounding that put in most of the error."""
+
+    @property
+    def relative(self) -> float:
+        return self.gap / self.size if self.size else float("inf")
+
+
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
+class Trace:
+    """Each write makes a new one. It refers to no earlier trace, so a long run builds up no history."""
+
+    dtype: torch.dtype
+    site: Site | None = None
+    origin: Origin | None = None
+    source: Source = Source.DATA
+    weight: bool = False
+    blank: bool = False
+    draw: Draw | None = None
+    difference: "tuple[Site, weakref.ref[Trace]] | None" = None
+    """If it is a difference or the size of one: where that was taken, and what was subtracted."""
+    drift: Drift | None = None
+    laps: "Laps | None" = None
+    marks: dict[object, Any] = dataclasses.field(default_factory=dict)
+    """Whatever detectors attach, each under its own key."""
+
+    @property
+    def origin_site(self) -> Site | None:
+        return None if self.origin is None else self.origin.site
+
+
+class Traces:
+    def __init__(self) -> None:
+        self._live: dict[int, tuple[weakref.ref[Any], Trace]] = {}
+        self._drifting: OrderedDict[int, int] = OrderedDict()
+        self._error_bytes = 0
+        self._dead: list[int] = []
+
+    def of(self, tensor: Tensor) -> Trace:
+        """The trace of a tensor's memory, which is an empty one if no op was seen to write it."""
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        entry = self._live.get(key)
+        if entry is not None and entry[0]() is storage:
+            if key in self._drifting:
+                self._drifting.move_to_end(key)
+            return entry[1]
+        trace = Trace(tensor.dtype, source=source_by_dtype(tensor.dtype))
+        self.put(tensor, trace)
+        return trace
+
+    def put(self, tensor: Tensor, trace: Trace) -> None:
+        while self._dead:  # The callbacks only queue, since the collector may run them in the middle of this.
+            if (entry := self._live.get(key := self._dead.pop())) is not None and entry[0]() is None:
+                del self._live[key]
+                self._error_bytes -= self._drifting.pop(key, 0)
+        storage = tensor.untyped_storage()
+        key, dead = id(storage), self._dead
+        self._live[key] = weakref.ref(storage, lambda _: dead.append(key)), trace
+        self._error_bytes -= self._drifting.pop(key, 0)
+        if trace.drift is not None:
+            self._drifting[key] = trace.drift.error.nbytes
+            self._error_bytes += trace.drift.error.nbytes
+        while self._error_bytes > _ERROR_BUDGET:
+            key, size = self._drifting.popitem(last=False)
+            self._error_bytes -= size
+            self._live[key][1].drift = None
+
+    def __iter__(self) -> Iterator[tuple[Any, Trace]]:
+        """Each live storage with its trace."""
+        for reference, trace in list(self._live.values()):
+            if (storage := reference()) is not None:
+                yield storage, trace
+
+
+def source_by_dtype(dtype: torch.dtype) -> Source:
+    """Wide integers index things. Narrow ones are pixels, audio or quantised weights."""
+    if dtype is torch.bool:
+        return Source.CONSTANT
+    return Source.COUNTED if dtype in (torch.int64, torch.int32) else Source.DATA

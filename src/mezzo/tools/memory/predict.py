@@ -1,0 +1,103 @@
+"""`mezzo.predict_memory`: from its arguments to a row for each precision."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mezzo._torch.compiler import never_traced
+from mezzo.distributed.joining import Strategy
+from mezzo.errors import UsageError
+from mezzo.policy import PRESETS, Policy
+from mezzo.runtime import Runtime
+from mezzo.tools.memory.dry_run import dry_running
+from mezzo.tools.memory.rehearsal import Rehearsal, Workload
+from mezzo.tools.memory.report import Footprint, Prediction
+from mezzo.tools.memory.search import largest_batch
+from mezzo.tools.memory.shapes import CPU
+from mezzo.tools.memory.sizes import parse_size
+from mezzo.training import random_state
+from mezzo.training.arguments import as_list, check_release
+
+Precision = str | os.PathLike[str] | torch.dtype | Policy
+
+
+@never_traced
+def predict_memory(
+    model: nn.Module | Callable[[], nn.Module],
+    loss: Callable[[Any, int], Any],
+    *,
+    batch_size: int = 1,
+    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None = torch.optim.AdamW,
+    precision: Precision | Sequence[Precision] | None = None,
+    accumulate: int = 1,
+    release_gradients: bool = False,
+    ema: bool = False,
+    fit: str | float | None = None,
+    strategy: str = "auto",
+    ranks: int = 1,
+) -> Prediction:
+    """Predict a training step's memory in each precision, without allocating it. Print the result for a table.
+
+    `model` may be real, on the meta device, or a function that builds one. `loss(model, batch_size)` makes a batch
+    and returns its loss. `optimizer` makes one from parameters, or is None for inference. `fit` is a budget such as
+    "24GiB", for which the largest batch is found. `result["bf16"].peak` and the other columns are in bytes.
+    With several `ranks`, they are each rank's under `strategy`, and so is the batch.
+    """
+    _check(loss, optimizer, batch_size=batch_size, accumulate=accumulate, ranks=ranks)
+    chosen = Strategy.parse(strategy, ranks)
+    if chosen is Strategy.SINGLE and ranks > 1:
+        raise UsageError(f"The strategy 'single' is one process, not {ranks}. Use ddp or fsdp.")
+    if release_gradients:
+        check_release([], accumulate, None, None, alone=chosen is Strategy.SINGLE)
+    budget = None if fit is None else parse_size(fit)
+    asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
+    rows: dict[str, Footprint | str] = {}
+    with random_state.preserved(CPU), torch.inference_mode(False), dry_running() as dry_run:
+        workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
+        for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
+            try:
+                rows[str(policy._bare())] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
+            except UsageError as refusal:
+                # A cause that already stops the first preset, fp32, lies in the model or the arguments.
+                if asked or not rows:
+                    raise
+                rows[str(policy._bare())] = str(refusal)
+    where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
+    return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
+
+
+def _footprint(rehearsal: Rehearsal, batch_size: int, budget: int | None) -> Footprint:
+    footprint = rehearsal.measure(batch_size)
+    largest = None if budget is None else largest_batch(rehearsal.measure, budget, batch_size, footprint)
+    return dataclasses.replace(footprint, largest_batch=largest)
+
+
+def _check(loss: object, optimizer: object, **counts: object) -> None:
+    if not callable(loss) or isinstance(loss, nn.Module):
+        raise UsageError(
+            f"loss is a function of the model and a batch size, not a {type(loss).__name__}. "
+            "An example: lambda model, size: model(torch.zeros(size, 3, 224, 224)).mean()."
+        )
+    if optimizer is not None and not callable(optimizer):
+        raise UsageError(
+            "optimizer must make a new one from parameters, since the prediction runs on a copy of the model. "
+            "Pass a class such as torch.optim.AdamW, or lambda parameters: torch.optim.SGD(parameters, momentum=0.9)."
+        )
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
+            raise UsageError(f"{name} is a whole number, 1 or more, not {count!r}.")
+
+
+def _built(model: object) -> nn.Module:
+    if callable(model) and not isinstance(model, nn.Module):
+        with torch.device("meta"):
+            model = model()
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"predict_memory takes a module or a function that builds one, not a {type(model).__name__}.")
+    return model

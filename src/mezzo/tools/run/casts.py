@@ -1,0 +1,66 @@
+"""What a script's own 16-bit casts become under a policy."""
+
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.hardware import Format
+from mezzo.kernels.operands import HALF
+from mezzo.tools.run.changes import caller, is_insider
+from mezzo.tools.run.state import Run, flag
+
+TRAINED_IN_16_BITS = "_mezzo_lean"
+
+# These name how bytes are laid out, and convert nothing.
+REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
+
+
+def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
+    """The dtype to use where the script names `dtype`, for `tensor` if that is being cast."""
+    policy = run.overriding
+    if policy is None or not isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and flag(tensor, TRAINED_IN_16_BITS):
+        return tensor.dtype if _is_in_module(caller("overrides.py")) else dtype  # `model.float()` leaves it lean.
+    if dtype not in HALF:
+        return dtype
+    if torch.compiler.is_compiling():
+        return policy.compute
+    if _is_in_module(frame := caller("overrides.py")):
+        # A module's cast, or its constructor. Trained weights take the policy's format, and buffers are never cast.
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        is_buffer = tensor is not None and not isinstance(tensor, nn.Parameter)
+        chosen = tensor.dtype if tensor is not None and is_buffer else policy.compute if is_frozen else policy.weights
+        if chosen is not dtype and not is_buffer:
+            run.changes.note(f"{Format.of(dtype)} weights became {Format.of(chosen)}")
+        return chosen
+    if is_insider(frame) or dtype is policy.compute:
+        return dtype
+    run.changes.note(f"casts to {Format.of(dtype)} became {Format.of(policy.compute)}")
+    return policy.compute
+
+
+def _is_in_module(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
+
+
+def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:
+    """The default dtype is that of new weights, and of tables such as `torch.arange(n) / n`."""
+    if run.overriding is None or dtype not in HALF:
+        return dtype
+    run.changes.note(f"the default dtype {Format.of(dtype)} stayed fp32")
+    return torch.float32
+
+
+def legacy_type(kind: Any, plain: torch.dtype) -> dict[str, Any] | None:
+    """The device and dtype of a dense type such as `torch.cuda.HalfTensor`, or of its name. `Tensor` has `plain`."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    legacy: Any = getattr(torch, name.split(".")[-1], None)
+    if "sparse" in name or not hasattr(legacy, "dtype"):
+        return None
+    return {
+        "device": "cuda" if "cuda" in name else torch.device("cpu"),
+        "dtype": plain if legacy is Tensor else legacy.dtype,
+    }

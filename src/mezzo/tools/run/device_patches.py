@@ -1,0 +1,130 @@
+"""The ways to name CUDA that no op shows: checkpoints, generators, defaults, loaders and attention backends."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.attention
+import torch.utils._device
+from torch.nn.attention import SDPBackend
+from torch.profiler import ProfilerActivity
+
+from mezzo.tools.run import casts
+from mezzo.tools.run.mode import ScriptMode
+from mezzo.tools.run.moves import ON_DEVICE, names_cuda
+from mezzo.tools.script.patches import Patch, around, with_arguments
+
+_HUB_KERNELS = "USE_HUB_KERNELS"
+_NEEDS_THE_MODE = re.compile(r"cuda|half|float16")
+# Narrower, since a module that is left as Python cannot be saved as TorchScript.
+_ASKS_FOR_CUDA = re.compile(r"""(\.to\(|device ?= ?|torch\.device\()["']cuda|\.cuda\(""")
+
+
+def patches(mode: ScriptMode) -> list[Patch]:
+    run, device = mode.run, mode.moves.device
+
+    def restore(original: Callable[..., Any], storage: Any, location: Any) -> Any:
+        is_cuda = names_cuda(location)
+        restored = original(storage, str(device(location)) if is_cuda else location)
+        setattr(getattr(restored, "_untyped_storage", restored), ON_DEVICE, is_cuda)
+        return restored
+
+    def move_storage(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
+        return storage.to(device=device("cuda"))
+
+    def default_type(original: Callable[..., Any], kind: Any) -> None:
+        if (named := casts.legacy_type(kind, torch.float32)) is None:
+            original(kind)
+            return
+        torch.set_default_dtype(named["dtype"])
+        if (wanted := device(named["device"])) != torch.get_default_device():
+            torch.set_default_device(wanted)
+
+    def script(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        if inspect.isfunction(obj) and _NEEDS_THE_MODE.search(_source(obj)):
+            run.changes.note("a TorchScript function that names CUDA or 16 bits ran as Python")
+            return obj
+        if run.redirects and isinstance(obj, torch.nn.Module) and _computes_on_cuda(obj):
+            run.changes.note("a TorchScript module that names CUDA ran as Python")
+            return obj
+        if inspect.isclass(obj):  # A class's names are looked up in the frames above.
+            kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
+        return original(obj, *args, **kwargs)
+
+    def on_one_device(original: Callable[..., Any], /, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs.get("module_kwargs") or {})
+
+    def without_cuda(activities: Any) -> Any:
+        return activities and [
+            *{ProfilerActivity.CPU if kind == ProfilerActivity.CUDA else kind for kind in activities}
+        ]
+
+    def any_backend(original: Callable[..., Any], backends: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = backends if isinstance(backends, list) else [backends]
+        return original([*dict.fromkeys([*listed, SDPBackend.MATH])], *args, **kwargs)
+
+    everywhere = [
+        around(torch, "set_default_dtype", lambda original, d: original(casts.default_dtype(run, d))),
+        # A trace is for export, so it records the model and not the policy.
+        around(torch.jit, "trace", run.position.call_as_written),
+        around(torch.jit, "script", script),
+    ]
+    if not run.redirects:
+        return everywhere
+    return [
+        *everywhere,
+        around(torch.serialization, "default_restore_location", restore),
+        around(torch.UntypedStorage, "cuda", move_storage),
+        around(torch.TypedStorage, "cuda", move_storage),
+        around(torch, "set_default_tensor_type", default_type),
+        around(torch.nn.attention, "sdpa_kernel", any_backend),
+        around(torch.nn.parallel, "data_parallel", on_one_device),
+        with_arguments(torch.profiler.profile, "__init__", activities=without_cuda),
+        with_arguments(torch.jit, "load", map_location=device),
+        with_arguments(torch.utils._device.DeviceContext, "__init__", device=device),
+        with_arguments(torch.utils.data.DataLoader, "__init__", pin_memory=lambda _: False),
+        with_arguments(torch.random, "fork_rng", devices=lambda _: []),
+        Patch(torch, "Generator", lambda real: _generator(real, device)),
+    ]
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Told of CUDA, Hugging Face's libraries would download CUDA kernels in place of their plain layers."""
+    is_ours = _HUB_KERNELS not in os.environ
+    os.environ.setdefault(_HUB_KERNELS, "NO")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_HUB_KERNELS, None)
+
+
+def _generator(real: Any, redirect: Callable[[Any], Any]) -> type:
+    class Redirecting(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return real(redirect(device)) if cls is kind else super().__call__(redirect(device))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real) if cls is kind else bool(super().__instancecheck__(value))
+
+    kind: type = Redirecting(real.__name__, (real,), {"__module__": "torch"})  # Where pickle will look for it.
+    return kind
+
+
+def _computes_on_cuda(model: torch.nn.Module) -> bool:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    members = (item for kind in kinds if kind.__module__.partition(".")[0] != "torch" for item in vars(kind).items())
+    methods = (member for name, member in members if inspect.isfunction(member) and name != "__init__")
+    return any(_ASKS_FOR_CUDA.search(_source(method)) for method in methods)
+
+
+def _source(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        return ""

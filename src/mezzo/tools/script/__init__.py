@@ -1,0 +1,1 @@
+"""Running a file as Python would, and finding its lines again."""

@@ -1,0 +1,59 @@
+"""A replaced attribute as a value, so that a table of them can be read, applied and undone."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from mezzo._torch.compiler import compile_only_callees
+
+_INHERITED = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    owner: Any
+    name: str
+    make: Callable[[Any], Any]
+    """Takes the attribute as it is, and returns its replacement."""
+
+
+def around(owner: Any, name: str, call: Callable[..., Any]) -> Patch:
+    """Send a function's calls to `call(original, *args, **kwargs)`."""
+
+    def make(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        @compile_only_callees
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return call(original, *args, **kwargs)
+
+        return replacement
+
+    return Patch(owner, name, make)
+
+
+def with_arguments(owner: Any, name: str, **changes: Callable[[Any], Any]) -> Patch:
+    """Pass each named argument of a function through its change, if the caller gives it."""
+    names = list(inspect.signature(getattr(owner, name)).parameters)
+
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        changed = [changes[key](value) if key in changes else value for key, value in zip(names, args, strict=False)]
+        kwargs = {key: changes[key](value) if key in changes else value for key, value in kwargs.items()}
+        return original(*changed, *args[len(changed) :], **kwargs)
+
+    return around(owner, name, call)
+
+
+@contextmanager
+def applied(patches: Iterable[Patch]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for patch in patches:
+            own = type(patch.owner) if patch.name == "__class__" else vars(patch.owner).get(patch.name, _INHERITED)
+            setattr(patch.owner, patch.name, patch.make(getattr(patch.owner, patch.name)))
+            if own is _INHERITED:
+                undo.callback(delattr, patch.owner, patch.name)
+            else:
+                undo.callback(setattr, patch.owner, patch.name, own)
+        yield

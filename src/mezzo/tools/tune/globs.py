@@ -1,0 +1,84 @@
+"""From a set of kept units to the few globs that a person would write for them."""
+
+import glob
+import re
+import string
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from torch import nn
+
+from mezzo.names import plain_name
+from mezzo.tools.tune.units import CONTAINERS, Unit, starred
+
+
+class Globs:
+    def __init__(self, model: nn.Module, units: Sequence[Unit]) -> None:
+        self._modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        self._weighted: dict[str, set[Unit]] = defaultdict(set)
+        for unit in units:
+            for name in unit.names if unit.weights else ():
+                for parent in _parents(name):
+                    self._weighted[parent].add(unit)
+        self._matched: dict[str, set[str]] = defaultdict(set)
+        for name in (*self._modules, *(plain_name(n) for n, _ in model.named_parameters(remove_duplicate=False))):
+            for spelling in _spellings(name):
+                self._matched[spelling].add(name)
+
+    def of(self, kept: Collection[Unit]) -> dict[str, list[Unit]]:
+        """Each glob, with the units that it stands for."""
+        tops: dict[str, list[Unit]] = defaultdict(list)
+        all_kept = set(kept)
+        for unit in kept:
+            for name in unit.names:
+                tops[self._top(name, all_kept)].append(unit)
+
+        def is_exact(spelling: str) -> bool:
+            return all(name in tops or not tops.keys().isdisjoint(_parents(name)) for name in self._matched[spelling])
+
+        found: dict[str, list[Unit]] = defaultdict(list)
+        for name, units in tops.items():
+            exact = filter(is_exact, (s for s in _spellings(name) if s[0] not in "*0123456789" or s == starred(name)))
+            best = max(exact, key=lambda spelling: len(self._matched[spelling]), default=None)
+            found[f"^{glob.escape(name)}" if best is None else self._written(best)] += units
+        return _with_numbers_joined(found)
+
+    def _top(self, name: str, kept: set[Unit]) -> str:
+        """The outermost module that is kept throughout. Its own products, such as attention's, are then kept too."""
+        for parent in _parents(name):
+            inside = self._weighted.get(parent)
+            if inside and inside <= kept and (len(inside) > 1 or not isinstance(self._modules[parent], CONTAINERS)):
+                return parent
+        return name
+
+    def _written(self, spelling: str) -> str:
+        parts = (part if part == "*" else glob.escape(part) for part in spelling.split("."))
+        is_tail_of_many = len(self._matched[spelling]) > 1 and spelling not in self._matched[spelling]
+        return "*." * ("*" not in spelling and is_tail_of_many) + ".".join(parts)
+
+
+def _parents(name: str) -> list[str]:
+    """Outermost first."""
+    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """The globs that match a name, shortest first. A glob also matches as a dotted tail."""
+    for whole in dict.fromkeys((starred(name), name)):
+        parts = whole.split(".")
+        yield from (".".join(parts[start:]) for start in reversed(range(len(parts))))
+
+
+def _with_numbers_joined(found: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
+    """`h.2.mlp` and `h.5.mlp` become `h.[25].mlp`."""
+    families: dict[tuple[str, str], dict[str, list[Unit]]] = defaultdict(dict)
+    for spelling, units in found.items():
+        match = re.fullmatch(r"(.*?(?<![^.^])\d*?)(\d)((?:\..*)?)", spelling)
+        start, digit, end = match.groups() if match else (spelling, "", "")
+        families[start, end][digit] = units
+    joined = {}
+    for (start, end), members in families.items():
+        digits = "".join(sorted(members))
+        digits = f"{digits[0]}-{digits[-1]}" if len(digits) > 3 and digits in string.digits else digits
+        joined[f"{start}[{digits}]{end}" if len(digits) > 1 else start + digits + end] = sum(members.values(), [])  # noqa: RUF017
+    return joined

@@ -1,0 +1,117 @@
+"""`mezzo.tune`: from a model and a tolerance to a policy that says why it keeps what it keeps."""
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from mezzo import plan
+from mezzo.engine.keep import find_kept, own_list
+from mezzo.engine.preparing import inner_model
+from mezzo.errors import UsageError, log
+from mezzo.kernels.operands import HALF
+from mezzo.policy import Policy, Tuning
+from mezzo.tools.tune.globs import Globs
+from mezzo.tools.tune.progress import Progress
+from mezzo.tools.tune.search import Group, Search, describe
+from mezzo.tools.tune.trials import Trials
+from mezzo.tools.tune.units import Unit, find_units
+
+_NEXT_TO_NOTHING = 0.05
+
+
+def tune(
+    model: nn.Module,
+    run: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+    *,
+    precision: str | os.PathLike[str] | torch.dtype | Policy,
+    tolerance: float,
+    gradients: bool = False,
+    error: Callable[[Any, Any], Any] | None = None,
+) -> Policy:
+    """Return a policy that keeps as little as it can in fp32 and is within `tolerance` of fp32. Print it to see why.
+
+    `run(model)` returns a tensor, and `run` may be a list of such functions, one for each calibration batch. They are
+    given a copy of the model. The error is relative in the L2 norm, or is `error(output, reference)`. With
+    `gradients`, `run` returns a loss, whose gradients must be within the tolerance too.
+    """
+    runs: list[Any] = list(run) if isinstance(run, (list, tuple)) else [run]
+    _check(model, runs, tolerance, error)
+    model = inner_model(model)
+    trials = Trials(model, runs, gradients, error)
+    base = _base_policy(precision, trials.device, gradients)
+    find_kept(model, base.keep_fp32)  # Warns of a glob that matches nothing.
+    tolerance, units = float(tolerance), find_units(model)
+    globs = Globs(model, units)
+
+    def policy_for(kept: Collection[Unit]) -> Policy:
+        return base.replace(keep_fp32=dict.fromkeys([*base.keep_fp32, *globs.of(sorted(kept, key=units.index))]))
+
+    search, progress = Search(trials, units, policy_for, tolerance), Progress(f"Tuning {base.name}")
+    trials.after_run = lambda: progress.show(trials.count, search.most_runs + 2)
+    try:
+        trials.take_references()
+        groups = search.run()
+        kept = sorted((unit for group in groups for unit in group.units), key=units.index)
+        policy = policy_for(kept)
+        found = trials.judge(policy, tolerance)
+        fp32_seconds, seconds = trials.seconds(Policy.parse("fp32")), trials.seconds(policy)
+    finally:
+        progress.clear()
+    reasons = dict.fromkeys(base.keep_fp32, "you asked for it")
+    reasons |= {glob: _reason(covered, groups, tolerance) for glob, covered in globs.of(kept).items()}
+    listed = (entry for module in model.modules() for entry in own_list(module))
+    reasons |= {entry: Tuning.OWN_LIST for entry in listed if entry not in reasons}
+    share = trials.share_in_16_bits(policy)
+    tuning = Tuning(tuple(reasons.items()), found, tolerance, share, seconds, fp32_seconds, trials.count)
+    if found > tolerance or share < _NEXT_TO_NOTHING:
+        log.warning(
+            f"{base.name} cannot meet a tolerance of {tolerance:g} short of fp32. The best policy found has "
+            f"{describe(found)}, with {share:.1%} of the weights in 16 bits. Raise the tolerance, or use fp32. "
+            "If the model's own forward has a product that no layer holds, put that under autocast(enabled=False)."
+        )
+    return dataclasses.replace(policy, tuning=tuning)
+
+
+def _reason(covered: list[Unit], groups: list[Group], tolerance: float) -> str:
+    """That of the worst group which the glob covers."""
+    group = max((group for group in groups if not set(group.units).isdisjoint(covered)), key=lambda g: g.alone)
+    others = " and the layers tried with it" if not set(group.units) <= set(covered) else ""
+    reason = group.reason or f"with only this{others} in 16 bits, there is {describe(group.alone)}"
+    if group.reason is None and group.alone <= tolerance:
+        reason += ", too much beside the rest"
+    tied = next((unit.names for unit in covered if len(unit.names) > 1), None)
+    return reason + (f"; {', '.join(tied[:-1])} and {tied[-1]} are tied" if tied else "")
+
+
+def _base_policy(precision: object, device: torch.device, gradients: bool) -> Policy:
+    policy = plan.make(precision, device, "single").policy
+    if policy.compute not in HALF:
+        raise UsageError(
+            f"{precision} runs nothing in 16 bits on {device}, so there is nothing to tune. Name bf16 or fp16."
+        )
+    if gradients and not policy.trains:
+        raise UsageError(f"{policy.name} is for inference. Tune fp16 for training, or leave out gradients=True.")
+    return policy
+
+
+def _check(model: object, runs: list[Any], tolerance: object, error: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"tune takes a module, not a {type(model).__name__}. For a pipeline, give one of its models.")
+    if any(nn.parameter.is_lazy(weight) or weight.is_meta for weight in model.parameters()):
+        raise UsageError("Some of the model's weights have no values yet. Load them, or run the model once first.")
+    if not any(weight.dtype in (torch.float32, *HALF) and weight.numel() for weight in model.parameters()):
+        raise UsageError("The model has no fp32 or 16-bit weights, so there is nothing to tune.")
+    if not runs or not all(map(callable, runs)):
+        raise UsageError(
+            "run must be a function of the model, such as `lambda model: model(batch)`, or a list of them."
+        )
+    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 <= float(tolerance) < math.inf:
+        raise UsageError(f"tolerance must be a number such as 0.01, not {tolerance!r:.40}.")
+    if error is not None and not callable(error):
+        raise UsageError(f"error must be a function of (output, reference), not {error!r:.40}.")

@@ -1,0 +1,102 @@
+"""An exponential moving average of a model's weights."""
+
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mezzo.engine.optim import weights
+from mezzo.engine.optim.loaded import is_count, is_floating_like, require
+from mezzo.errors import UsageError
+from mezzo.names import parameter_names
+from mezzo.shards import local, shard_of, spread_like, whole_shape
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_EXPONENT = 0x7F800000
+
+
+class Average:
+    """Held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move."""
+
+    def __init__(self, model: nn.Module, decay: float, device: torch.device | None, warmup: bool = False) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"rt.ema takes a torch.nn.Module, not a {type(model).__name__}.")
+        if not (isinstance(decay, (float, numbers.Real)) and 0 <= decay <= 1):
+            raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
+        self._model, self._decay, self._device, self._warmup = model, float(decay), device, warmup
+        self._averages: dict[Tensor, Tensor] = {}
+        self._applied, self._updates = False, 0
+        self._include_trainable()
+
+    def _include_trainable(self) -> None:
+        for shown in self._model.parameters():
+            parameter = local(shown)
+            if shown.requires_grad and parameter not in self._averages and not nn.parameter.is_lazy(parameter):
+                self._averages[parameter] = self._own(parameter, weights.read(parameter))
+
+    def _own(self, parameter: Tensor, value: Tensor) -> Tensor:
+        return value.to(self._device or parameter.device, copy=True)
+
+    def update(self) -> None:
+        """Move towards the present weights. An updater that was given this average calls it after each step."""
+        self.check_not_applied()
+        self._include_trainable()
+        self._updates += 1
+        # At a constant 0.9999, the initial weights are still 37% of the average after 10,000 steps.
+        decay = min(self._decay, self._updates / (self._updates + 9)) if self._warmup else self._decay
+        dither = self._updates * _GOLDEN_RATIO % 1 - 0.5
+        for parameter, average in self._averages.items():
+            # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result.
+            move = (weights.best(parameter).to(average.device) - average).mul_(1 - decay)
+            if average.dtype is torch.float32:
+                # At 0.9999, a weight within 0.06% of its average would move it by less than half a gap, and so never.
+                # An offset that sweeps evenly over one gap makes the rounding right on average.
+                power_of_two = (average.view(torch.int32) & _EXPONENT).view(torch.float32)
+                move.add_(power_of_two.nan_to_num_(posinf=0), alpha=dither * torch.finfo(torch.float32).eps)
+            average.add_(move)
+
+    def check_not_applied(self) -> None:
+        if self._applied:
+            raise UsageError("The model holds its averaged weights. Leave `with ema.applied():` first.")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in the model for this block, then restore the weights exactly."""
+        self.check_not_applied()
+        originals: dict[Tensor, Tensor] = {}
+        self._applied = True
+        try:
+            for parameter, average in self._averages.items():
+                originals[parameter] = weights.best(parameter).to(average.device, copy=True)
+                weights.write(parameter, average)
+            yield
+        finally:
+            self._applied = False
+            for parameter, original in originals.items():
+                weights.write(parameter, original)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = parameter_names([self._model])
+        averages = {names[p]: spread_like(p, average) for p, average in self._averages.items() if p in names}
+        return {"weights": averages, "updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = {name: parameter for parameter, name in parameter_names([self._model]).items()}
+        for name, saved in state["weights"].items():
+            if name not in parameters or whole_shape(parameters[name]) != saved.shape:
+                raise UsageError(
+                    f"The saved average has {name!r} of shape {list(saved.shape)}, which this model lacks. "
+                    "Build the model as it was when saved."
+                )
+            fits = is_floating_like(saved, parameters[name]) and saved.layout is parameters[name].layout
+            require(fits, f"the average of {name!r}", saved, "a floating tensor like the weight")
+        require(is_count(state["updates"]), "the average's number of updates", state["updates"], "a count")
+        self._updates = int(state["updates"])
+        self._averages = {}
+        for name, saved in state["weights"].items():
+            shard = shard_of(parameters[name])
+            self._averages[parameters[name]] = self._own(parameters[name], shard.cut(saved) if shard else saved)
+        self._include_trainable()

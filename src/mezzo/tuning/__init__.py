@@ -1,5 +1,0 @@
-"""Searching for the layers that a model needs in fp32."""
-
-from mezzo.tuning.tuner import tune
-
-__all__ = ["tune"]

@@ -1,0 +1,117 @@
+"""Small random copies of models from transformers and diffusers, built from their configs."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+from mezzo import Policy
+from mezzo.engine import rounded_weights
+from mezzo.policy import PRESETS
+from tests.integrations.tiny_diffusers import conditional_unet, mochi_transformer
+from tests.support import HALF_DTYPES, Call, cpu_runtime, flat, relative_error
+
+EVERY_PRESET = [name for name, policy in PRESETS.items() if not policy.candidates]
+pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), HALF_DTYPES.items())
+def test_a_transformers_model_generates_and_saves(tmp_path, precision, dtype):
+    config = GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=None)
+    model, tokens = GPT2LMHeadModel(config).eval(), torch.randint(50, (1, 6))
+    exact = model(tokens).logits
+    output = cpu_runtime(precision).prepare(model)(tokens, use_cache=True)
+    assert (output.logits.dtype, output["logits"].dtype) == (torch.float32, torch.float32)
+    assert output.past_key_values.layers[0].keys.dtype is dtype
+    assert 1e-5 < relative_error(output.logits, exact) < 4 * torch.finfo(dtype).eps
+    assert model.generate(tokens, max_new_tokens=4)[0, 6] == output.logits[0, -1].argmax()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, exact)
+
+
+def unet_case():
+    return conditional_unet(), (torch.randn(2, 4, 8, 8), torch.tensor([3, 999]), torch.randn(2, 5, 16))
+
+
+def mochi_case():
+    mask = torch.arange(5) < torch.tensor([[5], [3]])
+    return mochi_transformer(), (torch.randn(2, 12, 2, 8, 8), torch.randn(2, 5, 16), torch.tensor([3.0, 998.7]), mask)
+
+
+def output_and_gradient(model, inputs, rt):
+    if not rt.policy.trains:
+        with torch.no_grad():
+            return rt.prepare(model)(*inputs).sample, None
+    model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
+    gradients = []
+
+    def record():
+        gradients.append(flat(p.grad.float() for p in model.parameters() if p.grad is not None))
+
+    output = model(*inputs).sample
+    assert rt.updater(optimizer, before_step=record)(output.square().mean() / 8).stepped
+    return output.detach(), gradients[0]
+
+
+def rounding(policy):
+    """The gap between 1 and the next value in the narrowest format that the preset's products use."""
+    return 2**-3 if policy.fp8 else 2**-10 if policy.tf32 else torch.finfo(policy.compute).eps
+
+
+@pytest.mark.parametrize("precision", EVERY_PRESET)
+@pytest.mark.parametrize("case", [unet_case, mochi_case])
+def test_a_checkpointed_diffusers_model_follows_plain_fp32(case, precision):
+    (exact, inputs), rt = case(), cpu_runtime(precision, ("pos_frequencies",) if case is mochi_case else ())
+    plain, checkpointed = copy.deepcopy(exact), copy.deepcopy(exact)
+    checkpointed.enable_gradient_checkpointing()
+    expected = exact(*inputs).sample
+    (expected.square().mean() / 8).backward()
+
+    output, gradient = output_and_gradient(checkpointed, inputs, rt)
+    assert output.dtype is torch.float32
+    assert relative_error(output, expected) < 2 * rounding(rt.policy)
+    assert precision == "fp32" or relative_error(output, expected) > rounding(rt.policy) / 20
+    if rt.policy.trains:
+        exact_gradient = flat(p.grad for p in exact.parameters() if p.grad is not None)
+        assert relative_error(gradient, exact_gradient) < 3 * rounding(rt.policy)
+        assert torch.equal(gradient, output_and_gradient(plain, inputs, rt)[1])
+
+
+@pytest.fixture
+def notices(caplog):
+    rounded_weights._say_once.cache_clear()
+    return lambda: [message for message in caplog.messages if "has rounded it" in message]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true", "bf16-compact", "fp16-true"])
+def test_rounded_rotary_frequencies_are_named_and_the_advice_makes_them_exact(notices, precision):
+    original, inputs = mochi_case()
+
+    def cosines(model):
+        seen = []
+        model.rope.register_forward_hook(lambda module, args, output: seen.append(output[0]))
+        model(*inputs)
+        return seen[0]
+
+    exact = cosines(copy.deepcopy(original))
+    assert torch.equal(cosines(cpu_runtime(precision, ("pos_frequencies",)).prepare(copy.deepcopy(original))), exact)
+    assert notices() == []
+    error = relative_error(cosines(cpu_runtime(precision).prepare(copy.deepcopy(original))), exact)
+    if Policy.parse(precision).weights is torch.float32:
+        assert (error, notices()) == (0, [])
+    else:
+        assert error > 0.005
+        assert ["keep_fp32=('pos_frequencies',)" in notice for notice in notices()] == [True]
+
+
+@pytest.mark.parametrize("arrives", [torch.float32, torch.bfloat16])
+def test_a_layer_that_its_model_runs_in_fp32_is_named_once_if_prepare_rounded_it(notices, arrives):
+    def route(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return sum(block["router"](x) for block in self.blocks) + x.to(torch.float32)
+
+    blocks = nn.ModuleList(nn.ModuleDict({"router": nn.Linear(4, 4, bias=False)}) for _ in range(3))
+    cpu_runtime("bf16-true").prepare(Call(route, blocks=blocks).to(arrives))(torch.ones(4))
+    assert ["'blocks.*.router.weight'" in notice for notice in notices()] == [True] * (arrives is torch.float32)

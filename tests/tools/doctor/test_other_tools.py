@@ -1,0 +1,53 @@
+"""PyTorch's tracers and its own checks work under the doctor as they do without it."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tests.tools.doctor.support import assert_silent
+
+
+def shifted(x):
+    return (x * 1.1 - x.mean()).exp()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_function_with_a_constant():
+    def program():
+        x = torch.randn(4)
+        traced = torch.jit.trace(shifted, x)
+        assert "1.1" in str(traced.graph)
+        assert torch.equal(traced(x), shifted(x))
+
+    assert_silent(program)
+
+
+def test_fake_tensors_as_sharding_uses_them():
+    def program():
+        with FakeTensorMode():
+            assert (torch.ones(4, 2).bfloat16() @ torch.ones(2, 1).bfloat16()).detach().shape == (4, 1)
+
+    assert_silent(program)
+
+
+def test_none_of_its_own_ops_enter_a_graph():
+    def nodes():
+        return [node.target for node in make_fx(shifted)(torch.randn(4).bfloat16()).graph.nodes]
+
+    seen = []
+    assert_silent(lambda: seen.extend(nodes()))
+    assert seen == nodes()
+
+
+def test_a_foreach_step_still_outdates_a_graph():
+    def program():
+        weight = nn.Parameter(torch.ones(3))
+        loss = weight.square().sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD([weight], lr=0.1, foreach=True).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    assert_silent(program)
