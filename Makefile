@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test checks pytest constraints
 
@@ -18,9 +19,11 @@ checks: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The GPU tests run apart, because every other test would take the pretend device for its default.
 pytest: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python $(PYTEST) -m 'not gpu'
+	$(BIN)/python -m tests.pretend_cuda python $(PYTEST) -m gpu
 
 # Records the installed versions as the tested ones.
 constraints: $(VENV)/installed-dev

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import pretend_cuda
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -11,6 +13,35 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and OpenMP threads that wait for a busy core slow everything tenfold.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_itemcollected(item):
+    """`-m gpu` selects every test that needs a device, however the test says so."""
+    if "cuda" in item.fixturenames or item.get_closest_marker("real_gpu"):
+        item.add_marker(pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("real_gpu"):
+        (feature,) = marker.args
+        if pretend_cuda.is_active() or not torch.cuda.is_available():
+            pytest.skip(f"needs a real CUDA device, for {feature}")
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip(f"no GPU, and no pretend one: {pretend_cuda.why_inactive()}")
+
+
+@pytest.fixture
+def cuda():
+    """A CUDA device, real or pretend."""
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The CPU, then a CUDA device."""
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
-"""The paths that only a GPU takes. Run them with `pytest -m gpu`."""
+"""The paths that only a GPU takes. Run them with `python -m tests.pretend_cuda pytest -m gpu`."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from mezzo import Runtime, hardware
 from tests.integrations.tiny_diffusers import sdxl
+from tests.pretend_cuda.counters import waits
 from tests.support import TRAINING_PRESETS, Call, flat, output_dtypes, relative_error
 
 GPU = hardware.devices()[0]
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]
-cuda_only = pytest.mark.skipif(GPU.type != "cuda", reason="no CUDA device")
+pytestmark = pytest.mark.gpu
 
 
 def transformer():
@@ -49,7 +48,7 @@ def test_a_cpu_run_predicts_a_gpu_run(precision):
     assert runs[1] == (runs[0][0], pytest.approx(runs[0][1], rel=1e-4 if precision == "fp32" else 2e-2))
 
 
-@cuda_only
+@pytest.mark.real_gpu("TF32")
 def test_tf32_is_on_when_asked_for_and_off_otherwise():
     layer, x = nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
     exact = copy.deepcopy(layer).double()(x.double())
@@ -57,21 +56,17 @@ def test_tf32_is_on_when_asked_for_and_off_otherwise():
     assert errors[0] < 2e-5 < errors[1] < 2**-10
 
 
-@cuda_only
 @pytest.mark.parametrize("precision", TRAINING_PRESETS)
-def test_a_group_waits_for_the_device_once(precision):
-    step = trainer(precision, GPU, transformer(), accumulate=3, clip_norm=1)[1]
-    x, weight = torch.randn(4, 32, 64, device=GPU), torch.tensor(4, device=GPU)
+def test_a_group_waits_for_the_device_once(cuda, precision):
+    step = trainer(precision, cuda, transformer(), accumulate=3, clip_norm=1)[1]
+    x = torch.randn(4, 32, 64, device=cuda)
+    weight = torch.tensor(4, device=cuda)
     for _ in range(3):
         step(x, weight)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for _ in range(3):
-                step(x, weight)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    with waits() as places:
+        for _ in range(3):
+            step(x, weight)
+    assert len(places) == 1, places
 
 
 @pytest.mark.parametrize("precision", TRAINING_PRESETS)
@@ -101,7 +96,7 @@ def test_an_offloaded_pipeline_draws_the_cpus_images(precision):
     assert relative_error(images[1].cpu(), images[0]) < 6 * torch.finfo(rt.policy.compute).eps
 
 
-@cuda_only
+@pytest.mark.real_gpu("memory statistics")
 def test_a_stage_gives_its_memory_back_inside_a_region():
     rt, x = Runtime("bf16", GPU), torch.randn(8, 1024, device=GPU)
     model = rt.prepare(nn.Linear(1024, 1024), offload=True)

@@ -253,7 +253,7 @@ def test_one_compiled_graph_gives_the_eager_result(rt):
     assert counter.frame_count == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("fp8 and Triton")
 @pytest.mark.skipif(hardware.Format.FP8 not in hardware.native_formats(hardware.devices()[0]), reason="no fp8 unit")
 def test_compiled_gpu_kernels_round_alike_and_hide_no_overflow():
     torch.compiler.reset()

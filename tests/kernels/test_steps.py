@@ -304,7 +304,6 @@ assert "torch._dynamo" not in sys.modules
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")
 @pytest.mark.parametrize("rule", ["adam", "sgd"])
 @pytest.mark.parametrize("stored", FORMATS)
 def test_a_gpu_takes_the_steps_of_the_cpu(rule, stored):
