@@ -1,12 +1,15 @@
-"""Small files: read as people really save them, and written whole or not at all."""
+"""Files: read as people really save them, and written whole or not at all."""
 
-import codecs
 import errno
+import io
 import json
+import math
 import os
+import re
 import reprlib
 import stat
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,26 +17,48 @@ from mezzo.errors import MezzoError, UsageError
 
 SETTINGS_LIMIT = 2**20
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# UTF-16 and UTF-32 are told by their byte-order marks. Given any other candidate, even UTF-16 with no mark, the
+# library has to guess, and it then misreads some short texts, valid UTF-8 among them.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+_HEAD_BYTES = 64
+_LONGEST_CHARACTER_BYTES = 4
+# A Cyrillic, Hebrew, Arabic or Thai word in UTF-16 can be valid UTF-8, with one of these for every second byte.
+_CONTROL_CHARACTER = re.compile("[\x01-\x06\x0e]")
 
 
-def detect_encoding(head: bytes) -> str:
-    """Name the codec for a file that starts with `head`. The codec drops any byte-order mark."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 of mostly Latin text has a zero in every second byte and none between.
-    even, odd = head[0::2], head[1::2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return encoding
-    return "utf-8-sig"
+def find_encoding(head: bytes) -> str | None:
+    """Name the Unicode codec for a file that starts with `head`, or None. The codec drops any byte-order mark."""
+    import charset_normalizer  # Here, so that a command that reads no file does not wait for it.
+
+    for cut in range(_LONGEST_CHARACTER_BYTES):  # The head may end inside a character.
+        # No threshold, since valid text is text however odd it looks.
+        matches = charset_normalizer.from_bytes(head[: _HEAD_BYTES - cut], cp_isolation=_ENCODINGS, threshold=math.inf)
+        if match := matches.best():
+            return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return None
+
+
+def decode(file: BinaryIO, path: Path, what: str, characters: int = -1) -> Iterator[str]:
+    """Yield a seekable file's text, so many `characters` at a time, with "\\n" for line ends."""
+    encoding = find_encoding(file.read(_HEAD_BYTES))
+    if encoding is None:
+        raise _not_text(path, what)
+    file.seek(0)
+    try:
+        with io.TextIOWrapper(file, encoding, newline=None) as text:
+            while piece := text.read(characters):
+                if "\0" in piece:
+                    raise _not_text(path, what)
+                yield piece
+    except UnicodeError:
+        raise _not_text(path, what) from None
+
+
+def _not_text(path: Path, what: str) -> UsageError:
+    return UsageError(
+        f"The {what} {path} is not UTF-8 text: it is binary, in a legacy encoding, "
+        "or UTF-16 with no byte-order mark. Save it as UTF-8."
+    )
 
 
 def read_text(path: Path, what: str, limit: int = SETTINGS_LIMIT) -> str:
@@ -46,11 +71,10 @@ def read_text(path: Path, what: str, limit: int = SETTINGS_LIMIT) -> str:
         raise UsageError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
     if len(raw) > limit:
         raise UsageError(f"{path} is over the {limit:,} bytes that a {what} may have. Check the path.")
-    try:
-        text = raw.decode(detect_encoding(raw[:4096]))
-    except UnicodeDecodeError:
-        raise UsageError(f"The {what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = "".join(decode(io.BytesIO(raw), path, what))
+    if _CONTROL_CHARACTER.search(text):
+        raise _not_text(path, what)
+    return text
 
 
 def read_json(path: Path, what: str, advice: str, limit: int = SETTINGS_LIMIT) -> Any:

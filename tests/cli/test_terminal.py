@@ -22,7 +22,7 @@ import typer
 from mezzo.cli import app, main
 commands = [[name, "--help"] for name in typer.main.get_command(app).commands]
 assert not any(main(arguments) for arguments in ([], ["sample", "-h"], *commands))
-assert not {"torch", "numpy", "numba", "rich", "safetensors", "filelock"} & sys.modules.keys()
+assert not {"torch", "numpy", "numba", "rich", "safetensors", "filelock", "charset_normalizer"} & sys.modules.keys()
 """
     assert "--resume" in subprocess.check_output([sys.executable, "-c", script], text=True)
 

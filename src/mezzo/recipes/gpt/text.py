@@ -1,6 +1,5 @@
 """Finding text files, and reading them in pieces of bounded size."""
 
-import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -46,17 +45,7 @@ def read_pieces(paths: Iterable[Path]) -> Iterator[str]:
 def _decode(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
-            encoding = files.detect_encoding(raw.read(4096))
-            raw.seek(0)
-            with io.TextIOWrapper(raw, encoding, newline=None) as file:
-                while piece := file.read(PIECE_CHARACTERS):
-                    if "\0" in piece:
-                        raise UnicodeError
-                    yield piece
-    except UnicodeError:
-        raise UsageError(
-            f"The data {path} is binary, or text in neither UTF-8 nor UTF-16. Save it as UTF-8 text."
-        ) from None
+            yield from files.decode(raw, path, "data", PIECE_CHARACTERS)
     except OSError as error:
         refuse_unreadable(error)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from mezzo.errors import UsageError
-from mezzo.files import detect_encoding
+from mezzo.files import find_encoding
 from mezzo.tools.script.places import is_launcher
 
 _SCRIPT_LIMIT = 2**26
@@ -108,14 +108,18 @@ class CannotStart(UsageError):
 def _read_source(path: Path) -> bytes | str:
     try:
         raw = path.read_bytes()
-        encoding = detect_encoding(raw[:4096])
-        source = raw if encoding == "utf-8-sig" else raw.decode(encoding)  # Bytes keep a coding line in force.
+        encoding = find_encoding(raw)
+        # Python reads every other encoding itself, and bytes keep a coding line in force.
+        source = raw.decode(encoding) if encoding in ("utf_16", "utf_32") else raw
     except OSError as error:
         raise CannotStart(f"Cannot read the script {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         source = b"\0"
     if isinstance(source, bytes) and b"\0" in source:
-        raise CannotStart(f"{path} is not Python source. Name the script's .py file.")
+        raise CannotStart(
+            f"{path} is not Python source, or is UTF-16 with no byte-order mark. "
+            "Name the script's .py file, saved as UTF-8."
+        )
     return source
 
 
