@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.pretend_cuda import build
+from tests.pretend_cuda import LIBRARY_VARIABLE, build
 
 ROOT = Path(__file__).parents[2]
 can_build = pytest.mark.skipif(
@@ -39,7 +39,8 @@ def test_a_failed_build_gives_its_reason_and_is_not_kept(tmp_path, monkeypatch, 
 
 
 @can_build
-def test_with_no_compiler_the_tests_skip_and_say_why(tmp_path):
+def test_with_no_compiler_the_tests_skip_and_say_why(tmp_path, monkeypatch):
+    monkeypatch.delenv(LIBRARY_VARIABLE, raising=False)
     command = ["pytest", "-rs", "tests/pretend_cuda/test_device.py::test_kernels_are_counted"]
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.pretend_cuda", *command],
