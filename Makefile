@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+TORCH_VENV := .venv-torch-$(TORCH)
 
-.PHONY: demo test checks pytest constraints
+.PHONY: demo test test-torch checks pytest constraints
 
 demo: $(VENV)/installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/mezzo train gpt --out $$run && $(BIN)/mezzo sample $$run
@@ -25,6 +26,10 @@ pytest: $(VENV)/installed-dev
 	$(BIN)/python $(PYTEST) -m 'not gpu'
 	$(BIN)/python -m tests.pretend_cuda python $(PYTEST) -m gpu
 
+# Tests on another release of torch, as in `make test-torch TORCH=2.11.0 ARGS='tests/engine -x'`.
+test-torch: $(TORCH_VENV)/installed
+	$(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
+
 # Records the installed versions as the tested ones.
 constraints: $(VENV)/installed-dev
 	{ echo '# The tested versions. `make constraints` rewrites this file.'; \
@@ -44,4 +49,14 @@ $(VENV)/installed: $(VENV)/installed-torch
 
 $(VENV)/installed-dev: $(VENV)/installed-torch
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# uv, because a CUDA build of torch is gigabytes, which it fetches in parallel and shares between environments.
+$(TORCH_VENV)/installed: pyproject.toml constraints.txt
+	$(if $(TORCH),,$(error Name a release of torch, as in `make test-torch TORCH=2.11.0`))
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet uv
+	grep -v '^torch==' constraints.txt > $(TORCH_VENV)/constraints.txt
+	$(TORCH_VENV)/bin/uv pip install --quiet --python $(TORCH_VENV) --constraint $(TORCH_VENV)/constraints.txt \
+	  'torch==$(TORCH)' --editable '.[dev]'
 	touch $@
