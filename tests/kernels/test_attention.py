@@ -100,7 +100,8 @@ def test_reference_is_pytorchs_attention(call, data):
 
 
 def test_dropout_is_unbiased_and_independent():
-    shape, dropout_p = torch.Size((4, 4, 128, 128)), 0.3
+    shape = torch.Size((4, 4, 128, 128))
+    dropout_p = 0.3
     centred, other = (
         (reference.kept(shape, reference.draw_seed(), dropout_p).float() - 0.7) / math.sqrt(0.3 * 0.7) for _ in range(2)
     )

@@ -1,4 +1,4 @@
-"""Attention of a few queries, on a CPU with no 16-bit unit."""
+"""Attention of a few queries, on a CPU with no native 16-bit instructions."""
 
 import pytest
 import torch
@@ -15,7 +15,8 @@ from tests.support import HALF_DTYPES, OpLog, cpu_runtime, pretend_units
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
-BF16, FP16 = torch.bfloat16, torch.float16
+BF16 = torch.bfloat16
+FP16 = torch.float16
 MASKS = {
     "none": lambda batch, heads, queries, keys, dtype: None,
     "flags": lambda batch, heads, queries, keys, dtype: torch.rand(batch, 1, 1, keys) < 0.5,
@@ -56,7 +57,8 @@ def assert_matches_float64(query, key, value, mask=None, scale=None):
     st.sampled_from([None, 1, -0.3, 0.0]),
 )
 def test_any_shape_and_mask_is_rounded_once(shape, head, mask, scale):
-    (batch, key_heads, group, queries, keys), (_, dtype) = shape, head
+    batch, key_heads, group, queries, keys = shape
+    _, dtype = head
     torch.manual_seed(keys)
     mask = MASKS[mask](batch, key_heads * group, queries, keys, dtype)
     assert_matches_float64(*operands(*shape, *head), mask, scale)
@@ -119,7 +121,8 @@ def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, p
 
 def test_one_compiled_graph_gives_the_same_bits_for_a_cache_that_grows(monkeypatch):
     pretend_units(monkeypatch)
-    attend, graphs = cpu_runtime("bf16").autocast()(F.scaled_dot_product_attention), []
+    attend = cpu_runtime("bf16").autocast()(F.scaled_dot_product_attention)
+    graphs = []
     backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph.code) or make_boxed_func(graph))
     compiled = torch.compile(lambda *inputs: attend(*inputs), backend=backend, fullgraph=True, dynamic=True)
     with torch.no_grad():

@@ -80,7 +80,7 @@ DECLINED = {
     "mask and causal": lambda x: {"attn_mask": torch.zeros(128, 128), "is_causal": True},
     "all dropped": lambda x: {"dropout_p": 1.0},
     "negative dropout": lambda x: {"dropout_p": -0.1},
-    "long, with no unit": lambda x: dict.fromkeys(("key", "value"), x.repeat(1, 1, 33, 1)),
+    "long, without native bf16": lambda x: dict.fromkeys(("key", "value"), x.repeat(1, 1, 33, 1)),
     "tensor as scale": lambda x: {"scale": torch.ones(())},
 }
 

@@ -46,12 +46,15 @@ def at_any_size(monkeypatch):
 @example((2, 70, 140), ((8, 8), (3, 3)), ((1, 1), (1, 1), (1, 1)), torch.bfloat16, ("contiguous",) * 3)
 @example((1, 1, 1), ((1, 1), (1, 1)), ((1, 1), (0, 0), (1, 1)), torch.bfloat16, ("channels-last",) * 3)
 def test_any_shape_and_layout_gives_the_references_bits(counts, sides, geometry, dtype, layouts):
-    (batch, channels, filters), (size, kernel), (_, padding, dilation) = counts, sides, geometry
+    batch, channels, filters = counts
+    size, kernel = sides
+    _, padding, dilation = geometry
     assume(all(size[axis] + 2 * padding[axis] > dilation[axis] * (kernel[axis] - 1) for axis in range(2)))
     image = LAYOUTS[layouts[0]](integers(batch, channels, *size, dtype=dtype)).requires_grad_()
     weight = LAYOUTS[layouts[1]](integers(filters, channels, *kernel, dtype=dtype)).requires_grad_()
     operands = image, weight, integers(filters, 2, dtype=dtype)[:, 0].requires_grad_()
-    found, expected = torch.ops.mezzo.convolution(*operands, *geometry), convolution.reference(*operands, *geometry)
+    found = torch.ops.mezzo.convolution(*operands, *geometry)
+    expected = convolution.reference(*operands, *geometry)
     assert torch.equal(found, expected)
     grad = LAYOUTS[layouts[2]](integers(*found.shape, dtype=dtype))
     assert all(map(torch.equal, *(torch.autograd.grad(result, operands, grad) for result in (found, expected))))
@@ -62,7 +65,8 @@ def test_any_shape_and_layout_gives_the_references_bits(counts, sides, geometry,
 @pytest.mark.parametrize("image_layout", LAYOUTS)
 @pytest.mark.parametrize("weight_layout", LAYOUTS)
 def test_the_result_has_pytorchs_layout(kernel, image_layout, weight_layout):
-    image, weight = LAYOUTS[image_layout](integers(2, 4, 5, 6)), LAYOUTS[weight_layout](integers(3, 4, kernel, kernel))
+    image = LAYOUTS[image_layout](integers(2, 4, 5, 6))
+    weight = LAYOUTS[weight_layout](integers(3, 4, kernel, kernel))
     assert convolution.attempt(image, weight).stride() == F.conv2d(image.float(), weight.float()).stride()
 
 
@@ -81,7 +85,8 @@ def test_values_and_two_derivatives_match_float64(shapes):
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
 def test_checkpointing_the_compiler_and_the_flop_counter_see_the_same_layer(trained):
-    layer, image = nn.Conv2d(4, 6, 3, padding=1), torch.randn(2, 4, 5, 5, requires_grad=trained[0])
+    layer = nn.Conv2d(4, 6, 3, padding=1)
+    image = torch.randn(2, 4, 5, 5, requires_grad=trained[0])
     leaves = [leaf for leaf in (image, *layer.requires_grad_(trained[1]).parameters()) if leaf.requires_grad]
 
     def counted(run):
@@ -89,7 +94,8 @@ def test_checkpointing_the_compiler_and_the_flop_counter_see_the_same_layer(trai
             torch.autograd.grad(run(image).sum(), leaves)
         return counter.get_total_flops()
 
-    expected, model = counted(layer.forward), cpu_runtime("bf16").prepare(layer)
+    expected = counted(layer.forward)
+    model = cpu_runtime("bf16").prepare(layer)
     assert counted(model.forward) == expected
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     runs = [model, lambda x: checkpoint(model, x, use_reentrant=False), compiled]
@@ -99,7 +105,9 @@ def test_checkpointing_the_compiler_and_the_flop_counter_see_the_same_layer(trai
 
 @pytest.mark.usefixtures("at_any_size")
 def test_other_forms_keep_their_meaning_and_their_errors():
-    image, weight, rt = integers(2, 4, 5, 5), integers(6, 4, 3, 3), cpu_runtime("bf16")
+    image = integers(2, 4, 5, 5)
+    weight = integers(6, 4, 3, 3)
+    rt = cpu_runtime("bf16")
     calls = [
         lambda x, w: F.conv2d(x[0], w),
         lambda x, w: F.conv2d(x[:0], w),
@@ -115,11 +123,11 @@ def test_other_forms_keep_their_meaning_and_their_errors():
 
 
 @pytest.mark.parametrize(
-    ("units", "channels", "side", "takes_it"),
+    ("native", "channels", "side", "takes_it"),
     [((), 128, 16, True), ((), 128, 17, False), ((), 64, 4, False), (("bf16",), 128, 4, False)],
 )
-def test_the_route_follows_the_unit_and_the_shapes(monkeypatch, units, channels, side, takes_it):
-    pretend_units(monkeypatch, *units)
+def test_the_route_follows_the_hardware_and_the_shapes(monkeypatch, native, channels, side, takes_it):
+    pretend_units(monkeypatch, *native)
     with cpu_runtime("bf16").autocast():
         result = F.conv2d(integers(2, channels, side, side), integers(128, channels, 3, 3).requires_grad_(), padding=1)
     assert ("mezzo_convolution" in result.grad_fn.name()) == takes_it

@@ -41,18 +41,23 @@ class TestCrossEntropy:
         generator = torch.Generator().manual_seed(rows)
         logits = (3 * torch.randn(rows, classes, generator=generator) + 100).to(dtype).requires_grad_()
         targets = torch.randint(classes, (rows,), generator=generator)
-        targets[0], targets[1], options = ignored, 0, {"reduction": reduction, "ignore_index": ignored}
+        targets[0] = ignored
+        targets[1] = 0
+        options = {"reduction": reduction, "ignore_index": ignored}
         with OpLog() as log:
             loss = in_bf16(F.cross_entropy)(logits, targets, **options)
-            (grad,) = torch.autograd.grad(loss, logits, weights := torch.rand(loss.shape, generator=generator))
+            weights = torch.rand(loss.shape, generator=generator)
+            (grad,) = torch.autograd.grad(loss, logits, weights)
         assert (loss.dtype, log.dtypes("_log_softmax_backward_data")) == (torch.float32, [])
-        exact = F.cross_entropy(wide := logits.double(), targets, **options)
+        wide = logits.double()
+        exact = F.cross_entropy(wide, targets, **options)
         torch.testing.assert_close(loss, exact.float())
         torch.testing.assert_close(grad, torch.autograd.grad(exact, wide, weights.double())[0].to(dtype))
 
     @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2}, {"weight": torch.arange(1.0, 31)}])
     def test_options_and_second_derivatives_are_pytorchs(self, options):
-        logits, targets = torch.randn(7, 30, requires_grad=True), torch.tensor([3, -100, 29, 0, 3, 8, 1])
+        logits = torch.randn(7, 30, requires_grad=True)
+        targets = torch.tensor([3, -100, 29, 0, 3, 8, 1])
 
         def loss(logits):
             return F.cross_entropy(logits, targets, **options)
@@ -61,7 +66,8 @@ class TestCrossEntropy:
 
     def test_ignoring_every_row_gives_nan_with_no_gradient(self):
         logits = torch.randn(3, 5, requires_grad=True)
-        (loss := in_bf16(F.cross_entropy)(logits, torch.full((3,), -100))).backward()
+        loss = in_bf16(F.cross_entropy)(logits, torch.full((3,), -100))
+        loss.backward()
         assert loss.isnan()
         assert not logits.grad.any()
 
@@ -82,7 +88,8 @@ class TestCastsAndTables:
 
     @pytest.mark.parametrize("padding", [None, 2, -1])
     def test_a_tables_gradients_are_pytorchs(self, padding):
-        table, tokens = nn.Parameter(torch.randn(6, 4)), torch.tensor([[2, 5, 0], [2, 0, 0]])
+        table = nn.Parameter(torch.randn(6, 4))
+        tokens = torch.tensor([[2, 5, 0], [2, 0, 0]])
 
         def embed(table):
             return F.embedding(tokens, table, padding)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mezzo.kernels.cpu import eligibility, halves
+from mezzo.kernels.cpu import eligibility, simd
 from mezzo.kernels.cpu.matmul import launch, operator, routes
 from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, integers, pretend_units, relative_error
 
@@ -24,14 +24,14 @@ LAYOUTS = {
     "one value": lambda matrix: matrix[0, 0].expand_as(matrix),
 }
 ANY_LAYOUT = st.sampled_from(list(LAYOUTS))
-UNITS = sorted({False, eligibility.multiplies_pairs()})
+NATIVE = sorted({False, eligibility.multiplies_pairs()})
 
 
-def assert_exact(rows, inner, columns, dtype, layouts=("rows", "rows"), has_bias=True, has_unit=False):
+def assert_exact(rows, inner, columns, dtype, layouts=("rows", "rows"), has_bias=True, native=False):
     inputs = LAYOUTS[layouts[0]](integers(rows, inner, dtype=dtype) * 4)
     weight = LAYOUTS[layouts[1]](integers(columns, inner, dtype=dtype))
     bias = integers(columns, 2, dtype=dtype)[:, 0] if has_bias else None
-    found = operator.linear(inputs, weight, bias, has_unit)
+    found = operator.linear(inputs, weight, bias, native)
     assert found.is_contiguous()
     assert torch.equal(found, operator.reference(inputs, weight, bias))
 
@@ -54,8 +54,8 @@ def test_any_shape_and_layout_gives_the_references_bits(rows, inner, columns, dt
 @given(st.integers(1, 40), st.integers(1, 1700), st.integers(1, 140), st.tuples(ANY_LAYOUT, ANY_LAYOUT), st.booleans())
 @example(1030, 1632, 790, ("rows, apart", "rows"), True)
 @example(270, 801, 1540, ("columns, apart", "columns, apart"), False)
-def test_so_does_the_product_of_pairs(rows, inner, columns, layouts, has_bias):
-    assert_exact(rows, inner, columns, torch.bfloat16, layouts, has_bias, has_unit=True)
+def test_so_does_the_avx512_bf16_kernel(rows, inner, columns, layouts, has_bias):
+    assert_exact(rows, inner, columns, torch.bfloat16, layouts, has_bias, native=True)
 
 
 @given(st.integers(1, 4), st.integers(1, 700), st.integers(1, 400), DTYPES, ANY_LAYOUT, st.booleans())
@@ -64,24 +64,27 @@ def test_so_do_a_few_rows(rows, inner, columns, dtype, layout, has_bias):
     assert_exact(rows, inner, columns, dtype, ("rows, apart", layout), has_bias)
 
 
-def test_so_do_the_tiles_of_the_other_register_width(monkeypatch):
-    other = 24 - halves.register_lanes()
-    monkeypatch.setattr(halves, "register_lanes", lambda: other)
+def test_so_do_the_tiles_of_the_other_vector_width(monkeypatch):
+    other = 24 - simd.vector_width()
+    monkeypatch.setattr(simd, "vector_width", lambda: other)
     monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
+    monkeypatch.setattr(launch, "emitted", launch.emitted.__wrapped__)
     for rows, layouts in [(3, ("rows", "rows")), (395, ("rows", "columns")), (21, ("columns", "rows"))]:
         assert_exact(rows, 301, 135, torch.bfloat16, layouts)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
-@pytest.mark.parametrize("has_unit", UNITS)
-def test_the_number_of_threads_changes_no_bit(rows, layout, has_unit):
-    inputs, weight = torch.randn(rows, 900).bfloat16(), LAYOUTS[layout](torch.randn(500, 900).bfloat16())
-    results, before = [], torch.get_num_threads()
+@pytest.mark.parametrize("native", NATIVE)
+def test_the_number_of_threads_changes_no_bit(rows, layout, native):
+    inputs = torch.randn(rows, 900).bfloat16()
+    weight = LAYOUTS[layout](torch.randn(500, 900).bfloat16())
+    results = []
+    before = torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(operator.linear(inputs, weight, None, has_unit))
+            results.append(operator.linear(inputs, weight, None, native))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
@@ -91,11 +94,14 @@ def test_the_number_of_threads_changes_no_bit(rows, layout, has_unit):
 @pytest.mark.parametrize("dtype", HALF_DTYPES.values())
 @pytest.mark.parametrize("rows", [2, 7])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
-@pytest.mark.parametrize("has_unit", UNITS)
-def test_overflow_and_nan_reach_only_their_own_results(dtype, rows, layout, has_unit):
+@pytest.mark.parametrize("native", NATIVE)
+def test_overflow_and_nan_reach_only_their_own_results(dtype, rows, layout, native):
     inputs, weight = torch.ones(rows, 37, dtype=dtype), torch.ones(19, 37, dtype=dtype)
-    inputs[1, 36], weight[18, 36], weight[3], weight[4] = torch.inf, torch.nan, torch.finfo(dtype).max, 2**-24
-    found = operator.linear(inputs, LAYOUTS[layout](weight), None, has_unit and dtype is torch.bfloat16)
+    inputs[1, 36] = torch.inf
+    weight[18, 36] = torch.nan
+    weight[3] = torch.finfo(dtype).max
+    weight[4] = 2**-24
+    found = operator.linear(inputs, LAYOUTS[layout](weight), None, native and dtype is torch.bfloat16)
     torch.testing.assert_close(found, operator.reference(inputs, weight, None), rtol=0, atol=0, equal_nan=True)
     assert found[0].isfinite().sum() == 17
 
@@ -109,7 +115,7 @@ CALLS = {
 }
 
 
-@pytest.fixture(params=[(), ("bf16",)], ids=["no unit", "unit"])
+@pytest.fixture(params=[(), ("bf16",)], ids=["widened", "native"])
 def at_any_size(request, monkeypatch):
     pretend_units(monkeypatch, *request.param)
     for limit in ("MIN_MULTIPLICATIONS", "MIN_WEIGHTS", "MIN_ALWAYS_FAULTED"):
@@ -143,7 +149,8 @@ def test_other_forms_of_these_ops_keep_their_meaning():
 
 @pytest.mark.usefixtures("at_any_size")
 def test_checkpointing_and_the_compiler_repeat_the_same_bits():
-    model, x = cpu_runtime("bf16").prepare(nn.Linear(16, 8)), torch.randn(9, 16)
+    model = cpu_runtime("bf16").prepare(nn.Linear(16, 8))
+    x = torch.randn(9, 16)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     runs = [model, lambda x: checkpoint(model, x, use_reentrant=False), compiled]
     plain, *others = (torch.autograd.grad(run(x).square().sum(), model.weight)[0] for run in runs)
@@ -154,14 +161,15 @@ def test_checkpointing_and_the_compiler_repeat_the_same_bits():
 
 @pytest.mark.usefixtures("at_any_size")
 def test_a_frozen_layer_keeps_no_activations():
-    model, saved = cpu_runtime("bf16-true").prepare(nn.Linear(16, 8).requires_grad_(False)), []
+    model = cpu_runtime("bf16-true").prepare(nn.Linear(16, 8).requires_grad_(False))
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         model(torch.randn(9, 16, requires_grad=True))
     assert saved == [(8, 16)]
 
 
 @pytest.mark.parametrize(
-    ("units", "rows", "inner", "trains", "takes_it"),
+    ("native", "rows", "inner", "trains", "takes_it"),
     [
         ((), 64, 256, True, True),
         ((), 8, 256, True, False),
@@ -172,8 +180,8 @@ def test_a_frozen_layer_keeps_no_activations():
         (("bf16",), 512, 512, True, eligibility.multiplies_pairs()),
     ],
 )
-def test_the_route_follows_the_unit_and_the_shapes(monkeypatch, units, rows, inner, trains, takes_it):
-    pretend_units(monkeypatch, *units)
+def test_the_route_follows_the_hardware_and_the_shapes(monkeypatch, native, rows, inner, trains, takes_it):
+    pretend_units(monkeypatch, *native)
     model = cpu_runtime("bf16").prepare(nn.Linear(inner, 512))
     with OpLog() as log, torch.set_grad_enabled(trains):
         model(torch.randn(rows, inner))

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from mezzo import MezzoError, hardware
 from mezzo.kernels import steps
-from mezzo.kernels.cpu.steps import launch
-from mezzo.kernels.steps import Key, Packed, Slot, devices
+from mezzo.kernels.cpu import steps as cpu_steps
+from mezzo.kernels.steps import Key, Packed, Slot, dispatch
 from tests.support import relative_error
 
 FORMATS = ("split", "true", "compact")
@@ -69,7 +69,7 @@ def assert_same_values(actual, expected, exact=TORCH_FUSES):
 
 
 def use_reference(monkeypatch, backend=None):
-    monkeypatch.setattr(launch, "run", lambda variant, works: devices.run(variant, works, backend))
+    monkeypatch.setattr(cpu_steps, "run", lambda variant, works: dispatch.run_reference(variant, works, backend))
 
 
 def train(rule, stored, shapes, device="cpu"):
@@ -89,7 +89,8 @@ def train(rule, stored, shapes, device="cpu"):
 def assert_split_follows(step, make_optimizer, state_names, grad_dtype):
     # PyTorch treats the elements beyond its last whole vector differently, so the size leaves none.
     parameter = torch.randn(144)
-    slot, optimizer = make_slot("split", parameter, len(state_names)), make_optimizer([parameter], fused=True)
+    slot = make_slot("split", parameter, len(state_names))
+    optimizer = make_optimizer([parameter], fused=True)
     for count in range(1, 5):
         grad = torch.randn(144).to(grad_dtype)
         parameter.grad = grad.float() * 0.3
@@ -192,7 +193,8 @@ def test_the_thread_count_changes_no_bit(stored, monkeypatch):
 def test_a_step_writes_its_targets_and_nothing_else(stored):
     arena = torch.ones(300, dtype=torch.bfloat16)
     slot = make_slot(stored, torch.ones(131))._replace(weight=arena[3:134])
-    versions, random_state = (arena._version, slot.grad._version), torch.get_rng_state()
+    versions = (arena._version, slot.grad._version)
+    random_state = torch.get_rng_state()
     adam([slot], lr=0.5, grad_factor=2.0)
     assert arena.tolist() == [1] * 3 + [0.5] * 131 + [1] * 166
     assert (slot.grad == 1).all()

@@ -11,16 +11,17 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from mezzo.kernels import steps
-from mezzo.kernels.cpu.steps import launch
-from mezzo.kernels.steps import Key, devices
+from mezzo.kernels.cpu import steps as cpu_steps
+from mezzo.kernels.steps import Key, dispatch
 
 KEY = Key(seed=1, step=2, parameter=3)
-BF16_MAX, FP32_MAX = torch.finfo(torch.bfloat16).max, torch.finfo(torch.float32).max
+BF16_MAX = torch.finfo(torch.bfloat16).max
+FP32_MAX = torch.finfo(torch.float32).max
 NANS = torch.tensor([0x7F800001, 0x7FC00000, 0x7FFFFFFF, -1, -0x7FFFFF], dtype=torch.int32).view(torch.float32)
 
 
 def use_reference(monkeypatch):
-    monkeypatch.setattr(launch, "run", lambda variant, works: devices.run(variant, works, backend=None))
+    monkeypatch.setattr(cpu_steps, "run", lambda variant, works: dispatch.run_reference(variant, works, backend=None))
 
 
 @pytest.fixture(params=["kernel", "reference"])

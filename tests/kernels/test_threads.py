@@ -10,7 +10,7 @@ import pytest
 import torch
 from numba.extending import overload
 
-from mezzo.kernels.cpu import threads
+from mezzo.kernels.cpu import simd, threads
 
 SLOTS = 100
 
@@ -29,7 +29,7 @@ def assert_each_task_runs_once(tasks):
     scratches = np.unique(log[1, :tasks])
     assert len(scratches) <= torch.get_num_threads()
     assert (np.diff(scratches) >= 100).all()
-    assert not (scratches % threads.CACHE_LINE).any()
+    assert not (scratches % simd.CACHE_LINE).any()
 
 
 @pytest.fixture

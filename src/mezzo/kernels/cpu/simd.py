@@ -11,11 +11,21 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-LANES = 32
+from mezzo import hardware
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-I1, VOID = ir.IntType(1), ir.VoidType()
+# The length of most vectors, which LLVM spreads over several registers.
+LANES = 32
+CACHE_LINE = 64
+
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 Type = Any
+
+
+def vector_width() -> int:
+    """How many fp32 values fit in one of this CPU's registers."""
+    return 16 if "avx512_f" in hardware.cpu_features() else 8
 
 
 def _arithmetic(on_integers: str, on_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
@@ -35,10 +45,11 @@ def _comparison(symbol: str) -> Callable[["Value", "Value | float"], "Value"]:
 
 
 class Value:
-    """In an operation, Python numbers take the type of the other operand, and scalars spread over its lanes."""
+    """In an operation, Python numbers take the type of the other operand, and scalars are broadcast to its lanes."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
         is_vector = isinstance(raw.type, ir.VectorType)
         self.element: Type = raw.type.element if is_vector else raw.type
         self.lanes: int | None = raw.type.count if is_vector else None
@@ -59,13 +70,17 @@ class Value:
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __invert__(self) -> "Value":
+        return Value(self.builder, self.builder.not_(self.raw))
 
     def __neg__(self) -> "Value":
         return Value(self.builder, (self.builder.fneg if self.element == F32 else self.builder.neg)(self.raw))
 
-    def constant(self, number: float) -> "Value":
-        """A scalar of this value's type."""
-        return Value(self.builder, self.element(number))
+    def constant(self, number: float, element: Type = None) -> "Value":
+        """A scalar, of this value's type unless another is given."""
+        return Value(self.builder, (element or self.element)(number))
 
     def isnan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
@@ -89,11 +104,11 @@ class Value:
         size = (self.lanes or 1) // parts
         return [shuffle(self, self, range(part * size, (part + 1) * size)) for part in range(parts)]
 
-    def spread(self, lanes: int) -> "Value":
-        return Value(self.builder, _spread(self, lanes))
+    def broadcast(self, lanes: int) -> "Value":
+        return Value(self.builder, _broadcast(self, lanes))
 
     def sum(self) -> "Value":
-        """Add up a power of two of lanes, half to half."""
+        """Add up the lanes by halving. Their number is a power of two."""
         if self.lanes is None or self.lanes == 1:
             return Value(self.builder, self.builder.extract_element(self.raw, I32(0)))
         low, high = self.split(2)
@@ -107,10 +122,11 @@ class Value:
 
 
 class Variable:
-    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+    """A value that changes from one iteration of a loop to the next. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._builder, self._slot = initial.builder, cgutils.alloca_once(initial.builder, initial.raw.type)
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(initial.builder, initial.raw.type)
         self.set(initial)
 
     def get(self) -> Value:
@@ -127,10 +143,10 @@ def shaped(element: Type, lanes: int | None) -> Type:
 def _align(*operands: Value | float, lanes: int | None = None) -> list[Any]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     lanes = next((value.lanes for value in values if value.lanes), lanes)
-    return [_spread(each if isinstance(each, Value) else values[0].constant(each), lanes) for each in operands]
+    return [_broadcast(each if isinstance(each, Value) else values[0].constant(each), lanes) for each in operands]
 
 
-def _spread(value: Value, lanes: int | None) -> Any:
+def _broadcast(value: Value, lanes: int | None) -> Any:
     if value.lanes == lanes:
         return value.raw
     vector = value.builder.insert_element(shaped(value.element, lanes)(None), value.raw, I32(0))
@@ -144,7 +160,8 @@ def _call(family: str, result: Type, *operands: Value) -> Value:
 
 def intrinsic(name: str, result: Type, *operands: Value) -> Value:
     """Signatures are those of LLVM 15, which later versions upgrade on reading."""
-    builder, arguments = operands[0].builder, [operand.raw for operand in operands]
+    builder = operands[0].builder
+    arguments = [operand.raw for operand in operands]
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return Value(builder, builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments))
 
@@ -167,6 +184,10 @@ def sqrt(vector: Value) -> Value:
     return _call("llvm.sqrt", vector.raw.type, vector)
 
 
+def floor(vector: Value) -> Value:
+    return _call("llvm.floor", vector.raw.type, vector)
+
+
 def addcmul(vector: Value, first: Value, second: Value) -> Value:
     """`vector + first * second`, rounded once."""
     return _call("llvm.fma", vector.raw.type, first, second, vector)
@@ -180,7 +201,12 @@ def halves(words: Value) -> tuple[Value, Value]:
 
 def from_halves(low: Value | int, high: Value) -> Value:
     """The fp32 values with these low and high 16 bits."""
-    return shuffle(low, high, [lane + side for lane in range(LANES) for side in (0, LANES)]).view(F32, LANES)
+    return interleave(low, high).view(F32, LANES)
+
+
+def interleave(even: Value | int, odd: Value) -> Value:
+    lanes = odd.lanes or 1
+    return shuffle(even, odd, [lane + side for lane in range(lanes) for side in (0, lanes)])
 
 
 def shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
@@ -189,9 +215,10 @@ def shuffle(first: Value | int, second: Value, order: Sequence[int]) -> Value:
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """A square whose side is a power of two. Each riffle rotates the bits of (line, place) by one."""
-    side, half = len(vectors), len(vectors) // 2
-    orders = [[place + line for place in range(start, start + half) for line in (0, side)] for start in (0, half)]
+    """A square whose side is a power of two. Each round of shuffles rotates the bits of (row, column) by one."""
+    side = len(vectors)
+    half = side // 2
+    orders = [[column + row for column in range(start, start + half) for row in (0, side)] for start in (0, half)]
     for _ in range(half.bit_length()):
         vectors = [shuffle(*two, order) for two in zip(vectors[:half], vectors[half:], strict=True) for order in orders]
     return vectors
@@ -202,7 +229,8 @@ def zeros(beside: Value, element: Type, lanes: int) -> Value:
 
 
 def stack(scalars: Sequence[Value]) -> Value:
-    builder, vector = scalars[0].builder, shaped(scalars[0].element, len(scalars))(None)
+    builder = scalars[0].builder
+    vector = shaped(scalars[0].element, len(scalars))(None)
     for lane, scalar in enumerate(scalars):
         vector = builder.insert_element(vector, scalar.raw, I32(lane))
     return Value(builder, vector)
@@ -212,22 +240,37 @@ def arange(start: Value, lanes: int) -> Value:
     return start + Value(start.builder, shaped(start.element, lanes)(list(range(lanes))))
 
 
-def load(address: Value, element: Type, lanes: int | None = None) -> Value:
-    pointer = address.builder.inttoptr(address.raw, shaped(element, lanes).as_pointer())
-    return Value(address.builder, address.builder.load(pointer, align=1))
+def pointer(address: Value, target: Type = I8) -> Value:
+    """From an integer or another pointer."""
+    convert = address.builder.inttoptr if address.element == I64 else address.builder.bitcast
+    return Value(address.builder, convert(address.raw, target.as_pointer()))
 
 
-def store(address: Value, value: Value) -> None:
-    address.builder.store(value.raw, address.builder.inttoptr(address.raw, value.raw.type.as_pointer()), align=1)
+def load(address: Value, element: Type, lanes: int | None = None, *, aligned: bool = False) -> Value:
+    source = pointer(address, shaped(element, lanes))
+    return Value(address.builder, address.builder.load(source.raw, align=None if aligned else 1))
 
 
-def count_up(address: Value) -> Value:
-    """Add one to an int64 that threads share, and return it. What earlier counters wrote before is then visible."""
-    builder = address.builder
-    return (
-        Value(builder, builder.atomic_rmw("add", builder.inttoptr(address.raw, I64.as_pointer()), I64(1), "acq_rel"))
-        + 1
-    )
+def store(address: Value, value: Value, *, aligned: bool = False) -> None:
+    address.builder.store(value.raw, pointer(address, value.raw.type).raw, align=None if aligned else 1)
+
+
+def masked_load(address: Value, element: Type, mask: Value) -> Value:
+    """Zeros where the mask is clear, and that memory is not touched."""
+    fill = zeros(address, element, mask.lanes or 1)
+    operands = (pointer(address, fill.raw.type), address.constant(1, I32), mask, fill)
+    return intrinsic(f"llvm.masked.load.v{mask.lanes}{element}.p0", fill.raw.type, *operands)
+
+
+def masked_store(address: Value, value: Value, mask: Value) -> None:
+    operands = (value, pointer(address, value.raw.type), address.constant(1, I32), mask)
+    intrinsic(f"llvm.masked.store.v{mask.lanes}{value.element}.p0", ir.VoidType(), *operands)
+
+
+def atomic_increment(address: Value) -> Value:
+    """Add one to an int64 that threads share, and return it. What earlier callers wrote before is then visible."""
+    earlier = address.builder.atomic_rmw("add", pointer(address, I64).raw, I64(1), "acq_rel")
+    return Value(address.builder, earlier) + 1
 
 
 def stack_buffer(beside: Value, size: int) -> Value:
@@ -236,21 +279,18 @@ def stack_buffer(beside: Value, size: int) -> Value:
     return Value(builder, builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I8, size)), I64))
 
 
-def _pointer(address: Value) -> Any:
-    return address.builder.inttoptr(address.raw, I8.as_pointer())
-
-
 def copy_bytes(target: Value, source: Value, count: Value) -> None:
-    cgutils.raw_memcpy(target.builder, _pointer(target), _pointer(source), count.raw, 1)
+    cgutils.raw_memcpy(target.builder, pointer(target).raw, pointer(source).raw, count.raw, 1)
 
 
-def zero_bytes(target: Value, count: int) -> None:
-    cgutils.memset(target.builder, _pointer(target), I64(count), 0)
+def zero_bytes(target: Value, count: Value | int) -> None:
+    cgutils.memset(target.builder, pointer(target).raw, count.raw if isinstance(count, Value) else I64(count), 0)
 
 
 def readable(address: Value, size: int, valid: Value) -> Value:
-    """Where to read `size` bytes, if only `valid` exist at `address`. Zeros fill up the rest."""
-    padded, is_short = stack_buffer(address, size), valid < size
+    """Where to read `size` bytes, if only `valid` exist at `address`. The rest are zeros."""
+    padded = stack_buffer(address, size)
+    is_short = valid < size
     with rarely(is_short):
         zero_bytes(padded, size)
         copy_bytes(padded, address, maximum(valid, 0))
@@ -260,19 +300,18 @@ def readable(address: Value, size: int, valid: Value) -> Value:
 def store_first(address: Value, value: Value, valid: Value) -> None:
     """Write no more than `valid` bytes of a vector of integers."""
     size = (value.lanes or 1) * value.element.width // 8
-    padded, is_short = stack_buffer(address, size), valid < size
+    padded = stack_buffer(address, size)
+    is_short = valid < size
     store(where(is_short, padded, address), value)
     with rarely(is_short):
         copy_bytes(address, padded, maximum(valid, 0))
 
 
-def prefetch(address: Value) -> None:
-    """Start to read a cache line. The address need not be valid."""
-    builder, pointer = address.builder, _pointer(address)
-    signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    for_reading, into_every_level, data = I32(0), I32(3), I32(1)
-    builder.call(function, [pointer, for_reading, into_every_level, data])
+def prefetch(address: Value, level: int = 1) -> None:
+    """Start to read a cache line into this level of the cache. The address need not be valid."""
+    # LLVM's options: for reading, with a locality that is 3 for L1 and 2 for L2, of data.
+    options = [address.constant(option, I32) for option in (0, 4 - level, 1)]
+    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer(address), *options)
 
 
 @contextmanager
@@ -282,10 +321,14 @@ def loop(start: Value, stop: Value | int, step: int = 1) -> Iterator[Value]:
         yield Value(start.builder, index)
 
 
-def rarely(condition: Value) -> AbstractContextManager[None]:
+def when(condition: Value, likely: bool | None = None) -> AbstractContextManager[None]:
     """Run the code emitted inside only if the condition holds."""
-    branch: AbstractContextManager[None] = condition.builder.if_then(condition.raw, likely=False)
+    branch: AbstractContextManager[None] = condition.builder.if_then(condition.raw, likely=likely)
     return branch
+
+
+def rarely(condition: Value) -> AbstractContextManager[None]:
+    return when(condition, likely=False)
 
 
 @contextmanager

@@ -10,12 +10,13 @@ import gc
 import hashlib
 import inspect
 import os
+import re
 import threading
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numba
 import numpy as np
@@ -24,8 +25,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-CACHE_LINE = 64
-# A thread claims a share of the tasks that are left: long runs first, which share memory, and short ones to end level.
+from mezzo._torch.kernels import find_openmp_parallel
+from mezzo.kernels.cpu import simd
+from mezzo.kernels.cpu.simd import CACHE_LINE, I64, Value
+
+Job = TypeVar("Job", bound=NamedTuple)
+
+# A thread claims a share of the tasks that are left: large chunks first for locality, small ones last for balance.
 _SHARES_PER_THREAD = 4
 _KEPT_SCRATCH_BYTES = 2**22
 
@@ -88,11 +94,35 @@ class Kernel:
                 list(pool.map(worker.ctypes, [pointer] * threads))
 
 
+_EMITTERS: dict[str, Callable[[Value, Value, Value], None]] = {}
+
+
+@functools.cache
+def emitted(emit: Callable[..., None], *settings: object) -> Kernel:
+    """The kernel whose task is the code that `emit(*settings, job, task, scratch)` emits through `simd`."""
+    # numba caches by name, so the name spells out all that the code depends on.
+    words = (emit.__module__.removeprefix("mezzo.kernels.cpu."), emit.__name__, *settings, simd.vector_width())
+    name = re.sub(r"\W", "_", "_".join(map(str, words)))
+    _EMITTERS[name] = functools.partial(emit, *settings)
+
+    # numba's cache key includes what a function closes over, and a string pickles alike in every process.
+    def run_task(job: Any, task: int, scratch: int) -> None:
+        _task(name, job, task, scratch)
+
+    run_task.__name__ = name
+    return Kernel(run_task)
+
+
+def read_job(kind: type[Job], address: Value) -> Job:
+    """A named tuple that Python passed as an array of int64."""
+    return kind._make(simd.load(address + 8 * index, I64) for index in range(len(kind._fields)))
+
+
 def _compile(function: Callable[..., None], signature: Any) -> Any:
     # numba's cache watches only a function's own file, though what it calls is compiled in too. The cache
     # entry is named after the function, so a digest of all kernel sources in that name keeps it fresh.
     kernels = Path(__file__).parents[1]
-    folders = Path(inspect.getfile(function)).parent, kernels
+    folders = (Path(inspect.getfile(function)).parent, kernels)
     sources = sorted({kernels.with_name("formats.py"), *(file for top in folders for file in top.rglob("*.py"))})
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:12]}"
@@ -124,8 +154,19 @@ def _call_definition(typing_context: Any, kernel: Any, job: Any, task: Any, scra
     return types.void(types.int64, types.int64, types.int64, types.int64), emit
 
 
+def _task_definition(typing_context: Any, name: Any, job: Any, task: Any, scratch: Any) -> Any:
+    emit_task = _EMITTERS[name.literal_value]
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, job, task, scratch = arguments
+        emit_task(*(Value(builder, raw) for raw in (builder.ptrtoint(job, I64), task, scratch)))
+
+    return types.void(name, job, task, scratch), emit
+
+
 _fetch_add = intrinsic(_fetch_add_definition)
 _call = intrinsic(_call_definition)
+_task = intrinsic(prefer_literal=True)(_task_definition)
 
 
 def _work(shared: Any) -> None:
@@ -145,23 +186,12 @@ def _worker() -> Any:
     return _compile(_work, types.void(types.CPointer(types.int64)))
 
 
-def _find_openmp_parallel() -> Any:
-    """The function that starts a parallel region in the OpenMP library that PyTorch loaded, or None."""
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    parallel.restype = None
-    return parallel
-
-
 def _forget_openmp() -> None:
     """A forked child would wait forever for the OpenMP threads of its parent."""
     global _openmp_parallel
     _openmp_parallel = None
 
 
-_openmp_parallel = _find_openmp_parallel()
+_openmp_parallel = find_openmp_parallel()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)

@@ -1,106 +1,132 @@
-"""Reading, rounding and writing each format in plain PyTorch. This defines what the kernel computes.
+"""Optimiser steps in plain PyTorch. The update rules and the rounding noise are shared with the CPU kernel.
 
-Tensors here have one axis, scales excepted. A bf16 tensor arrives as int16, since the compiler holds bf16 values in
-fp32 registers, where their bits are not the stored ones.
+A rule is `(ops, coefficients, source, *targets) -> new targets` in fp32, where `ops` is `torch` or `cpu.simd`. The
+order of operations, and which are fused by `addcmul`, follow PyTorch's fused CPU kernels, so that the bits agree.
 """
 
-from collections.abc import Sequence
+import hashlib
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mezzo.formats import BLOCK, INFINITY, MAGNITUDE, MAX_SHIFT, NAN, PARTS, SIGN, Format, largest_code
-from mezzo.kernels.reference.noise import scramble
-from mezzo.kernels.reference.update_rules import RULES
+from mezzo.formats import Format
+
+# A tensor in the reference, and a `simd.Value` in the kernel. Coefficients start as Python floats.
+Value = Any
+
+_TWO_WORDS = struct.Struct("<2i")
 
 
 def apply(rule: str, formats: Sequence[Format], tensors: Sequence[Tensor], seeds: Tensor, coefficients: Tensor) -> None:
-    operands, start = [], 0
+    """Decode the source and the targets, apply the rule, and encode the targets in place. Tensors are flattened."""
+    operands = []
+    start = 0
     for stored in formats:
-        operands.append((stored, tensors[start : start + len(PARTS[stored])]))
-        start += len(PARTS[stored])
-    results = RULES[rule](torch, coefficients.unbind(), *[_read(stored, parts) for stored, parts in operands])
+        operands.append((stored, tensors[start : start + len(stored.parts)]))
+        start += len(stored.parts)
+    results = RULES[rule](torch, coefficients.unbind(), *[stored.decode(*parts) for stored, parts in operands])
     for index, (stored, parts) in enumerate(operands[1:]):
-        for part, new in zip(parts, _encode(stored, results[index], seeds[2 * index : 2 * index + 2]), strict=True):
+        values = results[index]
+        if stored.is_stochastic:
+            encoded = stored.encode(values, _noise(values, seeds[2 * index : 2 * index + 2]))
+        else:
+            encoded = stored.encode(values)
+        for part, new in zip(parts, encoded, strict=True):
             part.copy_(new)
 
 
-def _read(stored: Format, parts: Sequence[Tensor]) -> Tensor:
-    if stored == Format.FP32:
-        return parts[0]
-    if stored == Format.BF16:
-        bits = parts[0].int() << 16
-    elif stored == Format.SPLIT:
-        bits = _join(parts[0], parts[1])
-    else:
-        bits = _unpack(parts[0], parts[1], signed=stored == Format.SIGNED)
-    return bits.view(torch.float32)
+class Key(NamedTuple):
+    """What the random bits for one parameter in one step depend on."""
+
+    seed: int
+    step: int
+    parameter: int
 
 
-def _encode(stored: Format, values: Tensor, seeds: Tensor) -> tuple[Tensor, ...]:
-    if stored == Format.FP32:
-        return (values,)
-    # Rounding would turn some NaN patterns into infinity or zero.
-    bits = torch.where(values.isnan(), NAN, values.view(torch.int32))
-    if stored == Format.SPLIT:
-        weight = (bits + 0x8000) >> 16
-        return weight, bits - (weight << 16)
-    noise = _noise(_indices(values), seeds)
-    if stored == Format.BF16:
-        return (_round(bits, noise, 0),)
-    return _pack(bits, noise, signed=stored == Format.SIGNED)
+def seeds_of(key: Key, stream: int) -> tuple[int, ...]:
+    """The two int32 seeds of `scramble`."""
+    return _TWO_WORDS.unpack(hashlib.blake2s(b"%d %d %d %d" % (*key, stream), digest_size=8).digest())
 
 
-def _indices(values: Tensor) -> Tensor:
-    return torch.arange(values.size(0), device=values.device)
+def scramble(counter: Value, first_seed: Value, second_seed: Value) -> Value:
+    """A counter-based generator on int32, whose arithmetic wraps. The masks undo the sign extension of `>>`."""
+    bits = counter + first_seed
+    # With the first seed alone, every stream would be a shifted copy of one sequence.
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x21F0AAAD + second_seed
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
+    return bits ^ ((bits >> 16) & 0xFFFF)
 
 
-def _noise(indices: Tensor, seeds: Tensor) -> Tensor:
-    """Sixteen random bits for each element."""
+def _noise(values: Tensor, seeds: Tensor) -> Tensor:
+    """Sixteen random bits for each value. Values `2i` and `2i + 1` take the low and the high half of word `i`."""
+    indices = torch.arange(values.size(0), device=values.device)
     words: Tensor = scramble((indices >> 1).int(), seeds[0], seeds[1])
     return torch.where((indices & 1) == 0, words, words >> 16) & 0xFFFF
 
 
-def _round(bits: Tensor, noise: Tensor, shift: Tensor | int) -> Tensor:
-    """Drop the low `16 + shift` bits, and carry with a probability in proportion to them."""
-    # Where more bits are dropped than the noise has, it is centred in the gap that it leaves.
-    noise = ((2 * noise + 1) << shift) >> 1
-    stays_finite = (bits & MAGNITUDE) < INFINITY - (0x10000 << shift)
-    return torch.where(stays_finite, bits + noise, bits) >> (16 + shift)
+class AdamCoefficients(NamedTuple):
+    grad_factor: Value
+    l2_penalty: Value
+    weight_factor: Value
+    one_minus_beta1: Value
+    beta2: Value
+    one_minus_beta2: Value
+    root_of_correction2: Value
+    eps: Value
+    step_size: Value
 
 
-def _join(weight: Tensor, remainder: Tensor) -> Tensor:
-    bits = weight.int() << 16
-    # A stale negative remainder under a weight of zero would wrap round to NaN.
-    return ((bits & MAGNITUDE) + remainder).clamp(min=0) | (bits & SIGN)
+class SgdCoefficients(NamedTuple):
+    grad_factor: Value
+    l2_penalty: Value
+    momentum: Value
+    one_minus_dampening: Value
+    is_first: Value
+    is_nesterov: Value
+    lr: Value
 
 
-def _unpack(codes: Tensor, scales: Tensor, signed: bool) -> Tensor:
-    base, shift = scales.int()[_indices(codes) // BLOCK].unbind(1)
-    code = codes.int() & largest_code(signed)
-    magnitude = torch.where(code > 0, (base + code) << (16 + shift), 0)
-    return magnitude | ((codes.int() << 24) & SIGN) if signed else magnitude
+def adam(ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *moments: Value) -> Sequence[Value]:
+    c = AdamCoefficients(*coefficients)
+    grad = _penalized(ops, grad * c.grad_factor, weight, c.l2_penalty)
+    exp_avg = _lerp(ops, moments[0], grad, c.one_minus_beta1)
+    exp_avg_sq = ops.addcmul(moments[1] * c.beta2, c.one_minus_beta2 * grad, grad)
+    # Only AMSGrad has a third moment, and divides by that.
+    moments = (exp_avg, exp_avg_sq, *[ops.maximum(peak, exp_avg_sq) for peak in moments[2:]])
+    denominator = ops.sqrt(moments[-1]) / c.root_of_correction2 + c.eps
+    return weight * c.weight_factor - c.step_size * exp_avg / denominator, *moments
 
 
-def _pack(bits: Tensor, noise: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
-    magnitude = bits & MAGNITUDE
-    scales = _choose_scales(magnitude, largest_code(signed))
-    base, shift = scales[_indices(bits) // BLOCK].unbind(1)
-    code = _round(magnitude, noise, shift) - base
-    if signed:
-        return code.clamp(min=0) | ((bits >> 24) & 0x80), scales
-    return torch.where(magnitude > 0, code.clamp(min=1), 0), scales
+def sgd(ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *moments: Value) -> Sequence[Value]:
+    c = SgdCoefficients(*coefficients)
+    grad = _penalized(ops, grad * c.grad_factor, weight, c.l2_penalty)
+    if moments:
+        buffer = ops.where(c.is_first > 0, grad, ops.addcmul(moments[0] * c.momentum, c.one_minus_dampening, grad))
+        grad = ops.where(c.is_nesterov > 0, ops.addcmul(grad, buffer, c.momentum), buffer)
+        moments = (buffer,)
+    return ops.addcmul(weight, grad, -c.lr), *moments
 
 
-def _choose_scales(magnitude: Tensor, codes: int) -> Tensor:
-    size = magnitude.size(0)
-    # Repeating the last value fills the last block without changing its extremes, or adding a case to compile.
-    padded = torch.arange((size + BLOCK - 1) // BLOCK * BLOCK, device=magnitude.device).clamp(max=size - 1)
-    blocks = magnitude[padded.view(-1, BLOCK)]
-    # The extremes as bf16 bit patterns, rounded outwards.
-    top = (blocks.amax(1) + 0xFFFF) >> 16
-    bottom = torch.where(blocks > 0, blocks, MAGNITUDE).amin(1) >> 16
-    shift = torch.zeros_like(top)
-    for trial in range(MAX_SHIFT):
-        shift = shift + (-(-top >> trial) - (bottom >> trial) >= codes)
-    return torch.stack([(-(-top >> shift) - codes).clamp(min=0), shift], dim=1)
+def copy(ops: Any, coefficients: Sequence[Value], source: Value, target: Value) -> Sequence[Value]:
+    # Arithmetic only gives NaNs that show in their high 16 bits, and the kernel's rounding relies on that.
+    return (ops.where(source.isnan(), math.nan, source),)
+
+
+def _penalized(ops: Any, grad: Value, weight: Value, l2_penalty: Value) -> Value:
+    # A weight may be infinite, as in a learned mask, and zero times that is NaN.
+    return ops.where(l2_penalty > 0, ops.addcmul(grad, weight, l2_penalty), grad)
+
+
+def _lerp(ops: Any, start: Value, end: Value, fraction: Value) -> Value:
+    """Interpolate from the nearer end, so that a fraction of 1 gives `end` exactly."""
+    is_near_start = fraction < 0.5
+    nearer = ops.where(is_near_start, start, end)
+    return ops.addcmul(nearer, ops.where(is_near_start, fraction, fraction - 1), end - start)
+
+
+RULES: dict[str, Callable[..., Sequence[Value]]] = {"adam": adam, "sgd": sgd, "copy": copy}
+COEFFICIENT_COUNTS = {"adam": len(AdamCoefficients._fields), "sgd": len(SgdCoefficients._fields), "copy": 0}

@@ -1,13 +1,22 @@
-"""The formats that hold weights and moments in 16 and 8 bits, and optimiser steps over them in one pass.
+"""Adam, AdamW and SGD on 16-bit and 8-bit formats in one pass, and conversions between those formats and fp32.
 
-`formats` describes what is stored, `rules` holds the arithmetic of a step, and `reference` defines the rest in
-plain PyTorch. The CPU kernel (`launch`, `kernel` and `blocks`) needs numba, and loads with the first call.
+The results of conversions are contiguous, and outside autograd. The CPU kernel needs numba, and loads with the first
+call.
 """
 
-from mezzo.formats import Packed
-from mezzo.kernels.reference.noise import Key
-from mezzo.kernels.steps.conversions import join, pack, packed_zeros, round_stochastically, split, unpack
-from mezzo.kernels.steps.optimizers import Slot, adam, sgd
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mezzo.errors import UsageError
+from mezzo.formats import BF16, FP32, SIGNED, SPLIT, UNSIGNED, Format, Packed, count_blocks
+from mezzo.kernels.reference.steps import AdamCoefficients, Key, SgdCoefficients, seeds_of
+from mezzo.kernels.steps import dispatch
+from mezzo.kernels.steps.work import Variant, Work
 
 __all__ = [
     "Key",
@@ -22,3 +31,165 @@ __all__ = [
     "split",
     "unpack",
 ]
+
+
+class Slot(NamedTuple):
+    """One parameter's tensors, contiguous and on one device. All but the gradient are updated in place.
+
+    A bf16 weight without a remainder is rounded stochastically from stream 0 of the key. Moments in bf16 or 8 bits use
+    streams 1, 2 and 3. Of packed moments, only the first is signed. `key.step` counts this parameter's steps from 1.
+    """
+
+    weight: Tensor
+    remainder: Tensor | None
+    grad: Tensor
+    moments: tuple[Tensor | Packed, ...]
+    key: Key
+
+
+def adam(
+    slots: Iterable[Slot],
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+    maximize: bool,
+    grad_factor: float,
+) -> None:
+    """Step as `torch.optim.Adam` would on `grad * grad_factor`. A third moment turns AMSGrad on."""
+    beta1, beta2 = betas
+
+    @functools.cache
+    def coefficients(step: int) -> AdamCoefficients:
+        if step < 1:
+            raise UsageError(f"Adam counts its steps from 1, but the key's step is {step}.")
+        return AdamCoefficients(
+            grad_factor=-grad_factor if maximize else grad_factor,
+            l2_penalty=0.0 if decoupled else weight_decay,
+            weight_factor=1 - lr * weight_decay if decoupled else 1.0,
+            one_minus_beta1=1 - beta1,
+            beta2=beta2,
+            one_minus_beta2=1 - beta2,
+            root_of_correction2=math.sqrt(1 - beta2**step),
+            eps=eps,
+            step_size=lr / (1 - beta1**step),
+        )
+
+    dispatch.run(_work("adam", slot, coefficients(slot.key.step), moment_counts=(2, 3)) for slot in slots)
+
+
+def sgd(
+    slots: Iterable[Slot],
+    *,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    weight_decay: float,
+    maximize: bool,
+    grad_factor: float,
+) -> None:
+    """Step as `torch.optim.SGD` would on `grad * grad_factor`. At step 1 the buffer starts as the gradient."""
+    later = SgdCoefficients(
+        grad_factor=-grad_factor if maximize else grad_factor,
+        l2_penalty=weight_decay,
+        momentum=momentum,
+        one_minus_dampening=1 - dampening,
+        is_first=0.0,
+        is_nesterov=float(nesterov),
+        lr=lr,
+    )
+    first = later._replace(is_first=1.0)
+    if not momentum:
+        # A schedule can take the momentum to zero, and PyTorch then leaves the buffer alone.
+        slots = (slot._replace(moments=()) for slot in slots)
+    counts = (1,) if momentum else (0,)
+    dispatch.run(_work("sgd", slot, first if slot.key.step == 1 else later, counts) for slot in slots)
+
+
+def _work(rule: str, slot: Slot, coefficients: Sequence[float], moment_counts: tuple[int, ...]) -> Work:
+    weight, remainder, grad, moments, key = slot
+    if len(moments) not in moment_counts:
+        raise UsageError(f"{rule} needs {' or '.join(map(str, moment_counts))} moments here, but got {len(moments)}.")
+    targets = [BF16 if remainder is None else SPLIT]
+    tensors = [grad, weight] if remainder is None else [grad, weight, remainder]
+    for index, moment in enumerate(moments):
+        if isinstance(moment, Packed):
+            targets.append(UNSIGNED if index else SIGNED)
+            tensors += moment
+        else:
+            targets.append(_float_format(moment))
+            tensors.append(moment)
+    seeds: list[int] = []
+    for stream, target in enumerate(targets):
+        seeds += seeds_of(key, stream) if target.is_stochastic else (0, 0)
+    return Work(Variant(rule, (_float_format(grad), *targets)), tensors, seeds, coefficients)
+
+
+def _float_format(tensor: Tensor) -> Format:
+    return BF16 if tensor.dtype is torch.bfloat16 else FP32
+
+
+def split(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest bf16, and the int16 remainder from which `join` restores every bit.
+
+    Ties go away from zero: with ties to even, a remainder would need 65,537 values.
+    """
+    parts = (_empty(values, torch.bfloat16), _empty(values, torch.int16))
+    _copy(FP32, [values], SPLIT, parts)
+    return parts
+
+
+def join(weight: Tensor, remainder: Tensor) -> Tensor:
+    """Undo `split`. A remainder left from another weight moves this one by at most half a bf16 step."""
+    return _decode(SPLIT, weight, remainder)
+
+
+def round_stochastically(values: Tensor, key: Key, stream: int) -> Tensor:
+    """Round to one of the two nearest bf16 numbers, without bias. A finite value stays finite."""
+    rounded = _empty(values, torch.bfloat16)
+    _copy(FP32, [values], BF16, [rounded], seeds_of(key, stream))
+    return rounded
+
+
+def pack(values: Tensor, signed: bool, key: Key, stream: int) -> Packed:
+    """Round to 8 bits without bias, over 31 octaves below a block's largest magnitude, or 63 if unsigned.
+
+    Further down, signed values become zero and unsigned ones are raised, so that an Adam step can only shrink.
+    """
+    packed = packed_zeros(values.shape, values.device, signed)
+    _copy(FP32, [values], SIGNED if signed else UNSIGNED, packed, seeds_of(key, stream))
+    return packed
+
+
+def unpack(packed: Packed, signed: bool) -> Tensor:
+    return _decode(SIGNED if signed else UNSIGNED, *packed)
+
+
+def packed_zeros(shape: Sequence[int], device: torch.device | str, signed: bool) -> Packed:
+    """A moment of zeros, which has the same bytes whether signed or not."""
+    codes = torch.zeros(shape, dtype=torch.uint8, device=device)
+    return Packed(codes, torch.zeros(count_blocks(codes.numel()), 2, dtype=torch.int16, device=device))
+
+
+def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _decode(stored: Format, *parts: Tensor) -> Tensor:
+    values = _empty(parts[0], torch.float32)
+    _copy(stored, parts, FP32, [values])
+    return values
+
+
+def _copy(
+    source: Format,
+    source_parts: Sequence[Tensor],
+    target: Format,
+    target_parts: Sequence[Tensor],
+    seeds: Sequence[int] = (0, 0),
+) -> None:
+    tensors = [*(part.detach().contiguous() for part in source_parts), *target_parts]
+    dispatch.run([Work(Variant("copy", (source, target)), tensors, seeds)])

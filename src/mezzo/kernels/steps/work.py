@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mezzo.formats import PARTS, Format, Part
+from mezzo.formats import Format, Part
 
 
 class Variant(NamedTuple):
@@ -14,20 +14,21 @@ class Variant(NamedTuple):
     rule: str
     formats: tuple[Format, ...]
 
-    @property
-    def name(self) -> str:
-        return "_".join((self.rule, *(stored.name.lower() for stored in self.formats)))
+    def __str__(self) -> str:
+        return "_".join((self.rule, *(stored.name for stored in self.formats)))
 
     @property
     def parts(self) -> list[Part]:
-        return [part for stored in self.formats for part in PARTS[stored]]
+        return [part for stored in self.formats for part in stored.parts]
 
     @property
     def source_parts(self) -> int:
-        return len(PARTS[self.formats[0]])
+        return len(self.formats[0].parts)
 
 
 class Work(NamedTuple):
+    """The arguments of a variant for one parameter."""
+
     variant: Variant
     # One for each of the variant's parts.
     tensors: Sequence[Tensor]

@@ -3,7 +3,6 @@
 It reads the keys and values in 16 bits. Widening them would copy the whole cache for every token.
 """
 
-import functools
 import math
 from array import array
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ import torch
 from torch import Tensor
 
 from mezzo.kernels.cpu import halves, simd
-from mezzo.kernels.cpu.emitting import emitted, read_job
 from mezzo.kernels.cpu.simd import F32, I8, I16, I32, Value, Variable
-from mezzo.kernels.cpu.threads import Kernel
+from mezzo.kernels.cpu.threads import emitted, read_job
 
 # Smaller weights become zero: they add nothing beside the largest, which is 1, and subnormals are slow.
 _SMALLEST_LOGARITHM = -70.0
@@ -30,8 +28,8 @@ class _Operand(NamedTuple):
     column_stride: Any
 
     def locate(self, batch: Value, head: Value, row: Value, item_bytes: Value | int = 2) -> Value:
-        place: Value = batch * self.batch_stride + head * self.head_stride + row * self.row_stride
-        address: Value = self.address + place * item_bytes
+        offset: Value = batch * self.batch_stride + head * self.head_stride + row * self.row_stride
+        address: Value = self.address + offset * item_bytes
         return address
 
 
@@ -48,31 +46,33 @@ class _Job(NamedTuple):
 
 
 def run(output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> None:
-    (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
-    scale_bits, item_bytes = int.from_bytes(array("f", [scale]), "little"), 0 if mask is None else mask.element_size()
+    batch, heads, queries, size = query.shape
+    _, key_heads, keys, _ = key.shape
+    scale_bits = int.from_bytes(array("f", [scale]), "little")
+    item_bytes = 0 if mask is None else mask.element_size()
     job = [heads, heads // key_heads, queries, keys, scale_bits, item_bytes]
     for operand in (output, query, key, value):
         job += operand.data_ptr(), *operand.stride()
     job += (0, 0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.expand(batch, heads, queries, keys).stride())
-    _build(query.dtype, size).run(tuple(job), batch * heads * queries, 4 * keys)
-
-
-@functools.cache
-def _build(dtype: torch.dtype, size: int) -> Kernel:
-    return emitted(halves.kernel_name(f"few_queries_{size}", dtype), functools.partial(_emit_query, dtype, size))
+    emitted(_emit_query, query.dtype, size).run(tuple(job), batch * heads * queries, 4 * keys)
 
 
 def _emit_query(dtype: torch.dtype, size: int, address: Value, task: Value, scores: Value) -> None:
-    job, start = read_job(_Job, address), task.constant(0)
-    places = (address + 8 * (len(_Job._fields) + index * len(_Operand._fields)) for index in range(5))
-    output, query, key, value, mask = (read_job(_Operand, place) for place in places)
-    batch, head, row = task // job.queries // job.heads, task // job.queries % job.heads, task % job.queries
-    mask_row, mask_step = mask.locate(batch, head, row, job.mask_item_bytes), mask.column_stride * job.mask_item_bytes
+    job = read_job(_Job, address)
+    start = task.constant(0)
+    records = (address + 8 * (len(_Job._fields) + index * len(_Operand._fields)) for index in range(5))
+    output, query, key, value, mask = (read_job(_Operand, record) for record in records)
+    batch = task // job.queries // job.heads
+    head = task // job.queries % job.heads
+    row = task % job.queries
+    mask_row = mask.locate(batch, head, row, job.mask_item_bytes)
+    mask_step = mask.column_stride * job.mask_item_bytes
 
     def read(operand: _Operand, head: Value, row: Value) -> Value:
         return halves.widen(simd.load(operand.locate(batch, head, row), I16, size), dtype)
 
-    wide_query, scale = read(query, head, row), job.scale_bits.to(I32).view(F32)
+    wide_query = read(query, head, row)
+    scale = job.scale_bits.to(I32).view(F32)
     top = Variable(scale.constant(-math.inf))
     with simd.loop(start, job.keys) as index:
         score = _sum(wide_query * read(key, head // job.group, index)) * scale
@@ -81,7 +81,8 @@ def _emit_query(dtype: torch.dtype, size: int, address: Value, task: Value, scor
         top.set(simd.maximum(top.get(), score))
 
     # A query that sees no key gets weights of zero, where softmax would give 0 / 0.
-    shift, total = simd.where(top.get() > -math.inf, top.get(), 0.0), Variable(scale.constant(0))
+    shift = simd.where(top.get() > -math.inf, top.get(), 0.0)
+    total = Variable(scale.constant(0))
     with simd.loop(start, job.keys) as index:
         logarithm = simd.load(scores + index * 4, F32) - shift
         weight = simd.where(logarithm < _SMALLEST_LOGARITHM, 0.0, simd.intrinsic("llvm.exp.f32", F32, logarithm))
@@ -89,7 +90,8 @@ def _emit_query(dtype: torch.dtype, size: int, address: Value, task: Value, scor
         total.set(total.get() + weight)
 
     # Each weight is divided first, or a sum of large values could overflow where their mean does not.
-    factor, mean = scale.constant(1) / simd.maximum(total.get(), 1.0), Variable(simd.zeros(start, F32, size))
+    factor = scale.constant(1) / simd.maximum(total.get(), 1.0)
+    mean = Variable(simd.zeros(start, F32, size))
     with simd.loop(start, job.keys) as index:
         weight = simd.load(scores + index * 4, F32) * factor
         mean.set(simd.addcmul(mean.get(), read(value, head // job.group, index), weight))
@@ -97,7 +99,7 @@ def _emit_query(dtype: torch.dtype, size: int, address: Value, task: Value, scor
 
 
 def _sum(terms: Value) -> Value:
-    """Of any number of lanes. Zeros fill them up to a power of two."""
+    """Add up any number of lanes, zero-padded to a power of two."""
     count = terms.lanes or 1
     return simd.shuffle(0, terms, [count + i if i < count else 0 for i in range(1 << (count - 1).bit_length())]).sum()
 

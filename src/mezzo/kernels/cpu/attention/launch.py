@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.kernels.cpu.attention import eligibility, prefetch
+from mezzo.kernels.cpu.attention import eligibility
 from mezzo.kernels.cpu.attention.backward import backward
 from mezzo.kernels.cpu.attention.forward import forward
-from mezzo.kernels.cpu.attention.job import BUFFERS, JOB, KEY_BLOCK, TENSOR, TENSORS
-from mezzo.kernels.cpu.attention.packing import round_up
-from mezzo.kernels.cpu.attention.vectors import LANES
-from mezzo.kernels.cpu.threads import CACHE_LINE
+from mezzo.kernels.cpu.attention.layout import BUFFERS, JOB, KEY_BLOCK, TENSOR, TENSORS, round_up
+from mezzo.kernels.cpu.attention.matmul import QUEUE_BYTES
+from mezzo.kernels.cpu.simd import CACHE_LINE, LANES
 from mezzo.kernels.reference import attention as reference
 
 _ABSENT = np.zeros((), TENSOR).item()
-_BF16, _FP32 = 2, 4
+_BF16 = torch.bfloat16.itemsize
+_FP32 = torch.float32.itemsize
 
 
 class Call(NamedTuple):
@@ -101,7 +101,7 @@ def _lay_out(keys: int, key_size: int, value_size: int, *, for_backward: bool) -
     """The offset of each buffer in one thread's scratch memory, and the bytes in all."""
     keys, key_size, value_size = (round_up(size, LANES) for size in (keys, key_size, value_size))
     sizes = {
-        "wanted_lines": round_up(prefetch.LIST_BYTES, CACHE_LINE),
+        "prefetch_queue": round_up(QUEUE_BYTES, CACHE_LINE),
         # One spare row takes what a strided mask spills.
         "staging": (LANES + 1) * max(key_size * _BF16, value_size * _BF16, LANES * _FP32),
         "scores": keys * LANES * _FP32,

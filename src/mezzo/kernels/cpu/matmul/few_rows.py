@@ -1,44 +1,40 @@
-"""The product of a few rows, as when sampling. A task reads one stretch of the weights' memory, once and in order."""
+"""The matmul of a few rows, as when sampling. A task reads one stretch of the weights' memory, once and in order."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 
 from mezzo.kernels.cpu import halves, simd
-from mezzo.kernels.cpu.emitting import emitted, read_job
-from mezzo.kernels.cpu.matmul.job import Job, read_bias, write_run
+from mezzo.kernels.cpu.matmul.tiles import Job, read_bias, write_result
 from mezzo.kernels.cpu.simd import F32, Value, Variable
-from mezzo.kernels.cpu.threads import Kernel
+from mezzo.kernels.cpu.threads import read_job
 
-# One cache line of weights, from each of several lines at once. Those lie far apart, so that each is a stream
-# that the CPU can follow.
-RUN, _LINES = 32, 4
+# One cache line of weights.
+CHUNK = 32
+# The lines of the matrix that are read at once. They lie far apart, so that each is a stream that the CPU can follow.
+_LINES = 4
 TASK_COLUMNS = 128
 _MOST_PARTS = 8
 _PREFETCHED_BYTES = 1024
 
 
 def task_steps(inner: int) -> int:
-    """Weights stored by columns are cut along the sum. The cut sets its order, so it ignores the number of threads."""
-    return -(-inner // (_MOST_PARTS * RUN)) * RUN
+    """Column-major weights are split along the inner axis. That orders the sum, so it ignores the thread count."""
+    return -(-inner // (_MOST_PARTS * CHUNK)) * CHUNK
 
 
 def scratch_bytes(rows: int, inner: int) -> int:
     """The widened inputs, and then a task's sums."""
-    return 4 * rows * (inner + RUN + TASK_COLUMNS)
+    return 4 * rows * (inner + CHUNK + TASK_COLUMNS)
 
 
-@functools.cache
-def build(dtype: torch.dtype, by_columns: bool) -> Kernel:
-    name = halves.kernel_name("few_rows_by_columns" if by_columns else "few_rows", dtype)
-    return emitted(name, functools.partial(_emit_part if by_columns else _emit_dots, dtype))
-
-
-def _emit_dots(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
+def emit_row_major(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     """Each line of the matrix is one column's weights."""
-    job, start, count = read_job(Job, address), task.constant(0), 2 * halves.register_lanes()
-    inputs, sums = _widen_inputs(job, dtype, scratch, start, job.inner), scratch + job.rows * (job.inner + RUN) * 4
+    job = read_job(Job, address)
+    start = task.constant(0)
+    count = 2 * simd.vector_width()
+    inputs = _widen_inputs(job, dtype, scratch, start, job.inner)
+    sums = scratch + job.rows * (job.inner + CHUNK) * 4
     first = task * TASK_COLUMNS
     columns = simd.minimum(job.columns - first, TASK_COLUMNS)
     apart = (columns + _LINES - 1) // _LINES
@@ -49,43 +45,44 @@ def _emit_dots(dtype: torch.dtype, address: Value, task: Value, scratch: Value) 
         with simd.loop(start, job.inner, count) as step:
             factors = simd.load(inputs(row, step), F32, count)
             for total, line in zip(totals, lines, strict=True):
-                run = job.weight + (first + line) * job.weight_stride + step * 2
-                total.set(simd.addcmul(total.get(), _read(run, dtype, count, job.inner - step), factors))
+                weights = job.weight + (first + line) * job.weight_stride + step * 2
+                total.set(simd.addcmul(total.get(), _read(weights, dtype, count, job.inner - step), factors))
         for total, line in zip(totals, lines, strict=True):
             simd.store(sums + (row * TASK_COLUMNS + line) * 4, total.get().sum())
-    with simd.loop(start, job.rows) as row, simd.loop(start, columns, RUN) as column:
-        _write(job, dtype, row, first + column, simd.load(sums + (row * TASK_COLUMNS + column) * 4, F32, RUN))
+    with simd.loop(start, job.rows) as row, simd.loop(start, columns, CHUNK) as column:
+        _write(job, dtype, row, first + column, simd.load(sums + (row * TASK_COLUMNS + column) * 4, F32, CHUNK))
 
 
-def _emit_part(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
+def emit_column_major(dtype: torch.dtype, address: Value, task: Value, scratch: Value) -> None:
     """Each line of the matrix is one step of every column's sum. The last task to finish adds up the parts."""
-    job, start = read_job(Job, address), task.constant(0)
+    job = read_job(Job, address)
+    start = task.constant(0)
     first = task * job.task_steps
     steps = simd.minimum(job.inner - first, job.task_steps)
     inputs = _widen_inputs(job, dtype, scratch, first, steps)
     apart = (steps + _LINES - 1) // _LINES
 
     def sums(part: Value, row: Value, column: Value) -> Value:
-        address: Value = job.parts + ((part * job.rows + row) * job.task_columns + column) * 4
+        address: Value = job.partial_sums + ((part * job.rows + row) * job.task_columns + column) * 4
         return address
 
     with simd.loop(start, apart) as step, simd.loop(start, job.rows) as row:
         lines = [step + apart * stream for stream in range(_LINES)]
         factors = [simd.where(line < steps, simd.load(inputs(row, line), F32), 0.0) for line in lines]
         lengths = [simd.where(line < steps, job.columns, 0) for line in lines]
-        with simd.loop(start, job.columns, RUN) as column:
-            total = simd.where(step > 0, simd.load(sums(task, row, column), F32, RUN), 0.0)
+        with simd.loop(start, job.columns, CHUNK) as column:
+            total = simd.where(step > 0, simd.load(sums(task, row, column), F32, CHUNK), 0.0)
             for line, factor, length in zip(lines, factors, lengths, strict=True):
-                run = job.weight + (first + line) * job.weight_step + column * 2
-                total = simd.addcmul(total, _read(run, dtype, RUN, length - column), factor)
+                weights = job.weight + (first + line) * job.weight_inner_stride + column * 2
+                total = simd.addcmul(total, _read(weights, dtype, CHUNK, length - column), factor)
             simd.store(sums(task, row, column), total)
 
     parts = (job.inner + job.task_steps - 1) // job.task_steps
-    is_last = simd.count_up(address + 8 * Job._fields.index("finished")) >= parts
-    with simd.rarely(is_last), simd.loop(start, job.rows) as row, simd.loop(start, job.columns, RUN) as column:
-        whole = Variable(simd.zeros(start, F32, RUN))
+    is_last = simd.atomic_increment(address + 8 * Job._fields.index("finished")) >= parts
+    with simd.rarely(is_last), simd.loop(start, job.rows) as row, simd.loop(start, job.columns, CHUNK) as column:
+        whole = Variable(simd.zeros(start, F32, CHUNK))
         with simd.loop(start, parts) as part:
-            whole.set(whole.get() + simd.load(sums(part, row, column), F32, RUN))
+            whole.set(whole.get() + simd.load(sums(part, row, column), F32, CHUNK))
         _write(job, dtype, row, column, whole.get())
 
 
@@ -94,19 +91,19 @@ def _widen_inputs(
 ) -> Callable[[Value, Value], Value]:
     """Copy these steps of every row, with zeros after them. Return the address of a row's step."""
 
-    def place(row: Value, step: Value) -> Value:
-        return scratch + (row * (steps + RUN) + step) * 4
+    def address(row: Value, step: Value) -> Value:
+        return scratch + (row * (steps + CHUNK) + step) * 4
 
-    with simd.loop(first.constant(0), job.rows) as row, simd.loop(first.constant(0), steps, RUN) as step:
+    with simd.loop(first.constant(0), job.rows) as row, simd.loop(first.constant(0), steps, CHUNK) as step:
         source = job.inputs + row * job.inputs_stride + (first + step) * 2
-        simd.store(place(row, step), halves.load_first(source, dtype, RUN, steps - step))
-    return place
+        simd.store(address(row, step), halves.load_first(source, dtype, CHUNK, steps - step))
+    return address
 
 
-def _read(run: Value, dtype: torch.dtype, count: int, valid: Value) -> Value:
-    simd.prefetch(run + _PREFETCHED_BYTES)
-    return halves.load_first(run, dtype, count, valid)
+def _read(weights: Value, dtype: torch.dtype, count: int, valid: Value) -> Value:
+    simd.prefetch(weights + _PREFETCHED_BYTES)
+    return halves.load_first(weights, dtype, count, valid)
 
 
 def _write(job: Job, dtype: torch.dtype, row: Value, column: Value, sums: Value) -> None:
-    write_run(job, dtype, row, column, sums + read_bias(job, dtype, column, RUN))
+    write_result(job, dtype, row, column, sums + read_bias(job, dtype, column, CHUNK))

@@ -1,18 +1,17 @@
-"""From tensors to a running kernel: choose one, and cut the result into tasks.
+"""From tensors to a running kernel: choose one, and divide the result into tasks.
 
-The cut depends on the number of threads, but the order of each sum does not.
+The division depends on the number of threads, but the order of each sum does not.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mezzo.kernels.cpu.matmul import blocked, few_rows, paired
+from mezzo.kernels.cpu.matmul import avx512_bf16, blocked, few_rows
 from mezzo.kernels.cpu.matmul.operator import FEW_ROWS
-from mezzo.kernels.cpu.threads import Kernel
+from mezzo.kernels.cpu.threads import Kernel, emitted
 
 Sizes = tuple[int, ...]
 
@@ -26,15 +25,15 @@ class _Plan(NamedTuple):
     partial_sums: int
 
 
-def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, in_pairs: bool) -> None:
-    """`result` and `bias` are contiguous, and each matrix has neighbours along one of its axes.
+def run(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, native: bool) -> None:
+    """`result` and `bias` are contiguous, and each matrix has a stride of 1 along one of its axes.
 
-    Unless the product is `in_pairs`, `result` may be fp32.
+    `native` allows AVX-512 bf16 instructions. Without it, `result` may be fp32.
     """
     strides = inputs.stride() + weight.stride()
-    plan = _plan(inputs.dtype, result.dtype, inputs.shape, strides, weight.shape[0], in_pairs, torch.get_num_threads())
-    parts = result.new_empty(plan.partial_sums, dtype=torch.float32) if plan.partial_sums else None
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (result, bias, inputs, weight, parts)]
+    plan = _plan(inputs.dtype, result.dtype, inputs.shape, strides, weight.shape[0], native, torch.get_num_threads())
+    sums = result.new_empty(plan.partial_sums, dtype=torch.float32) if plan.partial_sums else None
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (result, bias, inputs, weight, sums)]
     plan.kernel.run((*addresses, *plan.sizes), plan.tasks, plan.scratch_bytes)
 
 
@@ -45,23 +44,35 @@ def _plan(
     shape: Sizes,
     strides: Sizes,
     columns: int,
-    in_pairs: bool,
+    native: bool,
     threads: int,
 ) -> _Plan:
-    (rows, inner), (_, inputs_step, _, weight_step), shares_sums = shape, strides, False
-    if in_pairs and (rows > FEW_ROWS or inputs_step != 1):
-        kernel, task = paired.build(), (*paired.tiling(inputs_step == 1).cut(rows, columns, threads), inner)
-        scratch_bytes = paired.scratch_bytes(*task[:2])
-    elif rows > FEW_ROWS or inputs_step != 1 or result_dtype is not dtype:
-        kernel, task = blocked.build(dtype, result_dtype), (*blocked.tiling().cut(rows, columns, threads), inner)
-        scratch_bytes = blocked.scratch_bytes(*task[:2])
-    elif weight_step == 1:
-        kernel, task = few_rows.build(dtype, by_columns=False), (rows, few_rows.TASK_COLUMNS, inner)
-        scratch_bytes = few_rows.scratch_bytes(rows, inner)
+    rows, inner = shape
+    inputs_are_row_major = strides[1] == 1
+    weight_is_row_major = strides[3] == 1
+    has_few_rows = rows <= FEW_ROWS and inputs_are_row_major
+    steps = inner
+    partial_sums = 0
+    if native and not has_few_rows:
+        kernel = emitted(avx512_bf16.emit)
+        height, width = avx512_bf16.tiling(inputs_are_row_major).task_shape(rows, columns, threads)
+        scratch_bytes = avx512_bf16.scratch_bytes(height, width)
+    elif not has_few_rows or result_dtype is not dtype:
+        kernel = emitted(blocked.emit, dtype, result_dtype)
+        height, width = blocked.tiling().task_shape(rows, columns, threads)
+        scratch_bytes = blocked.scratch_bytes(height, width)
+    elif weight_is_row_major:
+        kernel = emitted(few_rows.emit_row_major, dtype)
+        height = rows
+        width = few_rows.TASK_COLUMNS
+        scratch_bytes = few_rows.scratch_bytes(rows, steps)
     else:
-        kernel, shares_sums = few_rows.build(dtype, by_columns=True), True
-        task = rows, columns + -columns % few_rows.RUN, few_rows.task_steps(inner)
-        scratch_bytes = few_rows.scratch_bytes(rows, task[2])
-    tasks = math.prod(-(-total // size) for total, size in zip((rows, columns, inner), task, strict=True))
-    sizes = *(2 * stride for stride in strides), rows, inner, columns, *task, 0
-    return _Plan(kernel, sizes, tasks, scratch_bytes, tasks * rows * task[1] if shares_sums else 0)
+        kernel = emitted(few_rows.emit_column_major, dtype)
+        height = rows
+        width = columns + -columns % few_rows.CHUNK
+        steps = few_rows.task_steps(inner)
+        scratch_bytes = few_rows.scratch_bytes(rows, steps)
+        partial_sums = -(-inner // steps) * height * width
+    tasks = -(-rows // height) * -(-columns // width) * -(-inner // steps)
+    sizes = (*(2 * stride for stride in strides), rows, inner, columns, height, width, steps, 0)
+    return _Plan(kernel, sizes, tasks, scratch_bytes, partial_sums)

@@ -1,28 +1,71 @@
-"""Copies between tensors and the zero-padded layouts that `products.multiply` reads.
+"""The kernels' memory: the record that describes a call, a thread's scratch buffers, and packing operands into them.
 
-A matrix is `(address, stride of rows, rows, columns)`. Packed, its columns are padded to a multiple of 32:
+A matrix is `(address, stride of rows, rows, columns)`. Packed, its columns are zero-padded to a multiple of 32:
 as *rows* it is otherwise unchanged, as *pairs* each two rows are interleaved, and as *columns* it is
 transposed in 32-bit words, so that each lane of a vector holds one of 32 rows.
 """
 
-from numba.core import cgutils
+from typing import Any
 
+import numpy as np
+
+from mezzo.kernels.cpu import simd
 from mezzo.kernels.cpu.attention import vectors
-from mezzo.kernels.cpu.attention.job import Record
-from mezzo.kernels.cpu.attention.vectors import (
-    FLOATS_BYTES,
-    I64,
-    LANES,
-    REGISTER,
-    REGISTER_LANES,
-    Builder,
-    Int,
-    Value,
-    Void,
-    compiled,
+from mezzo.kernels.cpu.attention.vectors import FLOATS_BYTES, REGISTER_LANES, Int, Void, compiled
+from mezzo.kernels.cpu.simd import F32, LANES, Value
+
+# A record inside compiled code, with its fields as attributes.
+Record = Any
+Matrix = tuple[int, int, int, int]
+
+# Keys whose bf16 weights are made and multiplied at once, while they are still in the L1 cache.
+KEY_BLOCK = 64
+
+
+def _integers(*names: str) -> list[tuple[str, Any]]:
+    return [(name, np.int64) for name in names]
+
+
+# Strides are in bytes, and 0 along a broadcast axis. Only in a mask may the columns be apart.
+TENSOR = np.dtype(_integers("address", "batch_stride", "head_stride", "row_stride", "column_stride", "rows", "columns"))
+TENSORS = ("query", "key", "value", "mask", "output", "grad_output", "grad_query", "grad_key", "grad_value")
+
+# Where each buffer starts in a thread's scratch memory. `launch` gives their shapes.
+BUFFERS = (
+    "prefetch_queue",
+    "staging",
+    "scores",
+    "query_columns",
+    "key_rows",
+    "value_pairs",
+    "weight_pairs",
+    "output_sums",
+    "grad_weights",
+    "grad_output_columns",
+    "grad_output_pairs",
+    "query_pairs",
+    "key_pairs",
+    "value_rows",
+    "weight_rows",
+    "grad_score_rows",
+    "grad_score_pairs",
+    "remainder_rows",
+    "remainder_pairs",
+    "grad_query_sums",
+    "grad_key_sums",
+    "grad_value_sums",
 )
 
-Matrix = tuple[int, int, int, int]
+JOB = np.dtype(
+    [
+        *((name, TENSOR) for name in TENSORS),
+        ("offsets", _integers(*BUFFERS)),
+        *_integers("key_heads", "group", "parts", "mask_item_bytes", "is_causal", "keeps_remainder"),
+        *_integers("drop_threshold", "query_seed", "key_seed"),
+        ("keep_factor", np.float32),
+        ("scale", np.float32),
+    ]
+)
 
 
 @compiled
@@ -86,17 +129,15 @@ def transpose(target: int, source: int, words: int) -> None:
 
 
 @vectors.instruction(Void, Int, Int, Int)
-def _transpose_square(builder: Builder, target: Value, source: Value, source_stride: Value) -> None:
-    addresses = (builder.add(source, builder.mul(source_stride, I64(row))) for row in range(REGISTER_LANES))
-    rows = [vectors.read(builder, address, REGISTER) for address in addresses]
-    # Each riffle rotates the 8 bits of (row, column) by one place, so four of them swap the two.
+def _transpose_square(target: Value, source: Value, source_stride: Value) -> None:
+    rows = [simd.load(source + source_stride * row, F32, REGISTER_LANES) for row in range(REGISTER_LANES)]
+    # Each round rotates the 8 bits of (row, column) by one place, so four of them swap the two.
     for _ in range(4):
-        riffled = (vectors.interleave(builder, *two) for two in zip(rows[:8], rows[8:], strict=True))
-        rows = [half for vector in riffled for half in vectors.split(builder, vector)]
+        rows = [half for two in zip(rows[:8], rows[8:], strict=True) for half in simd.interleave(*two).split(2)]
     for index, row in enumerate(rows):
-        vectors.write(builder, builder.add(target, I64(index * FLOATS_BYTES)), row)
+        simd.store(target + index * FLOATS_BYTES, row)
 
 
 @vectors.instruction(Void, Int, Int)
-def clear(builder: Builder, address: Value, size: Value) -> None:
-    cgutils.memset(builder, builder.inttoptr(address, vectors.I8.as_pointer()), size, 0)
+def clear(address: Value, size: Value) -> None:
+    simd.zero_bytes(address, size)
