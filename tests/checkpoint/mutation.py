@@ -28,9 +28,11 @@ def slots(node):
 
 def edit(document, rng):
     """Change one place in a JSON document."""
-    if not (places := list(slots(document))):
+    places = list(slots(document))
+    if not places:
         return
-    (parent, key), (donor, donated) = rng.choice(places), rng.choice(places)
+    parent, key = rng.choice(places)
+    donor, donated = rng.choice(places)
     match rng.choice(["delete", "junk", "transplant", "wrap", "repeat"]):
         case "delete":
             del parent[key]
@@ -95,7 +97,8 @@ def _reseal(path, raw, document):
 def mutate(folder, rng):
     """Up to three changes. Those that keep the manifest well formed come first, since they need it to be."""
     document = read_manifest(folder)
-    for _ in range(earlier := rng.choice([0, 0, 1, 2])):
+    earlier = rng.choice([0, 0, 1, 2])
+    for _ in range(earlier):
         _edit_tensor(folder, document, rng)
     last = [_edit_entries, _edit_entries, _edit_entries, _edit_anything, _edit_header, _edit_bytes]
     if not earlier or rng.random() < 0.3:

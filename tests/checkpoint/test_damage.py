@@ -43,7 +43,8 @@ def test_a_flipped_bit_in_any_byte_is_caught(tmp_path, damaged):
 
 
 def test_plain_pytorch_loads_a_flipped_bit(tmp_path):
-    weight, path = torch.randn(3), tmp_path / "weight.pt"
+    weight = torch.randn(3)
+    path = tmp_path / "weight.pt"
     torch.save(weight, path)
     raw = bytearray(path.read_bytes())
     raw[raw.index(weight.numpy().tobytes())] ^= 1
@@ -131,7 +132,8 @@ def test_any_manifest_loads_or_raises_a_mezzo_error(tmp_path):
     @settings(max_examples=400, derandomize=True)
     @given(edits)
     def fuzz(edit):
-        document, (position, replacement) = copy.deepcopy(original), edit
+        document = copy.deepcopy(original)
+        position, replacement = edit
         parent, key = list(slots(document))[position]
         if replacement is ...:
             del parent[key]
@@ -154,7 +156,8 @@ def test_a_run_with_any_damage_behind_its_checksums_loads_or_is_refused(tmp_path
 
     @given(st.integers(0, 2**32))
     def fuzz(seed):
-        shutil.rmtree(folder := tmp_path / "damaged", ignore_errors=True)
+        folder = tmp_path / "damaged"
+        shutil.rmtree(folder, ignore_errors=True)
         mutate(shutil.copytree(tmp_path / "sound", folder), random.Random(seed))
         runtime, run = sample_run.build(precision)
         before = states(run["model"], run["optimizer"], run["update"])
@@ -178,7 +181,8 @@ def test_a_short_moment_never_reaches_a_fused_step(tmp_path):
 
 def test_no_bytes_are_read_twice_to_fill_a_larger_tensor(tmp_path):
     save(tmp_path, weight=torch.ones(4))
-    stored = (document := read_manifest(tmp_path))["tensors"]["weight"]
+    document = read_manifest(tmp_path)
+    stored = document["tensors"]["weight"]
     stored |= {"shape": [8], "chunks": [stored["chunks"][0] | {"offset": [at]} for at in (0, 4)]}
     write_manifest(tmp_path, document)
     with pytest.raises(UsageError, match="two chunks name the same bytes"):

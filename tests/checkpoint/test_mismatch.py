@@ -21,7 +21,8 @@ class Picky:
     """Changes itself in place, and only then finds out whether it likes the state."""
 
     def __init__(self, total, error=None):
-        self.total, self.error = torch.tensor(total), error
+        self.total = torch.tensor(total)
+        self.error = error
 
     def state_dict(self):
         return {"total": self.total}
@@ -79,7 +80,8 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path, message):
     save(tmp_path, **run(1), epoch=3)
     live = run(2)
     live |= MISMATCHES[message](live)
-    before, groups = states(*live.values()), live["optimizer"].param_groups
+    before = states(*live.values())
+    groups = live["optimizer"].param_groups
     with pytest.raises(UsageError, match=message):
         load(tmp_path, **live)
     assert states(*live.values()) == before
@@ -113,7 +115,8 @@ def test_an_object_that_cannot_be_put_back_is_named(tmp_path):
 
 
 def test_a_subset_loads_and_leaves_the_rest(tmp_path):
-    source, model = run(1), network()
+    source = run(1)
+    model = network()
     save(tmp_path, **source, epoch=3)
     torch.rand(1)
     random_state = fingerprint(torch.get_rng_state())

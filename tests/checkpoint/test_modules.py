@@ -195,7 +195,8 @@ def test_lora_adapters_are_saved_without_their_base(tmp_path):
 
 
 def test_another_precision_loads_with_one_line(tmp_path, caplog):
-    source, target = network(), network().bfloat16()
+    source = network()
+    target = network().bfloat16()
     save(tmp_path, model=source, precision="fp16")
     with caplog.at_level(logging.WARNING, "mezzo"):
         load(tmp_path, model=network(), precision="fp16")
@@ -206,7 +207,9 @@ def test_another_precision_loads_with_one_line(tmp_path, caplog):
 
 
 def test_a_value_that_would_overflow_is_refused_by_key(tmp_path):
-    source, plain, target = network(), network().half(), network().half()
+    source = network()
+    plain = network().half()
+    target = network().half()
     source[2].bias.data[0] = -1e5
     source[1].running_var[0] = torch.inf  # Not an overflow: it was infinite already.
     plain.load_state_dict(source.state_dict())

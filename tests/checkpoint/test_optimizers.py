@@ -46,7 +46,8 @@ def test_sparse_gradients_resume_bit_for_bit(tmp_path, make):
         table(torch.tensor([1, 3, 1])).square().sum().backward()
         optimizer.step()
 
-    source, target = [(table := nn.Embedding(5, 2, sparse=True), make(table.parameters())) for _ in range(2)]
+    tables = [nn.Embedding(5, 2, sparse=True) for _ in range(2)]
+    source, target = [(table, make(table.parameters())) for table in tables]
     step(*source)
     save(tmp_path, model=source[0], optimizer=source[1])
     load(tmp_path, model=target[0], optimizer=target[1])
@@ -150,7 +151,8 @@ def test_lbfgs_refuses_another_order(tmp_path):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_parameters_with_the_same_name_or_none_are_told_apart(tmp_path, named):
-    models, loose = [network(), network()], nn.Parameter(torch.ones(()))
+    models = [network(), network()]
+    loose = nn.Parameter(torch.ones(()))
     params = [*models[0].parameters(), loose, *models[1].parameters()]
     source, target = torch.optim.Adam(params), torch.optim.Adam(params)
     for param in params:
@@ -185,7 +187,9 @@ def test_a_fused_step_resumes_on_channels_last_weights(tmp_path):
         optimizer.step()
         return states(model, optimizer)
 
-    x, source, target = torch.randn(2, 3, 4, 4), build(), build()
+    x = torch.randn(2, 3, 4, 4)
+    source = build()
+    target = build()
     step(**source)
     save(tmp_path, **source)
     load(tmp_path, **target)

@@ -14,7 +14,8 @@ MOMENT_ERRORS = {"bf16-true": 2**-7, "bf16-compact": 2**-3}
 
 
 def build(precision, kind=torch.optim.AdamW):
-    rt, model = cpu_runtime(precision, ("2.bias",)), small_network()
+    rt = cpu_runtime(precision, ("2.bias",))
+    model = small_network()
     model, optimizer = rt.prepare(model, kind(model.parameters(), lr=0.01))
     return rt, {"model": model, "optimizer": optimizer, "update": rt.updater(optimizer, accumulate=2)}
 
@@ -60,7 +61,8 @@ def test_the_general_route_resumes_bit_for_bit(tmp_path, precision):
 
 @pytest.mark.parametrize("precision", [*LEAN_PRESETS, "fp16-true"])
 def test_exported_weights_load_in_transformers(tmp_path, precision):
-    rt, config = cpu_runtime(precision), GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2, n_positions=8)
+    rt = cpu_runtime(precision)
+    config = GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2, n_positions=8)
     weights = rt.full_state_dict(rt.prepare(GPT2LMHeadModel(config)))
     assert weights["lm_head.weight"].data_ptr() == weights["transformer.wte.weight"].data_ptr()
     plain = GPT2LMHeadModel(config)
@@ -78,7 +80,8 @@ def test_a_failed_load_leaves_split_weights_whole(tmp_path):
         def load_state_dict(self, state):
             raise ValueError
 
-    (rt, first), (_, second) = build("bf16-split"), build("bf16-split")
+    rt, first = build("bf16-split")
+    _, second = build("bf16-split")
     train(first, range(2))
     rt.save(tmp_path, **first, last=Refusing())
     before = flat(rt.full_state_dict(second["model"]).values())

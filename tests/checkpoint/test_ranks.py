@@ -8,23 +8,23 @@ from mezzo.errors import UsageError
 from tests.checkpoint.support import Holder, fingerprint, load, read_manifest, save, write_manifest
 
 WHOLE = torch.arange(20.0).reshape(4, 5)
-# Each rank's corner and piece. Uneven sharding leaves the last with nothing.
-PIECES = [([0, 0], WHOLE[:3]), ([3, 0], WHOLE[3:, :2]), ([3, 2], WHOLE[3:, 2:]), ([4, 0], WHOLE[4:])]
+# Each rank's corner and shard. Uneven sharding leaves the last with nothing.
+SHARDS = [([0, 0], WHOLE[:3]), ([3, 0], WHOLE[3:, :2]), ([3, 2], WHOLE[3:, 2:]), ([4, 0], WHOLE[4:])]
 
 
-def save_in_pieces(folder, pieces):
+def save_in_shards(folder, shards):
     save(folder, weight=WHOLE)
-    document = read_manifest(folder) | {"ranks": len(pieces), "shards": {}}
+    document = read_manifest(folder) | {"ranks": len(shards), "shards": {}}
     chunks = document["tensors"]["weight"]["chunks"] = []
-    for rank, (offset, piece) in enumerate(pieces):
+    for rank, (offset, shard) in enumerate(shards):
         name = f"mezzo-{'0' * 16}-{rank:05}-00000.safetensors"
-        document["shards"][name], stored = tensor_files.write(folder / name, {"piece": piece})
-        chunks.append(stored["piece"]["chunks"][0] | {"offset": offset})
+        document["shards"][name], stored = tensor_files.write(folder / name, {"shard": shard})
+        chunks.append(stored["shard"]["chunks"][0] | {"offset": offset})
     write_manifest(folder, document)
 
 
 def test_chunks_are_assembled(tmp_path):
-    save_in_pieces(tmp_path, PIECES)
+    save_in_shards(tmp_path, SHARDS)
     assert fingerprint(load(tmp_path)["weight"]) == fingerprint(WHOLE)
 
 
@@ -34,7 +34,7 @@ def test_chunks_are_assembled(tmp_path):
     ids=["gap", "overlap", "outside", "negative"],
 )
 def test_chunks_must_fill_the_tensor_once(tmp_path, first):
-    save_in_pieces(tmp_path, first + PIECES[1:])
+    save_in_shards(tmp_path, first + SHARDS[1:])
     with pytest.raises(UsageError, match="the chunks of 'weight' do not make up its shape"):
         load(tmp_path)
 

@@ -16,7 +16,8 @@ from tests.support import cpu_runtime
 
 class Run:
     def __init__(self, precision="fp32", kind=torch.optim.AdamW, calls=0, **settings):
-        self.rt, model = cpu_runtime(precision), nn.Linear(3, 2)
+        self.rt = cpu_runtime(precision)
+        model = nn.Linear(3, 2)
         self.model, self.optimizer = self.rt.prepare(model, kind(model.parameters(), **settings))
         self.scheduler = lr_scheduler.MultiStepLR(self.optimizer, [2])
         self.ema = self.rt.ema(self.model, 0.9, warmup=True)
@@ -72,7 +73,8 @@ def named(value):
     ids=named,
 )
 def test_a_setting_that_cannot_work_is_refused(tmp_path, name, value):
-    (source := Run(calls=3)).group[name] = value
+    source = Run(calls=3)
+    source.group[name] = value
     source.save(tmp_path)
     Run().refuses(tmp_path, f"Cannot load 'optimizer'.* the {name} of group 0 is ")
 
@@ -91,14 +93,16 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, name, value):
     ids=named,
 )
 def test_state_that_cannot_work_is_refused(tmp_path, precision, name, value):
-    (source := Run(precision, calls=3)).state[name] = value
+    source = Run(precision, calls=3)
+    source.state[name] = value
     source.save(tmp_path)
     Run(precision).refuses(tmp_path, f"Cannot load 'optimizer'.* the {name} of 'weight' is ")
 
 
 @pytest.mark.parametrize("scales", [torch.zeros(1, 2), torch.zeros(2, 2, dtype=torch.int16)], ids=["dtype", "shape"])
 def test_scales_that_do_not_fit_their_codes_are_refused(tmp_path, scales):
-    (source := Run("bf16-compact", calls=3)).state["exp_avg_scales"] = scales
+    source = Run("bf16-compact", calls=3)
+    source.state["exp_avg_scales"] = scales
     source.save(tmp_path)
     Run("bf16-compact").refuses(tmp_path, "the table of scales for the exp_avg of 'weight' is ")
 
@@ -152,8 +156,11 @@ def test_a_refused_scheduler_keeps_no_attribute_of_the_checkpoint(tmp_path):
         inner = lr_scheduler.ExponentialLR(optimizer, 0.9)
         return inner, lr_scheduler.SequentialLR(optimizer, [lr_scheduler.LinearLR(optimizer), inner], [2])
 
-    (inner, source), (_, target) = build(), build()
-    inner.gamma, inner.note, source.note = "x", 1, 2
+    inner, source = build()
+    _, target = build()
+    inner.gamma = "x"
+    inner.note = 1
+    source.note = 2
     save(tmp_path, scheduler=source)
     before = states(target)
     with pytest.raises(UsageError, match="the gamma of ExponentialLR is 'x'"):
@@ -210,7 +217,8 @@ def test_unusual_settings_load_in_both_directions(tmp_path, name, one, other):
     ids=["reset", "edited", "late momentum", "late amsgrad", "dropped moment"],
 )
 def test_state_that_the_next_step_completes_loads(tmp_path, precision, kind, change):
-    change(source := Run(precision, kind, calls=2))
+    source = Run(precision, kind, calls=2)
+    change(source)
     source.save(tmp_path)
     target = Run(precision, kind).load(tmp_path)
     assert [source.train(), target.train()] == [True, True]
@@ -235,10 +243,8 @@ def test_a_subclass_may_give_pytorchs_names_other_meanings(tmp_path):
         pass
 
     model = network()
-    source, target = [
-        {"optimizer": (optimizer := Own(model.parameters())), "scheduler": OwnSchedule(optimizer, 0.9)}
-        for _ in range(2)
-    ]
+    optimizers = [Own(model.parameters()) for _ in range(2)]
+    source, target = [{"optimizer": optimizer, "scheduler": OwnSchedule(optimizer, 0.9)} for optimizer in optimizers]
     source["optimizer"].param_groups[0]["lr"] = source["scheduler"].gamma = "auto"
     source["optimizer"].state[model[0].weight] = {"step": [1, 2]}
     save(tmp_path, **source)

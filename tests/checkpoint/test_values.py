@@ -48,7 +48,8 @@ VALUES = {
 
 @pytest.mark.parametrize("make", VALUES.values(), ids=VALUES)
 def test_values_come_back_exactly(tmp_path, make):
-    value, holder = make(), Holder()
+    value = make()
+    holder = Holder()
     save(tmp_path, plain=value, held=Holder(value))
     loaded = load(tmp_path, held=holder)
     assert list(loaded) == ["plain"]

@@ -29,7 +29,8 @@ def write(folder: Path, precision: str, entries: dict[str, Entry], parts: Mappin
                 leading.enter_context(_only_writer(folder))
                 _sweep(folder)  # What a killed save left behind may be the space that this one needs.
                 leading.callback(_sweep, folder)
-        token, written = world.exchange(secrets.token_hex(8))[0], []
+        token = world.exchange(secrets.token_hex(8))[0]
+        written = []
         with world.together(), _explaining(folder):
             if not folder.is_dir():
                 raise _not_shared(folder)
@@ -37,7 +38,8 @@ def write(folder: Path, precision: str, entries: dict[str, Entry], parts: Mappin
                 name = f"mezzo-{token}-{world.rank:05}-{count:05}.safetensors"
                 shard, tensors = tensor_files.write(folder / name, group)
                 for key, stored in tensors.items():
-                    stored["shape"], stored["chunks"][0]["offset"] = parts[key].shape, parts[key].offset
+                    stored["shape"] = parts[key].shape
+                    stored["chunks"][0]["offset"] = parts[key].offset
                 written.append((name, shard, tensors))
             _sync(folder)
         for name, shard, tensors in itertools.chain(*world.exchange(written)):
@@ -75,7 +77,8 @@ def read(folder: Path) -> tuple[Manifest, tensor_files.Reader]:
             return contents, tensor_files.Reader(folder, contents)
         except UsageError:
             # A run that is still training may have just replaced the checkpoint.
-            previous, raw = raw, _manifest_bytes(folder)
+            previous = raw
+            raw = _manifest_bytes(folder)
             if raw == previous:
                 raise
 

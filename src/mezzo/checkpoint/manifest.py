@@ -97,7 +97,8 @@ def damaged(path: Path, reason: str) -> UsageError:
 
 def conforms(value: Any, hint: Any) -> bool:
     """Whether `value` has the type `hint`, which is built from TypedDicts, dicts, lists and unions."""
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if is_typeddict(hint):
         fields = hint.__annotations__.items()
         return isinstance(value, dict) and all(key in value and conforms(value[key], of) for key, of in fields)

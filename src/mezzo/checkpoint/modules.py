@@ -1,6 +1,5 @@
-"""A module's state under its original keys, whether or not it or any part of it is compiled."""
+"""A module's state under its original keys, whether or not any part of it is compiled: saved, loaded or exported."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, TypedDict
 
@@ -8,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from mezzo._torch import state_dicts
 from mezzo.checkpoint.deferred import resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
 from mezzo.engine.optim import weights
 from mezzo.errors import UsageError
 from mezzo.names import plain_name
-from mezzo.shards import held, local, spread_like
+from mezzo.shards import held, is_spread, local, spread_as, spread_like
 
 _DEFAULT_METADATA = {"version": 1}
 
@@ -28,11 +28,11 @@ class ModuleState(TypedDict):
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, whose own `state_dict` override the wrapper would skip."""
-    inner = module._modules.get("_orig_mod")
+    inner = state_dicts.compiled_inner(module)
     return module if inner is None else unwrap(inner)
 
 
-def parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[str, nn.Parameter]:
+def _parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[str, nn.Parameter]:
     """The parameter behind each original key that has one. Hooks may rename keys, so addresses count too."""
     named = {plain_name(name): param for name, param in module.named_parameters(remove_duplicate=False)}
     placed = {(param.device, param.data_ptr()): param for param in named.values() if is_dense(param)}
@@ -47,17 +47,17 @@ def parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[s
 
 
 def _frozen(module: nn.Module, values: Mapping[str, object]) -> list[str]:
-    return [key for key, param in parameters_by_key(module, values).items() if not param.requires_grad]
+    return [key for key, param in _parameters_by_key(module, values).items() if not param.requires_grad]
 
 
 def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
     state = unwrap(module).state_dict()
     values = {plain_name(key): value for key, value in state.items()}
-    metadata = {plain_name(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    metadata = {plain_name(key): value for key, value in state_dicts.metadata_of(state).items()}
     left_out = _frozen(module, values) if trainable_only else []
     for key in left_out:
         del values[key]
-    parameters = parameters_by_key(module, values)
+    parameters = _parameters_by_key(module, values)
     joined = {
         param: spread_like(param, weights.best(local(param)))
         for param in set(parameters.values())
@@ -78,7 +78,7 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
 
     tied: dict[Hashable, str] = {}
     for key, target in live.items():
-        if isinstance(target, Tensor) and not key.endswith("_extra_state"):
+        if isinstance(target, Tensor) and not state_dicts.is_extra_state(key):
             _check_tensor(module, key, values[key], target)
             _check_tie(tied.setdefault(identity(target), key), key, values)
         else:  # The module may keep this value, so it must not be a view into a shard.
@@ -89,7 +89,8 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
 
     def undo() -> None:
         for tensor, kind, data in lazy:
-            tensor.data, tensor.__class__ = data, kind
+            tensor.data = data
+            tensor.__class__ = kind
         _load(module, earlier, current["metadata"])
 
     return Restore(lambda: _load(module, values, saved["metadata"]), undo)
@@ -98,11 +99,9 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
 def _load(module: nn.Module, values: Mapping[str, object], metadata: Mapping[str, object]) -> None:
     """Load `values` under the module's present keys. Any other key is given the value that it has."""
     live = module.state_dict()
-    state = OrderedDict((key, values.get(plain_name(key), value)) for key, value in live.items())
-    vars(state)["_metadata"] = {
-        key: metadata.get(plain_name(key), dict(_DEFAULT_METADATA)) for key in getattr(live, "_metadata", ())
-    }
-    module.load_state_dict(state)
+    state = {key: values.get(plain_name(key), value) for key, value in live.items()}
+    versions = {key: metadata.get(plain_name(key), dict(_DEFAULT_METADATA)) for key in state_dicts.metadata_of(live)}
+    module.load_state_dict(state_dicts.with_metadata(state, versions))
 
 
 def _check_tensor(module: nn.Module, key: str, saved: object, live: Tensor) -> None:
@@ -134,16 +133,61 @@ def _may_resize(module: nn.Module, key: str) -> bool:
     """Whether `key` is a buffer that has loading code of its own, as in a quantisation observer."""
     path, _, name = key.rpartition(".")
     owner = {plain_name(path): owner for path, owner in module.named_modules()}.get(path)
-    if owner is None or name not in owner._buffers:
-        return False
-    overridden = type(owner)._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overridden or bool(owner._load_state_dict_pre_hooks)
+    return owner is not None and state_dicts.has_custom_loaded_buffer(owner, name)
 
 
 def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
     """Two values loaded into one tensor would leave only the last."""
-    one, other = held(values[first]), held(values[key])
+    one = held(values[first])
+    other = held(values[key])
     if identity(one) == identity(other) or not (is_dense(one) and is_dense(other)):
         return
     if not torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True):
         raise UsageError(f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them.")
+
+
+def full_state_dict(
+    model: nn.Module, dtype: torch.dtype | None = None, trainable_only: bool = False
+) -> dict[str, Tensor]:
+    """Copy the model's state to the CPU, under its original keys and with its ties.
+
+    `dtype` casts floating parameters, never buffers. `trainable_only` leaves frozen parameters out.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"full_state_dict takes a torch.nn.Module, not a {type(model).__name__}.")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"dtype must be a floating torch.dtype, such as torch.bfloat16, not {dtype!r}.")
+    values = capture(model, trainable_only)["values"]
+    for key, value in values.items():
+        if isinstance(value, Tensor) and (is_lazy(value) or value.is_meta):
+            raise UsageError(f"{key!r} has no values yet. Run the model once, or load its weights, first.")
+
+    if any(map(is_spread, values.values())):
+        values = _gathered(model, values)
+
+    casts: dict[Hashable, torch.dtype] = {}
+    if dtype is not None:
+        for key in _parameters_by_key(model, values):
+            if values[key].is_floating_point():
+                check_range(key, values[key], dtype)
+                casts[identity(values[key])] = dtype
+
+    def export(tensor: Tensor) -> Tensor:
+        copied = tensor.to("cpu", casts.get(identity(tensor), tensor.dtype), copy=True)
+        return copied.contiguous() if is_dense(copied) else copied  # As safetensors requires.
+
+    exported: dict[str, Tensor] = map_tensors(values, export)
+    return exported
+
+
+def _gathered(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    """Make each sharded weight whole, one at a time, so that the device never holds them all."""
+    wholes: dict[Tensor, Tensor] = {}
+    parameters = _parameters_by_key(model, values)
+    # Ties go by parameter, since a rank with no rows has no address to go by.
+    for key, parameter in parameters.items():
+        value = values[key]
+        if is_spread(value) and parameter not in wholes:
+            on_device: Any = spread_as(value, held(value).to(value.device_mesh.device_type))
+            wholes[parameter] = on_device.full_tensor().cpu()
+    return values | {key: wholes[parameter] for key, parameter in parameters.items() if parameter in wholes}

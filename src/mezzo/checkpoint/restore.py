@@ -65,10 +65,9 @@ def listing(names: Collection[str], limit: int = 5) -> str:
 
 def check_same_names(saved: Collection[str], live: Collection[str], owner: str) -> None:
     """Refuse names that only one side has. `owner` says what the live side is."""
-    problems = []
-    if missing := [name for name in live if name not in saved]:
-        problems.append(f"the checkpoint lacks {listing(missing)}")
-    if extra := [name for name in saved if name not in live]:
-        problems.append(f"{owner} lacks {listing(extra)}")
+    missing = [name for name in live if name not in saved]
+    extra = [name for name in saved if name not in live]
+    sides = (("the checkpoint", missing), (owner, extra))
+    problems = [f"{side} lacks {listing(names)}" for side, names in sides if names]
     if problems:
         raise UsageError(f"{', and '.join(problems)}. Build {owner} as it was when saved.")

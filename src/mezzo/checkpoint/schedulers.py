@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from mezzo._torch.state_dicts import SCHEDULER_PROGRESS, inner_schedulers
 from mezzo.checkpoint import settings
 from mezzo.checkpoint.restore import Restore
-
-# What a schedule reads beside its constructor's arguments.
-_PROGRESS = frozenset({"last_epoch", "_step_count", "base_lrs", "_milestones", "T_cur", "T_i"})
 
 
 def guarded(restore: Restore, target: object) -> Restore:
@@ -18,11 +16,11 @@ def guarded(restore: Restore, target: object) -> Restore:
     def apply() -> None:
         restore.apply()
         for scheduler, attributes in earlier:
-            if arguments := settings.arguments_of(type(scheduler)):
+            kind = type(scheduler)
+            arguments = settings.arguments_of(kind)
+            if arguments:
                 # Not sized, since a run may add a parameter group after it has made the scheduler.
-                settings.check(
-                    vars(scheduler), attributes, arguments | _PROGRESS, type(scheduler).__name__, sized=False
-                )
+                settings.check(vars(scheduler), attributes, arguments | SCHEDULER_PROGRESS, kind.__name__, sized=False)
 
     def undo() -> None:
         # First, since a loaded attribute may hide a method or an inner scheduler.
@@ -38,6 +36,5 @@ def _within(target: object) -> Iterator[LRScheduler]:
     """The target itself, or those that it lists, as an updater and `SequentialLR` do."""
     if isinstance(target, LRScheduler):
         yield target
-    listed = getattr(target, "__dict__", {}).get("_schedulers")  # A user's __getattr__ may raise anything.
-    for inner in listed if isinstance(listed, list | tuple) else ():
+    for inner in inner_schedulers(target):
         yield from _within(inner)

@@ -18,7 +18,8 @@ def arguments_of(kind: type) -> frozenset[str]:
 def check(loaded: Mapping[str, Any], live: Mapping[str, Any], names: Collection[str], owner: str, sized: bool) -> None:
     """Where the live side has a number, or several, so must the loaded one. `sized` asks for as many, in order."""
     for name, before in live.items():
-        if name not in names or (value := loaded.get(name)) is None:  # A run may fill in a None before each step.
+        value = loaded.get(name)
+        if name not in names or value is None:  # A run may fill in a None before each step.
             continue
         if name == "eps" and (isinstance(value, Tensor) or isinstance(before, Tensor)):
             continue  # It is only ever added, so it alone may differ from element to element.

@@ -57,7 +57,8 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> tuple[Shard, dict[str, S
     with path.open("xb") as file:
         file.write(header)
         for name, tensor in tensors.items():
-            data, shape = _bytes(tensor), list(tensor.shape)
+            data = _bytes(tensor)
+            shape = list(tensor.shape)
             file.write(data)
             whole = Chunk(file=path.name, key=name, offset=[0] * len(shape), shape=shape, crc32=zlib.crc32(data))
             stored[name] = StoredTensor(dtype=dtype_name(tensor.dtype), shape=shape, chunks=[whole])
@@ -68,9 +69,11 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> tuple[Shard, dict[str, S
 
 
 def _header(tensors: Mapping[str, Tensor]) -> bytes:
-    table, end = {}, 0
+    table = {}
+    end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
+        start = end
+        end += tensor.nbytes
         table[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(table).encode()
     text += b" " * (-len(text) % 8)
@@ -102,7 +105,8 @@ class Reader:
             shard = torch.empty(rows.stop - rows.start, *stored["shape"][1:], dtype=dtype)
             filled = torch.zeros_like(shard, dtype=torch.bool)
             for number, there, here in overlaps(stored, rows):
-                shard[here], filled[here] = self._read(stored["chunks"][number], stored["dtype"])[there], True
+                shard[here] = self._read(stored["chunks"][number], stored["dtype"])[there]
+                filled[here] = True
             if not filled.all() or sum(math.prod(c["shape"]) for c in stored["chunks"]) != math.prod(stored["shape"]):
                 raise self._misfit(name)
             self._rows[name] = shard
@@ -118,7 +122,8 @@ class Reader:
         return self._checked[name]
 
     def _assemble(self, name: str, stored: StoredTensor) -> Tensor:
-        chunks, shape = stored["chunks"], stored["shape"]
+        chunks = stored["chunks"]
+        shape = stored["shape"]
         parts = [self._read(chunk, stored["dtype"]) for chunk in chunks]
         if len(chunks) == 1 and chunks[0]["shape"] == shape and not any(chunks[0]["offset"]):
             return parts[0]
@@ -138,7 +143,8 @@ class Reader:
         return whole
 
     def _read(self, chunk: Chunk, dtype: str) -> Tensor:
-        path, key = self._folder / chunk["file"], chunk["key"]
+        path = self._folder / chunk["file"]
+        key = chunk["key"]
         try:
             part: Tensor = self._shards[chunk["file"]].get_tensor(key)
         except SafetensorError:
@@ -153,7 +159,8 @@ class Reader:
 def _open(path: Path, shard: Shard) -> safe_open:
     try:
         with files.open_regular(path) as file:
-            if (size := os.fstat(file.fileno()).st_size) != shard["size"]:
+            size = os.fstat(file.fileno()).st_size
+            if size != shard["size"]:
                 raise damaged(path, f"it has {size:,} bytes instead of {shard['size']:,}")
             prefix = file.read(8)
             header = prefix + file.read(min(int.from_bytes(prefix, "little"), size, _HEADER_BYTES))

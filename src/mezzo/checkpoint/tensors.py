@@ -38,7 +38,8 @@ def map_tensors(state: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     converted: dict[Hashable, Tensor] = {}
     replacements: dict[int, Any] = {}
     for tensor in _tensors_in(state):
-        if (key := identity(tensor)) not in converted:
+        key = identity(tensor)
+        if key not in converted:
             converted[key] = tensor if is_lazy(tensor) else convert(tensor).detach()
         replacements[id(tensor)] = converted[key]
     # deepcopy rebuilds every kind of container, and takes the tensors from its memo.
@@ -75,7 +76,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     """Refuse a finite value that the floating or complex `dtype` cannot hold."""
-    tensor, limit = held(tensor), torch.finfo(dtype).max
+    tensor = held(tensor)
+    limit = torch.finfo(dtype).max
     if limit >= torch.finfo(tensor.dtype).max:
         return
     if tensor.layout != torch.strided:
@@ -87,7 +89,8 @@ def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     elif tensor.itemsize == 1:
         tensor = tensor.float()  # The 8-bit formats have no reductions.
     # Infinities were put there on purpose, as in masks, and are not the cast's doing.
-    if (peak := tensor.abs().nan_to_num_(0.0, 0.0).max().item()) > limit:
+    peak = tensor.abs().nan_to_num_(0.0, 0.0).max().item()
+    if peak > limit:
         raise UsageError(
             f"{name!r} reaches {peak:.6g}, above the maximum of {dtype_name(dtype)}, {limit:.6g}. "
             f"Use a dtype with a wider range, such as {dtype_name(tensor.dtype)}."

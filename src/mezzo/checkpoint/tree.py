@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
+from mezzo._torch.state_dicts import has_metadata, metadata_of, uncoalesced_parts, with_metadata
 from mezzo.checkpoint.tensor_files import DTYPES
 from mezzo.checkpoint.tensors import dtype_name, identity
 from mezzo.errors import UsageError
@@ -55,8 +56,8 @@ class Encoder:
             return self._items(value, where)
         if kind in _SEQUENCES.values():
             return {kind.__name__: self._items(value, where)}
-        if kind is OrderedDict and hasattr(value, "_metadata"):
-            return {"state_dict": [self._pairs(value, where), self.encode(value._metadata, where)]}
+        if kind is OrderedDict and has_metadata(value):
+            return {"state_dict": [self._pairs(value, where), self.encode(metadata_of(value), where)]}
         if kind in _MAPPINGS.values():
             return {kind.__name__: self._pairs(value, where)}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -94,7 +95,7 @@ class Encoder:
             raise _refusal(where, "a meta tensor, with no values")
         if tensor.is_sparse:
             # Coalescing would change the order of later sums, and so their rounding.
-            parts = (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
+            parts = (*uncoalesced_parts(tensor), tensor.shape, tensor.is_coalesced())
             return {"sparse_coo": self._items(parts, where)}
         if tensor.layout in _COMPRESSED.values():
             by_row = tensor.layout in _ROW_LAYOUTS
@@ -113,7 +114,8 @@ class Encoder:
         raise _refusal(where, f"a tensor of dtype {dtype_name(tensor.dtype)}")
 
     def _register(self, tensor: Tensor, where: Where) -> str:
-        if (key := identity(tensor)) not in self._names:
+        key = identity(tensor)
+        if key not in self._names:
             name = _path(where)
             while name in self.tensors or name == "__metadata__":  # Reserved by safetensors.
                 name += "'"
@@ -155,9 +157,7 @@ def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], ob
         case _, list(pairs) if tag in _MAPPINGS:
             return _MAPPINGS[tag](_as_dict(pairs))
         case "state_dict", [list(pairs), metadata]:
-            state = OrderedDict(_as_dict(pairs))
-            vars(state)["_metadata"] = metadata
-            return state
+            return with_metadata(_as_dict(pairs), metadata)
         case "defaultdict", [factory, list(pairs)]:
             return defaultdict(_FACTORIES[factory], _as_dict(pairs))
         case "deque", [list(items), maxlen]:
