@@ -79,7 +79,8 @@ def test_the_limits_take_each_rows_likeliest(settings):
 
 def test_a_seed_draws_the_same_in_any_dtype_layout_or_region():
     logits = torch.randn(50, 30).bfloat16()
-    expected, state = categorical(logits, top_p=0.9, generator=seeded()), torch.get_rng_state()
+    expected = categorical(logits, top_p=0.9, generator=seeded())
+    state = torch.get_rng_state()
     for same in (logits.float(), logits.T.contiguous().T):
         assert torch.equal(categorical(same, top_p=0.9, generator=seeded()), expected)
     for region in (cpu_runtime("fp16").autocast(), torch.autocast("cpu")):

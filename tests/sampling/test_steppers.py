@@ -12,14 +12,16 @@ from mezzo import MezzoError
 from mezzo.sampling import ddim, euler, guided, plms
 from tests.support import cpu_runtime, relative_error
 
-MEAN, SPREAD = 1.5, 0.5
+MEAN = 1.5
+SPREAD = 0.5
 ALPHAS = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
 PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction", "clean": "sample"}
 
 
 def posterior(x, signal, noise, mean=MEAN):
     """The expected clean sample and noise, given `x = signal * clean + noise * epsilon`."""
-    signal, noise = signal[:, None], noise[:, None]
+    signal = signal[:, None]
+    noise = noise[:, None]
     surprise = (x - signal * mean) / ((signal * SPREAD) ** 2 + noise**2)
     return mean + signal * SPREAD**2 * surprise, noise * surprise
 
@@ -38,7 +40,8 @@ def exploding(predicts="noise"):
 
 def preserving(predicts="noise"):
     def denoise(x, timestep):
-        signal, noise = ALPHAS[timestep].sqrt(), (1 - ALPHAS[timestep]).sqrt()
+        signal = ALPHAS[timestep].sqrt()
+        noise = (1 - ALPHAS[timestep]).sqrt()
         clean, epsilon = posterior(x, signal, noise)
         velocity = signal[:, None] * epsilon - noise[:, None] * clean
         return {"noise": epsilon, "clean": clean, "velocity": velocity}[predicts]
@@ -115,7 +118,8 @@ def run_scheduler(scheduler, denoise, x, **settings):
 @pytest.mark.parametrize("eta", [0, 0.5, 1])
 @pytest.mark.parametrize(("predicts", "kind"), PREDICTIONS.items())
 def test_ddim_matches_diffusers(z, predicts, kind, eta):
-    scheduler, denoise = diffusers.DDIMScheduler(clip_sample=False, prediction_type=kind), preserving(predicts)
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, prediction_type=kind)
+    denoise = preserving(predicts)
     scheduler.set_timesteps(20)
     levels = scheduler.alphas_cumprod, scheduler.timesteps
     sample = ddim(denoise, z, *levels, predicts=predicts, eta=eta, generator=seeded())
@@ -140,7 +144,8 @@ def test_euler_matches_diffusers_on_a_flow(z):
 def test_euler_matches_diffusers_on_exploding_noise(z):
     scheduler = diffusers.EulerDiscreteScheduler()
     scheduler.set_timesteps(20)
-    x, sigmas = z * scheduler.init_noise_sigma, iter(scheduler.sigmas)
+    x = z * scheduler.init_noise_sigma
+    sigmas = iter(scheduler.sigmas)
     expected = run_scheduler(scheduler, lambda x, _: exploding()(x, next(sigmas).expand(4)), x)
     assert relative_error(euler(exploding(), x, scheduler.sigmas, predicts="noise"), expected) < 2e-5
 
@@ -159,7 +164,8 @@ def in_bf16(denoise):
     ],
 )
 def test_latents_and_levels_stay_wide_in_any_region(z, region, stepper, denoiser, schedule, levels):
-    seen, x = [], z.bfloat16()
+    seen = []
+    x = z.bfloat16()
 
     def watched(x, level):
         seen.append((x.dtype, level[0]))
@@ -174,7 +180,8 @@ def test_latents_and_levels_stay_wide_in_any_region(z, region, stepper, denoiser
 
 
 def test_the_guidance_difference_is_not_rounded(z):
-    wanted, baseline = z.bfloat16(), (z + torch.randn_like(z)).bfloat16()
+    wanted = z.bfloat16()
+    baseline = (z + torch.randn_like(z)).bfloat16()
     exact = baseline.double() + 6 * (wanted.double() - baseline.double())
     with cpu_runtime("bf16").autocast():
         output = guided(lambda *_: wanted, lambda *_: baseline, 6)(z, torch.ones(4))

@@ -22,9 +22,20 @@ def categorical(
 ) -> Tensor:
     """Draw an index along the last axis from `softmax(logits / temperature)`. A logit of -inf is never drawn.
 
-    `top_k` keeps the k likeliest, or all if 0. `top_p` then keeps the fewest whose chances add up to p. Whatever
-    ties with the last one kept stays too. A temperature of 0, or a `top_k` of 1, takes the likeliest.
-    The noise is drawn on `generator`'s device, so a CPU generator's seed means the same on every device.
+    Args:
+        logits: Scores in any floating dtype. Each position along the other axes is an independent draw.
+        temperature: Divides the logits. 0 takes the likeliest token.
+        top_k: Keep the k likeliest tokens, or all if 0. Tokens that tie with the last one kept stay too.
+        top_p: Of those, keep the fewest whose probabilities add up to p, and their ties.
+        generator: The noise is drawn on its device, so a CPU generator's seed means the same on every device.
+
+    Returns:
+        The int64 indices, on the device of `logits` and with its shape less the last axis.
+
+    Example:
+        >>> logits = torch.tensor([[0.0, 9.0, 1.0], [9.0, 0.0, 1.0]], dtype=torch.bfloat16)
+        >>> mezzo.sampling.categorical(logits, temperature=0.8, top_p=0.9)
+        tensor([1, 0])
     """
     _check(logits, temperature, top_k, top_p)
     # In 16 bits, and even in 32, noise has too few values near its tail for a rare token to win as often as it should.
@@ -38,9 +49,9 @@ def categorical(
     if temperature == 0 or top_k == 1:
         return logits.argmax(-1)
     weights_V = _truncate(((scores_V - best) / temperature).exp(), top_k, top_p)
-    where = (generator or weights_V).device
+    device = (generator or weights_V).device
     # A race of exponential clocks, one for each token, so that logits which differ slightly rarely change the winner.
-    clocks_V = torch.empty(weights_V.shape, dtype=torch.float64, device=where).exponential_(generator=generator)
+    clocks_V = torch.empty(weights_V.shape, dtype=torch.float64, device=device).exponential_(generator=generator)
     clocks_V = clocks_V.to(weights_V.device).clamp_(min=torch.finfo(torch.float64).tiny)
     return (weights_V / clocks_V).argmax(-1).to(logits.device)
 
