@@ -3,7 +3,7 @@ from torch import nn
 
 from mezzo import Policy
 from mezzo.tools.compare import Comparison
-from mezzo.tools.compare.records import Run, Trial
+from mezzo.tools.compare.results import Run, Trial
 from mezzo.tools.compare.running import run_here
 
 

@@ -7,7 +7,7 @@ import torch
 from mezzo import MezzoError, Policy
 from mezzo.errors import UsageError
 from mezzo.tools.compare import compare, processes
-from mezzo.tools.compare.records import Run, Status
+from mezzo.tools.compare.results import Run, Status
 from tests.tools.compare.support import comparison, finished, regression
 
 

@@ -3,7 +3,7 @@ import math
 import re
 from html.parser import HTMLParser
 
-from mezzo.tools.compare.records import Layer, Range, Run, Status
+from mezzo.tools.compare.results import Layer, Range, Run, Status
 from tests.tools.compare.support import comparison, finished
 
 NAME = '"><script>alert(1)</script>\x1b[2J\n\u202e\udc80'

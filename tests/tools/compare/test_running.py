@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mezzo import Runtime
-from mezzo.tools.compare import observing
+from mezzo.tools.compare import running
 from mezzo.tools.compare.ranges import measure
 from tests.tools.compare.support import prepared, regression, run
 
@@ -41,7 +41,7 @@ def test_dropout_in_a_large_attention_leaves_the_presets_on_the_same_batches():
 
 def test_warm_up_and_measured_steps_are_not_timed(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(observing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(running, "perf_counter", lambda: clock[0])
 
     def train(rt, seed):
         model, update = prepared(rt, nn.Linear(2, 1), accumulate=2)

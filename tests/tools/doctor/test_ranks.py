@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mezzo.tools.doctor import ranks
+from mezzo.tools.doctor import command
 from tests.tools.doctor.support import FP16, examine
 
 
@@ -11,12 +11,12 @@ from tests.tools.doctor.support import FP16, examine
 def finish(tmp_path, monkeypatch):
     """End one of two ranks, which has squared `value`, in the environment that torchrun gives."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    monkeypatch.setattr(ranks, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(command, "_GRACE_SECONDS", 0)
 
     def finish(rank, value, failed=False):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / str(rank) / "error.json"))
-        return ranks.merged(examine(lambda: torch.full((4,), value, dtype=FP16).square()), failed)
+        return command.merge_ranks(examine(lambda: torch.full((4,), value, dtype=FP16).square()), failed)
 
     return finish
 
@@ -44,4 +44,4 @@ def test_a_later_rank_reports_again_if_it_has_found_more(finish):
 @pytest.mark.parametrize(("machine", "name"), [("0", "report.json"), ("2", "report-machine2.json")])
 def test_each_machine_writes_a_file_of_its_own(machine, name, monkeypatch):
     monkeypatch.setenv("GROUP_RANK", machine)
-    assert ranks.json_path(Path("report.json")) == Path(name)
+    assert command.json_path(Path("report.json")) == Path(name)

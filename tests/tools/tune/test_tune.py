@@ -14,8 +14,7 @@ from torch import nn
 import mezzo
 from mezzo.engine.keep import find_kept
 from mezzo.errors import UsageError
-from mezzo.tools.tune.globs import Globs
-from mezzo.tools.tune.units import find_units
+from mezzo.tools.tune.layers import Globs, find_units
 from tests.support import Call, flat, relative_error
 
 WIDTH = 16

@@ -1,6 +1,5 @@
 """Running one training in several presets, side by side."""
 
-from mezzo.tools.compare.comparison import Comparison
-from mezzo.tools.compare.contest import compare
+from mezzo.tools.compare.comparison import Comparison, compare
 
 __all__ = ["Comparison", "compare"]

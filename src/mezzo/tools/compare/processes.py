@@ -6,17 +6,19 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
+from mezzo import files
 from mezzo.errors import UsageError
-from mezzo.tools.compare.records import Run, Status, Train, Trial
+from mezzo.tools.compare.results import Run, Status, Train, Trial
+from mezzo.tools.compare.running import record_error, run_here
 
 IN_CHILD = "MEZZO_COMPARING"
-FUNCTION, TRIAL, RESULT = "function", "trial", "result"
 _OUTPUT_TAIL = 2000
 
 
@@ -33,11 +35,11 @@ def pack(train: Train) -> bytes:
 def run_in_child(packed: bytes, trial: Trial) -> Run:
     with tempfile.TemporaryDirectory(prefix="mezzo-compare-") as name, tempfile.TemporaryFile() as output:
         folder = Path(name)
-        (folder / FUNCTION).write_bytes(packed)
-        (folder / TRIAL).write_bytes(pickle.dumps((trial, sys.argv, torch.get_num_threads())))
+        (folder / "function").write_bytes(packed)
+        (folder / "trial").write_bytes(pickle.dumps((trial, sys.argv, torch.get_num_threads())))
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", "mezzo.tools.compare.child", name],
+            [sys.executable, "-P", "-c", f"from {__name__} import child_main; child_main()", name],
             env=os.environ | {"PYTHONPATH": search_path, IN_CHILD: "1"},
             stdin=subprocess.PIPE,  # Never written: the child leaves when it closes.
             stdout=output,
@@ -47,16 +49,16 @@ def run_in_child(packed: bytes, trial: Trial) -> Run:
             try:
                 child.wait()
             finally:
-                kill_with_workers(child.pid)
+                _kill_with_workers(child.pid)
                 child.wait()
-        if (folder / RESULT).exists():
-            run: Run = pickle.loads((folder / RESULT).read_bytes())
+        if (folder / "result").exists():
+            run: Run = pickle.loads((folder / "result").read_bytes())
             return run
         output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL))
         return _death(trial, child.returncode, output.read().decode(errors="replace"))
 
 
-def kill_with_workers(leader: int) -> None:
+def _kill_with_workers(leader: int) -> None:
     with suppress(OSError):
         if sys.platform == "win32":
             os.kill(leader, signal.SIGTERM)
@@ -71,3 +73,26 @@ def _death(trial: Trial, code: int, output: str) -> Run:
     cause = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     last_words = "".join(f" It last printed: {line}" for line in output.strip().splitlines()[-1:])
     return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.{last_words}", traceback=output)
+
+
+def child_main() -> None:
+    """The program that a run's process executes."""
+    folder = Path(sys.argv[1])
+    threading.Thread(target=_leave_with_parent, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or a prompt would wait for ever.
+    trial, sys.argv, threads = pickle.loads((folder / "trial").read_bytes())
+    torch.set_num_threads(threads)
+    try:
+        train = pickle.loads((folder / "function").read_bytes())
+    except Exception as error:
+        record_error(run := Run(seed=trial.seed), error)
+    else:
+        run = run_here(train, trial)
+    files.write_bytes(folder / "result", pickle.dumps(run))
+    os._exit(0)  # A thread that the function left running must not hold up the next run.
+
+
+def _leave_with_parent(pipe: int) -> None:
+    """The pipe closes however the parent ends, even by `kill -9`."""
+    os.read(pipe, 1)
+    _kill_with_workers(os.getpid())

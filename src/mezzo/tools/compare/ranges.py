@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from mezzo.engine.preparing import inner_model
 from mezzo.engine.region import outside_regions
 from mezzo.names import numbered, plain_name
-from mezzo.tools.compare.records import Layer, Range
+from mezzo.tools.compare.results import Layer, Range
 
 SAMPLE = 4096
 # The very smallest value is a matter of luck, so a range starts here.

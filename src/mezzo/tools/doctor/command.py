@@ -1,22 +1,31 @@
-"""`mezzo doctor`: one script, examined from start to end, however it ends."""
+"""`mezzo doctor`: one script, examined however it ends, and one report for all the ranks of a machine."""
 
+import dataclasses
+import json
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
+from filelock import FileLock
+
+from mezzo import files
 from mezzo.errors import MezzoError
-from mezzo.tools.doctor import ranks
 from mezzo.tools.doctor.examination import Examination, Terminated
+from mezzo.tools.doctor.findings import SEVERITIES, Excerpt, Finding
+from mezzo.tools.doctor.fixes import Fix
 from mezzo.tools.doctor.report import Report
 from mezzo.tools.run.command import explained
 from mezzo.tools.run.table import Launch
 from mezzo.tools.script.running import CannotStart, Script, exit_code
 
 _INTERRUPTIONS: dict[type, int] = {KeyboardInterrupt: 130, Terminated: 143}
+_GRACE_SECONDS = 5
 
 
 def examine(script: Script, json: Path | None, steps: int | None, launch: Launch | None) -> int:
@@ -38,13 +47,13 @@ def examine(script: Script, json: Path | None, steps: int | None, launch: Launch
         code = _INTERRUPTIONS.get(type(ending)) or (1 if isinstance(ending, MezzoError) else exit_code(ending))
     with suppress(ValueError, OSError):  # It may also have closed standard output.
         sys.stdout.flush()
-    report = ranks.merged(own, failed=code != 0) if os.getpid() == process else None
+    report = merge_ranks(own, failed=code != 0) if os.getpid() == process else None
     if report is not None:
         if launch is not None:
             print(launch.summary(), file=terminal)
         report.show(terminal)
         if json is not None:
-            report.save(ranks.json_path(json))
+            report.save(json_path(json))
     if isinstance(ending, MezzoError):
         raise ending from None
     if report is not None and report.faults:
@@ -71,3 +80,71 @@ def _ending_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def json_path(path: Path) -> Path:
+    """Each machine after the first writes a file of its own."""
+    machine = os.environ.get("GROUP_RANK", "0")
+    return path if machine == "0" else path.with_stem(f"{path.stem}-machine{machine}")
+
+
+def merge_ranks(own: Report, failed: bool) -> Report | None:
+    """The report of all of torchrun's ranks on this machine so far, or None if another rank will print it.
+
+    The ranks exchange files in torchrun's own folder, since the script may have destroyed or broken its process
+    group. torchrun kills every rank once one fails, so a rank that ends early and well exits with 0, and the last
+    one reports.
+    """
+    ranks, error_file = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if (
+        ranks == 1
+        or not (folder := Path(error_file).parent.parent).is_dir()
+        or not error_file
+        or error_file == os.devnull
+    ):
+        return own
+    rank = int(os.environ["RANK"])
+    findings = [dataclasses.asdict(finding) for finding in own.findings]
+    entry = {"rank": rank, "findings": findings, "notices": own._notices, "ops": own._ops, "steps": own._steps}
+    files.write_text(folder / f"doctor-{rank}.json", json.dumps(entry))
+    deadline = time.monotonic() + _GRACE_SECONDS * failed
+    while len(list(folder.glob("doctor-*.json"))) < ranks and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with FileLock(folder / "doctor.lock"):
+        entries = [json.loads(path.read_text()) for path in folder.glob("doctor-*.json")]
+        if len(entries) < ranks and not failed:
+            return None
+        report, given = _merge(sorted(entries, key=lambda entry: entry["rank"]), ranks), folder / "doctor-given.txt"
+        # After a failure the other ranks end one by one, and speak again only if they have found more.
+        content = repr([(finding.kind, finding.file, finding.line) for finding in report.findings])
+        if given.exists() and given.read_text() == content:
+            return None
+        given.write_text(content)
+        return report
+
+
+def _merge(entries: list[dict[str, Any]], ranks: int) -> Report:
+    found: dict[object, Finding] = {}
+    for entry in entries:
+        for finding in map(_finding, entry["findings"]):
+            key = finding.kind, finding.file, finding.line, finding._excerpts
+            first = found.get(key, finding)
+            found[key] = dataclasses.replace(first, _ranks=(*first._ranks, entry["rank"]))
+    findings = [f if len(f._ranks) < ranks else dataclasses.replace(f, _ranks=()) for f in found.values()]
+    notices = [*dict.fromkeys(notice for entry in entries for notice in entry["notices"])]
+    notices.append(f"This covers {len(entries)} of this machine's {ranks} ranks.")
+    report = Report()
+    findings.sort(key=lambda finding: finding.severity == SEVERITIES[-1])
+    report.fill(findings, notices, sum(entry["ops"] for entry in entries), max(entry["steps"] for entry in entries))
+    return report
+
+
+def _finding(fields: dict[str, Any]) -> Finding:
+    excerpts = tuple(Excerpt(**excerpt | {"columns": tuple(excerpt["columns"])}) for excerpt in fields["_excerpts"])
+    parts: dict[str, Any] = {
+        "_fix": Fix(**fields["_fix"]),
+        "_excerpts": excerpts,
+        "_modules": tuple(fields["_modules"]),
+        "_ranks": (),
+    }
+    return Finding(**fields | parts)

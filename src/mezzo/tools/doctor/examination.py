@@ -14,8 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from mezzo.errors import UsageError
 from mezzo.tools.doctor.detector import Detector
 from mezzo.tools.doctor.detectors import every_detector
-from mezzo.tools.doctor.findings import Fault
-from mezzo.tools.doctor.ranking import gather
+from mezzo.tools.doctor.findings import Fault, gather
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.report import Report
 from mezzo.tools.run.state import step_depth

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from mezzo.kernels.operands import widen
 from mezzo.tools.doctor.record.ops import Op, Operand, is_finite, rms, take
-from mezzo.tools.doctor.record.samples import WHOLE_TABLE
-from mezzo.tools.doctor.record.traces import Rounding
+from mezzo.tools.doctor.record.traces import WHOLE_TABLE, Rounding
 
 DIFFERENCES = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm")
 POLES = ("div", "reciprocal", "rsqrt", "sqrt", "pow", "log", "log2", "log10", "log1p", "logit", "atanh", "addcdiv")

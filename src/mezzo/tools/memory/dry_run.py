@@ -21,9 +21,8 @@ from mezzo.errors import UsageError
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Work
-from mezzo.tools.memory.hollow import HollowMemory
-from mezzo.tools.memory.ledger import Ledger
-from mezzo.tools.memory.shapes import CPU, Output, Result, Shapes
+from mezzo.tools.memory.placeholders import CPU, HollowMemory, Output, Result, Shapes
+from mezzo.tools.memory.tracker import Ledger
 
 aten = torch.ops.aten
 

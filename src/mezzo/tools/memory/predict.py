@@ -1,9 +1,9 @@
-"""`mezzo.predict_memory`: from its arguments to a row for each precision."""
+"""`mezzo.predict_memory`: from its arguments to a table with a row for each precision."""
 
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,79 @@ from mezzo.errors import UsageError
 from mezzo.policy import PRESETS, Policy
 from mezzo.runtime import Runtime
 from mezzo.tools.memory.dry_run import dry_running
-from mezzo.tools.memory.rehearsal import Rehearsal, Workload
-from mezzo.tools.memory.report import Footprint, Prediction
-from mezzo.tools.memory.search import largest_batch
-from mezzo.tools.memory.shapes import CPU
-from mezzo.tools.memory.sizes import parse_size
+from mezzo.tools.memory.placeholders import CPU
+from mezzo.tools.memory.simulation import Footprint, Rehearsal, Workload
+from mezzo.tools.memory.sizes import format_size, parse_size
 from mezzo.training import random_state
 from mezzo.training.arguments import as_list, check_release
 
 Precision = str | os.PathLike[str] | torch.dtype | Policy
+
+_COLUMNS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer_state": "optimiser",
+    "ema": "average",
+    "cast_copies": "cast copies",
+    "activations": "activations",
+    "messages": "messages",
+    "peak": "peak",
+}
+_OPTIONAL = ("ema", "messages")
+
+
+class Prediction(Mapping[str, Footprint]):
+    """Maps each precision's name to its footprint. One that cannot run here is in the table only, with the reason."""
+
+    def __init__(
+        self, rows: Mapping[str, Footprint | str], parameters: int, batch: int, budget: int | None, ranks: str = ""
+    ) -> None:
+        self._ranks = ranks
+        self._rows, self._parameters, self._batch, self._budget = rows, parameters, batch, budget
+        self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
+
+    def __getitem__(self, name: str) -> Footprint:
+        return self._footprints[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._footprints)
+
+    def __len__(self) -> int:
+        return len(self._footprints)
+
+    def __repr__(self) -> str:
+        fields = [
+            field for field in _COLUMNS if field not in _OPTIONAL or any(getattr(r, field) for r in self.values())
+        ]
+        headings = [_COLUMNS[field] for field in fields]
+        cells = {name: [_cell(getattr(row, field)) for field in fields] for name, row in self.items()}
+        if self._budget is not None:
+            headings.append(f"batch in {format_size(self._budget)}")
+            for name, row in self.items():
+                cells[name].append(str(row.largest_batch or "none"))
+        widths = [max(map(len, column)) for column in zip(headings, *cells.values(), strict=True)]
+
+        def aligned(texts: list[str]) -> str:
+            return "  ".join(text.rjust(width) for text, width in zip(texts, widths, strict=True))
+
+        lines = {"precision": aligned(headings)}
+        for name, found in self._rows.items():
+            if isinstance(found, str):
+                lines[name] = found
+            else:
+                lines[name] = aligned(cells[name]) + ("" if found.trains else "  inference")
+        margin = max(map(len, lines))
+        return "\n".join(
+            [
+                f"{self._parameters:,} parameters, a batch of {self._batch}{self._ranks}",
+                *(f"{name:<{margin}}  {text}" for name, text in lines.items()),
+                "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context.",
+            ]
+        )
+
+
+def _cell(size: int) -> str:
+    return format_size(size) if size else "-"
 
 
 @never_traced
@@ -101,3 +165,29 @@ def _built(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(f"predict_memory takes a module or a function that builds one, not a {type(model).__name__}.")
     return model
+
+
+def largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, footprint: Footprint) -> int:
+    """Search from `batch`, which has this `footprint`. The answer and the size above it have both been traced."""
+    if footprint.weights + footprint.optimizer_state + footprint.ema > budget:
+        return 0
+    fits, too_large = 0, None
+    per_example = footprint.activations / batch
+    while True:
+        if footprint.peak <= budget:
+            fits = batch
+        else:
+            too_large = batch
+        if too_large == fits + 1:
+            return fits
+        guess = max(fits + 1, batch + int((budget - footprint.peak) // max(per_example, 1)))
+        guess = guess if too_large is None else min(guess, too_large - 1)
+        found = measure(guess)
+        if too_large is None and guess >= 2 * batch and found.activations <= footprint.activations:
+            raise UsageError(
+                f"The loss takes no more memory for a batch of {guess} than of {batch}, so none is the largest. "
+                "Make it build a batch of the size that it is given."
+            )
+        # While gradients set the peak it hardly grows, and its slope would throw the next guess far too high.
+        per_example = max((found.peak - footprint.peak) / (guess - batch), found.activations / guess / 2)
+        batch, footprint = guess, found

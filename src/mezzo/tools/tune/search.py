@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from mezzo.policy import Policy
+from mezzo.tools.tune.layers import Unit
 from mezzo.tools.tune.trials import Trials
-from mezzo.tools.tune.units import Unit
 
 MOST_RUNS = 60
 # Other inputs reach further than the calibration batches, so a layer needs this much room to count as safe.

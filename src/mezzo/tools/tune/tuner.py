@@ -4,6 +4,8 @@ import dataclasses
 import math
 import numbers
 import os
+import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,16 +15,15 @@ from torch import nn
 from mezzo import plan
 from mezzo.engine.keep import find_kept, own_list
 from mezzo.engine.preparing import inner_model
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError, log, one_line
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy, Tuning
-from mezzo.tools.tune.globs import Globs
-from mezzo.tools.tune.progress import Progress
+from mezzo.tools.tune.layers import Globs, Unit, find_units
 from mezzo.tools.tune.search import Group, Search, describe
 from mezzo.tools.tune.trials import Trials
-from mezzo.tools.tune.units import Unit, find_units
 
 _NEXT_TO_NOTHING = 0.05
+_QUIET_SECONDS = 10
 
 
 def tune(
@@ -115,3 +116,24 @@ def _check(model: object, runs: list[Any], tolerance: object, error: object) -> 
         raise UsageError(f"tolerance must be a number such as 0.01, not {tolerance!r:.40}.")
     if error is not None and not callable(error):
         raise UsageError(f"error must be a function of (output, reference), not {error!r:.40}.")
+
+
+class Progress:
+    """On standard error: one line that is rewritten on a terminal, and a few lines anywhere else."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._stream = one_line(title), sys.stderr
+        self._last, self._width = time.monotonic(), 0
+
+    def show(self, runs: int, most: int) -> None:
+        line = f"{self._title}: run {runs} of at most {most}"
+        if self._stream.isatty():
+            self._width = len(line)
+            print(f"\r{line}", end="", file=self._stream, flush=True)
+        elif runs == 1 or time.monotonic() - self._last >= _QUIET_SECONDS:
+            self._last = time.monotonic()
+            print(line, file=self._stream, flush=True)
+
+    def clear(self) -> None:
+        if self._width:
+            print(f"\r{' ' * self._width}\r", end="", file=self._stream, flush=True)

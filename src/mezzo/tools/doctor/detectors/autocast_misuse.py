@@ -11,12 +11,10 @@ from mezzo.kernels.operands import HALF
 from mezzo.tools.doctor.detector import Detector, Marks, dtype_name, percent
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.fixes import Fix
-from mezzo.tools.doctor.record import samples
 from mezzo.tools.doctor.record.ops import Op, Operand
 from mezzo.tools.doctor.record.recorder import Recorder
-from mezzo.tools.doctor.record.regions import Region
-from mezzo.tools.doctor.record.sites import Phase, Site
-from mezzo.tools.doctor.record.traces import Trace, Way
+from mezzo.tools.doctor.record.sites import Phase, Region, Site
+from mezzo.tools.doctor.record.traces import Trace, Way, memory_of
 
 _AROUND_FORWARD = """for batch in loader:
     with torch.autocast("{device}", {dtype}):
@@ -75,10 +73,10 @@ class AutocastMisuse(Detector):
         copy = self._copies.on(operand.trace)
         if copy is None or (weight := copy.weight()) is None or self.record.traces.of(weight) is copy.trace:
             return
-        outermost, cached = copy.outermost, samples.memory_of(operand.live)
+        outermost, cached = copy.outermost, memory_of(operand.live)
         if outermost is not region.outwards()[-1] or outermost.site in self._faults or len(cached) != weight.numel():
             return
-        fresh = samples.memory_of(weight.detach().to(cached.dtype))
+        fresh = memory_of(weight.detach().to(cached.dtype))
         if changed := int((fresh != cached).sum()):
             message = (
                 f"autocast keeps its {dtype_name(cached.dtype)} copy of each weight until this region ends, so forward "

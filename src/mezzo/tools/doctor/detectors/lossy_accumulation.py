@@ -9,7 +9,7 @@ from mezzo.tools.doctor import fixes
 from mezzo.tools.doctor.detector import Detector, dtype_name, op_name, percent
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.fixes import Fix
-from mezzo.tools.doctor.record.laps import Progress
+from mezzo.tools.doctor.record.loops import Progress
 from mezzo.tools.doctor.record.ops import Op, Result, is_finite, rms
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.record.sites import Phase, Site

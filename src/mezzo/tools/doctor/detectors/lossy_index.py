@@ -14,9 +14,9 @@ from mezzo.tools.doctor.detector import Detector, Votes, dtype_name, op_name, pe
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.record.ops import Op, Operand, Result
 from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.record.references import UNIFORM_DRAWS
 from mezzo.tools.doctor.record.sites import Phase, Site
 from mezzo.tools.doctor.record.traces import Drift, Rounding, Source
-from mezzo.tools.doctor.record.twins import UNIFORM_DRAWS
 
 _RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
 _MOVED_ATTENTION = 0.1

@@ -10,7 +10,7 @@ from mezzo.tools.doctor import fixes
 from mezzo.tools.doctor.detector import Detector, Votes, dtype_name, percent
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.fixes import Fix
-from mezzo.tools.doctor.record.laps import Course, Progress
+from mezzo.tools.doctor.record.loops import Course, Progress
 from mezzo.tools.doctor.record.ops import Op, Result, take
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.record.sites import Phase, Site

@@ -1,6 +1,12 @@
-"""A GradScaler's calls are missing, repeated or out of order. `scale_flow.py` follows what they do to gradients."""
+"""A GradScaler's calls are missing, repeated or out of order.
 
+The loss scale is followed from the loss into every gradient. A gradient must carry it exactly once when the scaler
+divides it out, and not at all when it is clipped or applied.
+"""
+
+import dataclasses
 import functools
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,13 +19,15 @@ from torch.optim import Optimizer
 
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.kernels.operands import tensors_in
-from mezzo.tools.doctor.detector import Detector
+from mezzo.tools.doctor import fixes
+from mezzo.tools.doctor.detector import Detector, Marks
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.fixes import Fix
-from mezzo.tools.doctor.record.ops import Op
+from mezzo.tools.doctor.record.lineage import covers_memory
+from mezzo.tools.doctor.record.ops import Op, Operand
 from mezzo.tools.doctor.record.recorder import Recorder, is_readable
 from mezzo.tools.doctor.record.sites import Phase, Site
-from mezzo.tools.doctor.scale_flow import IN_ORDER, ScaleFlow, Unit
+from mezzo.tools.doctor.record.traces import Source
 from mezzo.tools.script.patches import Patch, around
 from mezzo.tools.script.places import Place
 
@@ -27,6 +35,160 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _WIDEN_TRAINED = """for weight in model.parameters():
     if weight.requires_grad:
         weight.data = weight.data.float()"""
+_IN_ORDER = Fix(
+    "Make the calls in this order.",
+    "scaler.scale(loss).backward()  # For each micro-batch.\n"
+    "scaler.unscale_(optimizer)  # Then once for each step, and only if you clip or read gradients.\n"
+    "scaler.step(optimizer)\n"
+    "scaler.update()",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    scale: float
+    """What the values are multiplied by: 1 for nothing, and NaN where that is no longer known."""
+    is_gradient: bool = False
+    lack: Fault | None = None
+    """For a gradient with no scale: the fault, should the scaler divide it all the same."""
+    harm: Fault | None = None
+    """What was done to it that is a fault if it goes on to a step."""
+    unscaled_in_step: int | None = None
+
+
+class ScaleFlow:
+    """Each method that takes an op returns the unit of its result."""
+
+    def __init__(self) -> None:
+        self.units = Marks[Unit]()
+        self.faults: dict[Site, Fault] = {}
+        self.last: dict[str, Site] = {}
+        """The latest call of backward, and of each of the scaler's methods."""
+        self.scale = 1.0
+        self.steps = 0
+        self.has_read_gradients = False
+        self._norm = math.inf  # The latest that was taken of scaled gradients.
+        self._factors: dict[Site, float] = {}
+
+    def scale_loss(self, op: Op) -> Unit:
+        loss, scale = op.operands
+        self.units.put(scale.trace, Unit(self.scale))
+        unit = self.units.on(loss.trace)
+        if unit is not None and unit.scale > 1 and unit.is_gradient:
+            message = f"these gradients go into a loss while they carry the scale of {unit.scale:g}."
+            fix = Fix("Divide them first.", "grads = [grad / scaler.get_scale() for grad in grads]")
+            self._add(Fault(self.last["backward"], message, fix, damage=op.site))
+        elif unit is not None and unit.scale > 1:
+            message = f"this loss already carries the scale of {unit.scale:g}, which is divided out only once."
+            self._add(Fault(op.site, message, Fix("Scale the total loss, once."), cause=loss.trace.site))
+        return Unit(self.scale)
+
+    def backward(self, op: Op) -> Unit:
+        units = [unit for operand in op.read if (unit := self.units.on(operand.trace)) is not None]
+        unit = max(units, key=lambda unit: (unit.scale > 1, not unit.is_gradient, bool(unit.harm)), default=None)
+        if unit is None or (unit.scale == 1 and not unit.is_gradient):
+            message = "this backward pass is of an unscaled loss, yet the scaler divides its gradients by the scale."
+            return Unit(1.0, True, lack=Fault(self.last.get("backward", op.site), message, _IN_ORDER))
+        harm = unit.harm or (self._mixing(op, unit) if op.name == "add" and unit.scale > 1 else None)
+        return Unit(unit.scale, True, unit.lack, harm)
+
+    def elsewhere(self, op: Op) -> Unit | None:
+        """An op of the script's own, or of an optimiser that the scaler did not call."""
+        scaled = [(o, unit) for o in op.read if (unit := self.units.on(o.trace)) is not None and unit.scale != 1]
+        in_step = op.site.phase is Phase.STEP
+        if not scaled:
+            return self.units.first(op.read) if op.signature.near and not in_step else None
+        operand, unit = max(scaled, key=lambda pair: pair[0].tensor.numel())
+        if math.isnan(unit.scale):
+            return unit
+        self.has_read_gradients |= unit.is_gradient and op.name == "_local_scalar_dense"
+        if op.name in ("linalg_vector_norm", "sqrt") and op.results and op.results[0].tensor.numel() == 1:
+            self._norm = op.results[0].tensor.item()
+        factor = _factor(op, operand)
+        if "get_scale" in self.last and not in_step and factor <= unit.scale**-0.5:
+            return self._divided_by_hand(op, operand, unit, factor)
+        if unit.is_gradient and any(result.trace.weight and result.before for result in op.results):
+            message = f"weights are stepped with gradients that still carry the scale of {unit.scale:g}."
+            self._add(Fault(op.site, message, _IN_ORDER))
+        if unit.is_gradient and unit.harm is None and not in_step:
+            harm = self._mixing(op, unit) if op.name in ("add", "sub") else self._clipping(op, operand, unit, factor)
+            return dataclasses.replace(unit, harm=harm)
+        return unit
+
+    def unscale(self, op: Op) -> Unit:
+        gradient = op.operands[0]
+        unit = self.units.on(gradient.trace)
+        if unit is not None and self.scale > 1 and unit.unscaled_in_step in (None, self.steps):
+            fault = unit.harm or (unit.lack if unit.scale == 1 else self._change_of_scale(unit))
+            if fault is not None and gradient.live.any():
+                self._add(dataclasses.replace(fault, damage=op.site))
+        if not covers_memory(gradient.live):
+            return Unit(math.nan, True)  # The rest of its bucket may have been unscaled or not.
+        message = f"gradients are unscaled before they are complete, so that part is divided by {self.scale:g} twice."
+        return Unit(1.0, True, lack=Fault(op.site, message, _IN_ORDER), unscaled_in_step=self.steps)
+
+    def _add(self, fault: Fault) -> None:
+        self.faults.setdefault(fault.site, fault)
+
+    def _divided_by_hand(self, op: Op, operand: Operand, unit: Unit, factor: float) -> Unit:
+        if not math.isclose(factor * unit.scale, 1, rel_tol=1e-4):
+            return Unit(math.nan, unit.is_gradient, harm=unit.harm or self._clipping(op, operand, unit, factor))
+        message = f"gradients are divided by the scale of {unit.scale:g} here, and again by the scaler."
+        return Unit(1.0, unit.is_gradient, Fault(op.site, message, _IN_ORDER), unit.harm)
+
+    def _change_of_scale(self, unit: Unit) -> Fault | None:
+        if not unit.scale > 1 or unit.scale == self.scale or "update" not in self.last:
+            return None
+        message = f"the scale changes from {unit.scale:g} to {self.scale:g} while gradients still carry the old one."
+        return Fault(self.last["update"], message, _IN_ORDER)
+
+    def _mixing(self, op: Op, scaled: Unit) -> Fault | None:
+        """The fault, if this sum has a term that lacks the scale of the other."""
+        for operand in op.read:
+            unit = self.units.on(operand.trace) or Unit(1.0)
+            if unit.scale == scaled.scale or math.isnan(unit.scale) or not operand.tensor.any():
+                continue
+            if unit.lack is None and operand.trace.source is Source.CONSTANT and operand.written:
+                continue  # It was zeroed in place, and now holds the sum.
+            if unit.scale > 1:
+                return self._change_of_scale(unit) or self._change_of_scale(scaled)
+            if unit.unscaled_in_step not in (None, self.steps):
+                return None  # Left over from an earlier step, which is no fault of the scaler's.
+            message = f"a term with no scale is added to gradients that carry {scaled.scale:g}, and is divided by it."
+            return unit.lack or Fault(op.site, message, _unscale_first(op.site))
+        return None
+
+    def _clipping(self, op: Op, gradient: Operand, unit: Unit, factor: float) -> Fault | None:
+        """A limit that the script has multiplied by the scale is sound, and lies above the scale's root."""
+        root = math.sqrt(unit.scale)
+        if op.name in ("mul", "div") and factor < 0.99:
+            varies = self._factors.setdefault(op.site, factor) != factor and self.has_read_gradients
+            if not (varies or any(other is not gradient and self.units.on(other.trace) for other in op.read)):
+                return None
+            if "get_scale" in self.last and factor * self._norm > root:
+                return None
+            effect = f"multiplies them by {factor:.2g}"
+        elif op.name.startswith("clamp") and 0 < (limit := max(map(abs, op.scalars), default=0)) < root:
+            effect = f"holds them to {limit / unit.scale:.2g} in true units"
+        else:
+            return None
+        message = f"gradients are clipped while they carry the scale of {unit.scale:g}, which {effect}."
+        return Fault(op.site, message, _unscale_first(op.site))
+
+
+def _factor(op: Op, scaled: Operand) -> float:
+    """The least that this op multiplies the scaled operand by."""
+    if op.name not in ("mul", "div"):
+        return abs(op.argument("alpha", 1)) if scaled is not op.read[0] else 1.0
+    others = [operand.tensor.abs() for operand in op.read if operand is not scaled and operand.tensor.numel()]
+    if op.name == "mul":
+        return float(others[0].min()) if others else abs([*op.scalars, 1][0])
+    divisor = float(others[0].max()) if others else abs([*op.scalars, 1][0])
+    return 1 / divisor if divisor and scaled is op.read[0] else 1.0
+
+
+def _unscale_first(site: Site) -> Fix:
+    return Fix("Unscale first.", fixes.before_line(site, "scaler.unscale_(optimizer)"))
 
 
 class ScalerMisuse(Detector):
@@ -88,7 +250,7 @@ class ScalerMisuse(Detector):
         *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
         if raiser.f_globals is not vars(torch.amp.grad_scaler):
             return
-        fault = Fault(site, f'the scaler refuses this call: "{str(error)[:200]}"', IN_ORDER, "error")
+        fault = Fault(site, f'the scaler refuses this call: "{str(error)[:200]}"', _IN_ORDER, "error")
         weights = [p for a in arguments if isinstance(a, Optimizer) for p in parameters_of(a)]
         halves = [weight for weight in weights if weight.grad is not None and weight.dtype is torch.float16]
         if halves and "FP16" in str(error) and (origin := self.record.trace_of(halves[0]).origin) is not None:

@@ -6,9 +6,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from mezzo.tools.doctor.record import samples
 from mezzo.tools.doctor.record.ops import Op, Operand, Result
-from mezzo.tools.doctor.record.traces import Draw, Origin, Source, Trace, Way, source_by_dtype
+from mezzo.tools.doctor.record.traces import WHOLE, Draw, Origin, Source, Trace, Way, source_by_dtype
 
 _RANGES = ("arange", "linspace", "logspace", "range")
 _TALLIES = ("sum", "bincount", "count_nonzero", "histc")
@@ -89,7 +88,7 @@ def _source_of_literal(tensor: Tensor) -> Source:
     """A list or an array that only rises or only falls is a schedule."""
     if tensor.numel() == 1:
         return Source.CONSTANT
-    if tensor.ndim != 1 or not 8 <= len(tensor) <= samples.WHOLE:
+    if tensor.ndim != 1 or not 8 <= len(tensor) <= WHOLE:
         return Source.DATA
     steps = tensor.diff()
     return Source.COUNTED if bool((steps >= 0).all() or (steps <= 0).all()) else Source.DATA

@@ -12,13 +12,11 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mezzo.kernels.operands import HALF, tensors_in
-from mezzo.tools.doctor.record import laps, lineage, samples
-from mezzo.tools.doctor.record.ops import Op, Operand, Result, argument, outputs
-from mezzo.tools.doctor.record.regions import Regions
-from mezzo.tools.doctor.record.signatures import Signature, signature_of
-from mezzo.tools.doctor.record.sites import Site, Sites
-from mezzo.tools.doctor.record.traces import Source, Trace, Traces
-from mezzo.tools.doctor.record.twins import Twins
+from mezzo.tools.doctor.record import lineage, loops
+from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
+from mezzo.tools.doctor.record.references import Twins
+from mezzo.tools.doctor.record.sites import Regions, Site, Sites
+from mezzo.tools.doctor.record.traces import WHOLE, Source, Trace, Traces
 
 _READABLE = frozenset(
     {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -140,7 +138,7 @@ class Recorder(TorchDispatchMode):
             matches[-1 if "out" in signature.written else 0].written = True
         if written and len(op.read) + len(written) > len(operands):
             op.kept = any(o.tensor.dtype in HALF or o.trace.drift is not None for o in operands) and (
-                signature.elementwise or op.is_due() or all(t.numel() <= samples.WHOLE for t in written)
+                signature.elementwise or op.is_due() or all(t.numel() <= WHOLE for t in written)
             )
             for operand in op.read if op.kept else ():
                 if any(operand.live is tensor for tensor in written):
@@ -171,7 +169,7 @@ class Recorder(TorchDispatchMode):
             op.site.dtype = op.results[0].tensor.dtype
             self.half_ops += op.site.dtype in HALF
         self._twins.follow(op)
-        laps.count_laps(op)
+        loops.count_laps(op)
         for result in op.results:
             self.traces.put(result.tensor, result.trace)
         for listener in self.listeners:

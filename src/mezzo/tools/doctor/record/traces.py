@@ -1,10 +1,12 @@
-"""What is known of the values in each tensor's memory. Views share it, and it dies with the memory."""
+"""What is known of the values in each tensor's storage, and which elements of a large tensor are sampled."""
 
 import dataclasses
 import enum
+import functools
+import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,8 +15,14 @@ from torch import Tensor
 from mezzo.tools.doctor.record.sites import Site
 
 if TYPE_CHECKING:
-    from mezzo.tools.doctor.record.laps import Laps
+    from mezzo.tools.doctor.record.loops import Laps
 
+WHOLE = 2**17
+"""Tensors of up to this many elements are followed whole."""
+WHOLE_TABLE = 2**22
+"""And up to this many, tables of positions and 16-bit random draws, which are few, and where rare values matter."""
+_SAMPLE = 2**12
+_LONGEST_ROW = 2**16
 _ERROR_BUDGET = 64 * 2**20
 
 
@@ -116,6 +124,8 @@ class Trace:
 
 
 class Traces:
+    """The trace of each storage. Views share it, and it is freed with the storage."""
+
     def __init__(self) -> None:
         self._live: dict[int, tuple[weakref.ref[Any], Trace]] = {}
         self._drifting: OrderedDict[int, int] = OrderedDict()
@@ -164,3 +174,40 @@ def source_by_dtype(dtype: torch.dtype) -> Source:
     if dtype is torch.bool:
         return Source.CONSTANT
     return Source.COUNTED if dtype in (torch.int64, torch.int32) else Source.DATA
+
+
+def index_for(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Flat positions, as a matrix of whole rows where rows are short enough, so that a softmax can be judged.
+
+    They depend on the shape alone, so all ops sample the same elements.
+    """
+    return _index(math.prod(shape), shape[-1], device)
+
+
+@functools.lru_cache(maxsize=64)
+def _index(count: int, width: int, device: torch.device) -> Tensor:
+    if width > _LONGEST_ROW:
+        return _spread(count, _SAMPLE, device)
+    rows = _spread(count // width, max(2, _SAMPLE // width), device)
+    return rows[:, None] * width + torch.arange(width, device=device)
+
+
+def _spread(count: int, wanted: int, device: torch.device) -> Tensor:
+    """Steps of the golden ratio cover a range evenly, and fall in step with no axis of a tensor."""
+    picks = {int((number * 0.6180339887498949) % 1 * count) for number in range(1, wanted + 1)}
+    return torch.tensor(sorted(picks), device=device)
+
+
+def layout_of(tensor: Tensor, sampled: bool) -> tuple[Any, ...]:
+    if sampled and tensor.is_contiguous():
+        return sampled, tensor.storage_offset(), tensor.numel(), tensor.shape[-1]
+    return sampled, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All the memory that a tensor is a view of, as a vector."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def view_like(memory: Tensor, tensor: Tensor) -> Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from mezzo.kernels.operands import HALF, widen
-from mezzo.tools.doctor.record import samples
 from mezzo.tools.doctor.record.lineage import covers_memory
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, rms, take
 from mezzo.tools.doctor.record.sites import Phase, Site, calling_frame
-from mezzo.tools.doctor.record.traces import Drift, Rounding, Source
+from mezzo.tools.doctor.record.traces import WHOLE, WHOLE_TABLE, Drift, Rounding, Source, layout_of, view_like
 from mezzo.tools.script import expressions
 
 UNIFORM_DRAWS = ("rand", "rand_like", "uniform")
@@ -81,7 +80,7 @@ class Twins:
         blame = self._blame(op, result, drifting, gap, size) if gap else None
         if rest is not None and len(rest.error) * tensor.element_size() == tensor.untyped_storage().nbytes():
             memory = rest.error.clone()
-            samples.view_like(memory, tensor)[...] = 0 if error is None or op.sampled else error
+            view_like(memory, tensor)[...] = 0 if error is None or op.sampled else error
             return (
                 Drift(memory, None, gap, size, blame) if blame else Drift(memory, None, rest.gap, rest.size, rest.blame)
             )
@@ -89,11 +88,11 @@ class Twins:
             return None
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
         if op.sampled is not None or length > _limit(result):
-            return Drift(error, samples.layout_of(tensor, op.sampled is not None), gap, size, blame)
+            return Drift(error, layout_of(tensor, op.sampled is not None), gap, size, blame)
         if length == tensor.numel() and tensor.is_contiguous():
             return Drift(error.reshape(-1), None, gap, size, blame)
         memory = error.new_zeros(length)
-        samples.view_like(memory, tensor).copy_(error)
+        view_like(memory, tensor).copy_(error)
         return Drift(memory, None, gap, size, blame)
 
     def _blame(self, op: Op, result: Result, drifting: list[Operand], gap: float, size: float) -> Rounding | None:
@@ -150,7 +149,7 @@ def _literal(tensor: Tensor) -> list[Tensor] | None:
 def _limit(result: Result) -> int:
     draw = result.trace.draw
     is_draw = draw is not None and draw.site.op in UNIFORM_DRAWS and draw.site.dtype in HALF
-    return samples.WHOLE_TABLE if result.trace.source is Source.COUNTED or is_draw else samples.WHOLE
+    return WHOLE_TABLE if result.trace.source is Source.COUNTED or is_draw else WHOLE
 
 
 def _measure(rounding: Rounding, result: Result) -> None:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from mezzo.kernels.operands import HALF, widen
-from mezzo.tools.doctor.record import samples
 from mezzo.tools.doctor.record.lineage import carriers, covers_memory
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, rms, take
 from mezzo.tools.doctor.record.sites import Site
-from mezzo.tools.doctor.record.traces import Draw
+from mezzo.tools.doctor.record.traces import WHOLE, Draw, memory_of
 
 _MOST_SITES = 32
 _ADDITIONS = ("add", "sub", "index_add", "scatter_add", "index_put", "addcmul", "addcdiv", "_to_copy", "copy")
@@ -121,8 +120,8 @@ def _state(result: Result) -> tuple[Tensor, Tensor]:
     assert result.actual is not None
     assert result.twin is not None
     actual, twin, drift = result.actual, result.twin, result.trace.drift
-    if not covers_memory(result.tensor) and result.tensor.untyped_storage().nbytes() <= 2 * samples.WHOLE:
-        actual = samples.memory_of(result.tensor).float()
+    if not covers_memory(result.tensor) and result.tensor.untyped_storage().nbytes() <= 2 * WHOLE:
+        actual = memory_of(result.tensor).float()
         twin = actual + drift.error if drift is not None and drift.layout is None else actual
     stride = actual.numel() // 4096 | 1
     return actual.reshape(-1)[::stride], twin.reshape(-1)[::stride]

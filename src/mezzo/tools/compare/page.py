@@ -1,26 +1,122 @@
-"""Each layer's range against the limits of the formats: all at a glance, and then one by one."""
+"""A comparison as one HTML file, which needs no network and no script."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import resources
 
 import torch
 
-from mezzo.tools.compare.page.axes import LEFT, Axis, Frame
-from mezzo.tools.compare.page.markup import Markup, tag
-from mezzo.tools.compare.records import Layer, Range
+from mezzo.tools.compare import charts, results
+from mezzo.tools.compare.charts import LEFT, Axis, Content, Frame, Markup, tag
+from mezzo.tools.compare.results import Layer, Range, Row, Verdict
 
+_META = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
 # Room at the right of a chart for the bars of the formats, as a share of the layers' width.
 _GUTTER = 0.17
 
 
-def limits(dtype: torch.dtype) -> Range:
+def render(verdict: Verdict, title: str, device: str) -> str:
+    style = Markup((resources.files("mezzo.tools.compare") / "page.css").read_text("utf-8"))
+    head = tag("head", _META, tag("title", f"{title}: precisions compared"), tag("style", style))
+    body = tag(
+        "main",
+        tag("h1", title, tag("small", f"Precisions compared over {results.extent(verdict, device)}")),
+        tag(
+            "div.card.advice" if verdict.best else "div.card.advice.none",
+            tag("strong", f"Recommended: {verdict.best.label}" if verdict.best else "No recommendation"),
+            tag("p", verdict.reason),
+        ),
+        _table(verdict),
+        tag("p.note", results.yardstick(verdict), " A final loss is the mean over the last fifth of the steps."),
+        _presets(verdict),
+        _ranges(verdict),
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _table(verdict: Verdict) -> Markup:
+    head = tag("thead", tag("tr", (tag("th", heading) for heading in results.HEADINGS)))
+    return tag("div.card.wide", tag("table.presets", head, tag("tbody", (_row(row, verdict) for row in verdict.rows))))
+
+
+def _row(row: Row, verdict: Verdict) -> Markup:
+    if row.run.finished:
+        mood = "" if row is verdict.rows[0] else {True: ".good", False: ".doubt", None: ""}[row.within_spread]
+        figures: Content = (tag("td", cell) for cell in results.cells(row, verdict))
+        badges = [tag(f"span.badge{mood}", results.standing(row, verdict))]
+        badges += [tag("span.badge", remark) for remark in results.remarks(row)]
+    else:
+        figures = tag("td.detail", results.shortened(row.run.detail, 300), colspan=5)
+        badges = [tag("span.badge.bad", row.run.status)]
+    return tag("tr.best" if row is verdict.best else "tr", tag("th", _key(row, verdict)), figures, tag("td", badges))
+
+
+def _presets(verdict: Verdict) -> Content:
+    keys = [_key(row, verdict) for row in verdict.rows if row.run.losses]
+    window = charts.steps_a_point(verdict)
+    smoothed = f"Each point is the mean of {window} steps." if window > 1 else "At each step."
+    return (
+        tag("h2", "Training"),
+        tag("p.legend", keys, tag("span.key.band", "fp32 over its seeds")),
+        tag(
+            "div.figures",
+            _figure("Loss", smoothed, charts.losses(verdict)),
+            _figure(
+                "Distance from fp32", "In the shade, a preset matters less than a seed.", charts.distances(verdict)
+            ),
+            _figure(
+                "Speed against memory",
+                "Up and left is better. Hollow: outside the spread.",
+                charts.speed_and_memory(verdict),
+            ),
+        ),
+    )
+
+
+def _ranges(verdict: Verdict) -> Content:
+    row = next((row for row in verdict.rows if row.run.layers), None)
+    if row is None:
+        return ()
+    seen = row.run.layers
+    axis = _magnitudes(seen)
+    keys = {"span": "a layer's range", "under": "below fp16's smallest", "over": "above fp16's largest"}
+    return (
+        tag("h2", "Ranges of the layers"),
+        tag(
+            "p.note",
+            f"Measured in {row.label}. A bar runs from the 1st percentile of the nonzero magnitudes to the "
+            "largest, for a layer's output and for the gradient that reaches it. No scale is applied: fp16's loss "
+            "scale lifts all gradients by one factor, and fp8 (e4m3 forward, e5m2 backward) scales each tensor, so "
+            "for those a bar's length matters more than its place. bf16 reaches from 9e-41 to 3e+38.",
+        ),
+        tag("p.legend", (tag(f"span.key.{kind}", text) for kind, text in keys.items())),
+        tag(
+            "div.figures",
+            (_figure(side.field.capitalize(), _summary(seen, side), _overview(seen, side, axis)) for side in SIDES),
+        ),
+        _listing(seen, axis),
+    )
+
+
+def _figure(title: str, caption: str, chart: Markup) -> Markup:
+    return tag("figure.card", tag("figcaption", tag("strong", title), caption), chart)
+
+
+def _key(row: Row, verdict: Verdict) -> Markup:
+    return tag(f"span.key.{charts.colour(row, verdict)}", results.shortened(row.label, 40), title=str(row.policy))
+
+
+def _limits(dtype: torch.dtype) -> Range:
     """From the smallest subnormal to the largest finite value."""
     info = torch.finfo(dtype)
     return Range(info.smallest_normal * info.eps, info.max)
 
 
-FP16 = limits(torch.float16)
+FP16 = _limits(torch.float16)
 
 
 @dataclass(frozen=True)
@@ -34,13 +130,13 @@ class Side:
 
     @property
     def formats(self) -> dict[str, Range]:
-        return {"fp8": limits(self.fp8), "fp16": FP16, "bf16": limits(torch.bfloat16)}
+        return {"fp8": _limits(self.fp8), "fp16": FP16, "bf16": _limits(torch.bfloat16)}
 
 
 SIDES = (Side("activations", torch.float8_e4m3fn), Side("gradients", torch.float8_e5m2))
 
 
-def magnitudes(layers: Sequence[Layer]) -> Axis:
+def _magnitudes(layers: Sequence[Layer]) -> Axis:
     """Powers of ten that cover the layers and fp16. bf16's 79 decades would leave no room for either."""
     spans = [FP16, *(span for side in SIDES for span in map(side.of, layers) if span)]
     low = math.floor(math.log10(min(span.low for span in spans))) - 1
@@ -48,13 +144,13 @@ def magnitudes(layers: Sequence[Layer]) -> Axis:
     return Axis.powers("magnitude", low, high)
 
 
-def summary(layers: Sequence[Layer], side: Side) -> str:
+def _summary(layers: Sequence[Layer], side: Side) -> str:
     spans = [span for span in map(side.of, layers) if span]
     above, below = sum(span.high > FP16.high for span in spans), sum(span.low < FP16.low for span in spans)
     return f"Of {len(spans):,} layers, {above:,} reach above fp16's range and {below:,} below it."
 
 
-def overview(layers: Sequence[Layer], side: Side, up: Axis) -> Markup:
+def _overview(layers: Sequence[Layer], side: Side, up: Axis) -> Markup:
     count = len(layers)
     ticks = {tick - 0.5: text for tick, text in Axis.around("", [0, count], whole=True).ticks.items() if tick > 0}
     frame = Frame(Axis("layer, in the order of running", 0, count * (1 + _GUTTER), ticks), up, width=580)
@@ -80,7 +176,7 @@ def overview(layers: Sequence[Layer], side: Side, up: Axis) -> Markup:
     return frame.draw(bars, marks)
 
 
-def listing(layers: Sequence[Layer], axis: Axis) -> Markup:
+def _listing(layers: Sequence[Layer], axis: Axis) -> Markup:
     head = tag(
         "tr", tag("th", "layer", colspan=2), (tag("th", side.field, _ruler(side, axis), colspan=2) for side in SIDES)
     )

@@ -1,0 +1,195 @@
+"""The footprint of training steps in one precision, taken as a user's loop takes them, on placeholder weights."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mezzo.distributed.joining import Strategy
+from mezzo.distributed.layout import gathered_narrow, lay_out
+from mezzo.errors import UsageError
+from mezzo.policy import Policy
+from mezzo.runtime import Runtime
+from mezzo.tools.memory.dry_run import DryRun
+from mezzo.tools.memory.placeholders import CPU
+from mezzo.tools.memory.tracker import Ledger, Use
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes. Each part is at its own largest, and they do not all peak at once, so `peak` is not their sum."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    ema: int
+    cast_copies: int
+    activations: int
+    messages: int = 0
+    """Under DDP, the gradients' buckets. Under FSDP, gathered weights and gradients on their way to other ranks."""
+    peak: int
+    trains: bool
+    largest_batch: int | None = None
+    """None if no budget was given, and 0 if not even one example fits."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    loss: Callable[[Any, int], Any]
+    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None
+    accumulate: int
+    release_gradients: bool
+    ema: bool
+    strategy: Strategy
+    ranks: int
+
+
+class Rehearsal:
+    def __init__(self, workload: Workload, policy: Policy, dry_run: DryRun) -> None:
+        self._workload, self._dry_run = workload, dry_run
+        self._ledger = dry_run.ledger = Ledger()
+        self._rt = Runtime(policy, device="cpu", strategy="single")
+        self._model = hollow_twin(workload.model, dry_run)
+        self._update: Callable[[Tensor], object] | None = None
+        self._micro_batches = min(workload.accumulate, 2)  # Later ones hold what the second does.
+        self._has_stepped = False
+        with dry_run:
+            if workload.optimizer and policy.trains and any(p.requires_grad for p in self._model.parameters()):
+                self._set_up_training(workload.optimizer(self._model.parameters()))
+            else:
+                self._rt.prepare(self._model.eval())
+            self._ledger.label([*self._model.parameters(), *self._model.buffers()], Use.WEIGHTS)
+
+    def _set_up_training(self, optimizer: Optimizer) -> None:
+        rt, model, workload = self._rt, self._model, self._workload
+        if not model.training:  # One that is already training may hold layers that were left out on purpose.
+            model.train()
+        rt.prepare(model, optimizer)
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            parameter.register_post_accumulate_grad_hook(functools.partial(_label_gradient, self._ledger))
+        self._ledger.default_use = Use.EMA
+        average = rt.ema(model, decay=0.999) if workload.ema else None
+        self._ledger.default_use = Use.TEMPORARIES
+        self._update = rt.updater(
+            optimizer, accumulate=self._micro_batches, ema=average, release_gradients=workload.release_gradients
+        )
+
+    def measure(self, batch_size: int) -> Footprint:
+        """The footprint of any step but the first, which begins without the optimiser's state."""
+        ledger = self._ledger
+        with self._dry_run, torch.set_grad_enabled(self._update is not None):
+            if self._update is not None and not self._has_stepped:
+                self._step(batch_size)
+                self._has_stepped = True
+                ledger.relabel(Use.TEMPORARIES, Use.OPTIMIZER_STATE)
+            ledger.forget_peaks()
+            self._step(batch_size)
+        most = {use.name.lower(): ledger.most[use] for use in Use if use is not Use.TEMPORARIES}
+        alone, workload = Footprint(**most, peak=ledger.peak, trains=self._update is not None), self._workload
+        return per_rank(alone, self._model, self._rt.policy, workload.strategy, workload.ranks, workload.accumulate > 1)
+
+    def _step(self, batch_size: int) -> None:
+        for _ in range(self._micro_batches if self._update else 1):
+            self._ledger.default_use = Use.ACTIVATIONS
+            with self._dry_run.forward(), self._rt.autocast():
+                loss = self._workload.loss(self._model, batch_size)
+            self._ledger.default_use = Use.TEMPORARIES
+            if self._update is not None:
+                self._update(loss)
+
+
+def _label_gradient(ledger: Ledger, parameter: Tensor) -> None:
+    """Not a method: the collector cannot free a cycle that runs through a tensor's hooks."""
+    if parameter.grad is not None:
+        ledger.label([parameter.grad], Use.GRADIENTS)
+
+
+def hollow_twin(model: nn.Module, dry_run: DryRun) -> nn.Module:
+    stand_ins: dict[int, Any] = {}
+    with dry_run, torch.no_grad():
+        for prefix, module in model.named_modules():
+            members = itertools.chain(module._parameters.items(), module._buffers.items(), vars(module).items())
+            for name, tensor in members:
+                if nn.parameter.is_lazy(tensor):
+                    raise UsageError(f"{prefix}.{name} is lazy and has no shape yet. Call the model once first.")
+                if isinstance(tensor, Tensor) and id(tensor) not in stand_ins:
+                    stand_ins[id(tensor)] = _stand_in(tensor, dry_run)
+    try:
+        return copy.deepcopy(model, stand_ins)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"Cannot predict memory: the model cannot be copied ({error}). Remove that attribute for the prediction."
+        ) from error
+
+
+def _stand_in(tensor: Tensor, dry_run: DryRun) -> Tensor:
+    twin = tensor.detach().to(CPU, copy=True)
+    if not isinstance(tensor, nn.Parameter):
+        return twin
+    dry_run.forget_values(twin)  # Those of small weights too, or what can be traced would depend on a model's size.
+    return nn.Parameter(twin, tensor.requires_grad)
+
+
+def per_rank(
+    alone: Footprint, model: nn.Module, policy: Policy, strategy: Strategy, ranks: int, accumulates: bool
+) -> Footprint:
+    """`model` is prepared under `policy`."""
+    if strategy is Strategy.SINGLE:
+        return alone
+    trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad and alone.trains]
+    if strategy is Strategy.DDP:
+        # Without accumulation, a gradient is freed as soon as it is in its bucket.
+        gradients = alone.gradients if accumulates else max((p.nbytes for p in trained), default=0)
+        each = dataclasses.replace(alone, gradients=gradients, messages=_count(trained) * policy.reduce.itemsize)
+    else:
+        each = _sharded(alone, model, trained, policy, ranks, accumulates)
+    passing = alone.peak - _held(alone) - (alone.cast_copies - each.cast_copies)
+    return dataclasses.replace(each, peak=_held(each) + max(each.activations + each.cast_copies, passing))
+
+
+def _sharded(
+    alone: Footprint, model: nn.Module, trained: list[Tensor], policy: Policy, ranks: int, accumulates: bool
+) -> Footprint:
+    layout, narrow, learning = lay_out(model, None), gathered_narrow(model, policy), set(trained)
+
+    def rows(p: Tensor) -> float:
+        return math.ceil(len(p) / ranks) / len(p) if p in layout.shapes else 1
+
+    def gathered(unit: list[Tensor]) -> int:
+        return sum(p.numel() * (policy.compute if p in narrow else p.dtype).itemsize for p in unit)
+
+    def reduced(unit: Iterable[Tensor]) -> int:
+        return _count(p for p in unit if p in learning) * policy.reduce.itemsize
+
+    share = sum(p.numel() * rows(p) for p in trained) / max(1, _count(trained))
+    *blocks, own = layout.units.values()
+    block = max(blocks, key=gathered, default=[])
+    largest = max(block, own, key=gathered)
+    # The model's own weights, a block and the next, a message in each direction, and the gradients that it is made of.
+    messages = gathered(own) + 2 * gathered(block) + gathered(largest) + reduced([*own, *block, *largest])
+    uncast = _count(p for p in model.parameters() if p.ndim > 1 and p.dtype is torch.float32 and p not in narrow)
+    return dataclasses.replace(
+        alone,
+        weights=alone.weights - round(sum(p.nbytes * (1 - rows(p)) for p in model.parameters())),
+        gradients=round(share * (reduced(trained) if accumulates else alone.gradients)),
+        optimizer_state=round(share * alone.optimizer_state),
+        ema=round(share * alone.ema),
+        cast_copies=min(alone.cast_copies, uncast * policy.compute.itemsize),
+        messages=messages + reduced(learning - layout.shapes.keys()),
+    )
+
+
+def _held(footprint: Footprint) -> int:
+    return footprint.weights + footprint.gradients + footprint.optimizer_state + footprint.ema + footprint.messages
+
+
+def _count(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
