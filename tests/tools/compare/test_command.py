@@ -41,7 +41,10 @@ def test_bad_input_is_one_line_and_starts_nothing(command, started, capsys, flag
 
 
 def test_every_run_of_a_latent_recipe_learns_from_one_trained_autoencoder(started, tmp_path, monkeypatch):
-    data, stages, begin, train_step = set(), [], LatentDiffusion.begin, Trainer.train_step
+    data = set()
+    stages = []
+    begin = LatentDiffusion.begin
+    train_step = Trainer.train_step
 
     def noting_data(task):
         begin(task)

@@ -13,7 +13,8 @@ from tests.tools.compare.support import comparison, finished, regression
 
 def test_presets_share_a_seed_and_fp32_runs_on_the_others(started, tmp_path):
     kept = Policy.parse("bf16").replace(keep_fp32="2")
-    kept.save(file := tmp_path / "kept.json")
+    file = tmp_path / "kept.json"
+    kept.save(file)
     result = compare(regression, ["bf16", torch.bfloat16, file, kept, "fp16-true", "32"], device="cpu")
     assert started == [("fp32", 0), ("bf16", 0), (str(kept), 0), ("fp16-true", 0), ("fp32", 1), ("fp32", 2)]
     result.save(tmp_path / "result.json")

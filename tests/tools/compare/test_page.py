@@ -13,7 +13,8 @@ SHOWN = '"><script>alert(1)</script>\\x1b[2J\\n\\u202e\\udc80'
 class Page(HTMLParser):
     def __init__(self, result, path):
         super().__init__()
-        self.elements, self.texts = [], []
+        self.elements = []
+        self.texts = []
         result.save(path / "page.HTML")
         self.source = (path / "page.HTML").read_text("utf-8")
         self.feed(self.source)
@@ -52,7 +53,9 @@ def test_a_curve_goes_on_past_a_step_with_no_finite_loss(tmp_path):
 def test_what_fp16_cannot_hold_is_drawn_outside_its_limits(tmp_path):
     layers = [Layer("safe", Range(1e-3, 10), Range(1e-6, 1)), Layer("wild", Range(1, 1e7), Range(1e-12, 1e-4))]
     page = Page(comparison({}, finished(2.0, layers=layers)), tmp_path)
-    (over,), (under,), fp16 = page.spans("over"), page.spans("under"), page.spans("zone fp16")[0]
+    (over,) = page.spans("over")
+    (under,) = page.spans("under")
+    fp16 = page.spans("zone fp16")[0]
     assert math.isclose(under[1], fp16[0], abs_tol=0.2)
     assert math.isclose(over[0], fp16[1], abs_tol=0.2)
     decades = (over[1] - under[0]) / (fp16[1] - fp16[0]) * math.log10(65504 / 2**-24)

@@ -23,7 +23,8 @@ def making(steps):
 
 
 def before_waiting(monkeypatch, action):
-    children, wait = [], subprocess.Popen.wait
+    children = []
+    wait = subprocess.Popen.wait
 
     def act_then_wait(child, timeout=None):
         if not children:
@@ -36,7 +37,8 @@ def before_waiting(monkeypatch, action):
 
 
 def test_a_closure_from_a_script_runs_in_another_process(capfd):
-    exec(SCRIPT, script := {"__name__": "__main__"})
+    script = {"__name__": "__main__"}
+    exec(SCRIPT, script)
     found = processes.run_in_child(processes.pack(script["making"](8)), trial(seed=5))
     assert found.finished, found.traceback
     assert found.losses[0] != os.getpid()
@@ -51,7 +53,8 @@ def test_a_killed_process_ran_out_of_memory(monkeypatch):
 
 
 def test_a_process_that_dies_is_known_by_its_last_line(monkeypatch):
-    start, dying = subprocess.Popen.__init__, [sys.executable, "-c", "raise SystemExit('first\\nlast')"]
+    start = subprocess.Popen.__init__
+    dying = [sys.executable, "-c", "raise SystemExit('first\\nlast')"]
     monkeypatch.setattr(subprocess.Popen, "__init__", lambda child, _, **options: start(child, dying, **options))
     found = processes.run_in_child(processes.pack(regression), trial())
     assert (found.status, found.detail) == ("failed", "Its process exited with code 1. It last printed: last")

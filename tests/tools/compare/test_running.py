@@ -48,7 +48,8 @@ def test_warm_up_and_measured_steps_are_not_timed(monkeypatch):
         for seconds in (100, 100, 100, 100, 1):
             for _ in range(2):
                 clock[0] += seconds
-                update(loss := model(torch.ones(2)).square().sum())
+                loss = model(torch.ones(2)).square().sum()
+                update(loss)
             yield loss
 
     assert run(train).step_seconds == 2
@@ -84,7 +85,8 @@ def test_gradients_are_in_true_units(precision):
 
 def test_a_range_has_the_true_largest_and_ignores_zeros_and_masks():
     values = torch.full((300, 200), 0.5)
-    values[::2], values[7, 9] = 0, -3000
+    values[::2] = 0
+    values[7, 9] = -3000
     span, finite = measure(values.T)
     assert (span.low, span.high, finite) == (0.5, 3000, True)
     span, finite = measure(torch.tensor([-math.inf, 2.0]))
@@ -96,7 +98,8 @@ def test_an_overflow_is_a_divergence_that_names_its_layer():
     def train(rt, seed):
         model, update = prepared(rt, nn.Sequential(nn.Identity(), nn.Linear(64, 1)), rate=0)
         nn.init.ones_(model[1].weight)
-        update(loss := model(torch.full([64], 2000.0)).sum())
+        loss = model(torch.full([64], 2000.0)).sum()
+        update(loss)
         return [loss]
 
     assert run(train).finished
@@ -108,7 +111,8 @@ def test_a_penalty_that_overflows_while_the_loss_scale_comes_down_is_no_divergen
         model, update = prepared(rt, nn.Linear(2, 1), rate=0)
         for _ in range(4):
             x = torch.ones(2, requires_grad=True)
-            update(loss := update.grad(4 * model(x).sum(), x)[0].square().sum())
+            loss = update.grad(4 * model(x).sum(), x)[0].square().sum()
+            update(loss)
             yield loss
 
     found = run(train, "fp16")
@@ -120,7 +124,8 @@ def test_a_penalty_that_overflows_while_the_loss_scale_comes_down_is_no_divergen
 def stuck(rt, seed):
     model, update = prepared(rt, nn.Linear(1, 1))
     while True:
-        update(loss := (model(torch.ones(1)) * 0).sqrt().sum())
+        loss = (model(torch.ones(1)) * 0).sqrt().sum()
+        update(loss)
         yield loss
 
 

@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import mezzo
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
 
 every_optimizer_form = pytest.mark.parametrize(
     "form", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=["single", "foreach", "fused"]

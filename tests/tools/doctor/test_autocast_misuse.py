@@ -41,7 +41,7 @@ def test_turning_autocast_off_for_another_device():
             with torch.autocast("cuda" if faulty else "cpu", enabled=False):  # blamed
                 return x @ x  # shown
 
-    assert "does not turn autocast off, and products run in bf16" in caught(program)
+    assert "does not turn autocast off, and matmuls run in bf16" in caught(program)
 
 
 @every_optimizer_form
@@ -88,7 +88,7 @@ def test_a_hand_written_recomputation(dtype):
     assert "autocast is off, though it was on in forward" in caught(program, RuntimeError if dtype is BF16 else None)
 
 
-def test_backward_inside_a_region_lowers_a_product_that_was_kept_in_fp32():
+def test_backward_inside_a_region_lowers_a_matmul_that_was_kept_in_fp32():
     def program(faulty):
         x = ones((4, 4))
         with torch.autocast("cpu", BF16):
@@ -104,7 +104,8 @@ def test_backward_inside_a_region_lowers_a_product_that_was_kept_in_fp32():
 
 def test_a_region_does_not_reach_another_thread():
     def program(faulty):
-        layer, x = nn.Linear(4, 4), torch.randn(2, 4).bfloat16()
+        layer = nn.Linear(4, 4)
+        x = torch.randn(2, 4).bfloat16()
 
         def work():
             if not faulty:

@@ -28,7 +28,8 @@ def test_a_variance_from_two_moments(context):
 
     def program(faulty):
         y = x.to(BF16 if faulty else FP32)
-        square, mean = (y * y).mean(-1), y.mean(-1)
+        square = (y * y).mean(-1)
+        mean = y.mean(-1)
         return square - mean * mean  # blamed
 
     message = assert_blames(examine(run_in, context, lambda: program(True)), "cancellation", program)
@@ -43,7 +44,8 @@ def test_a_finite_difference(size):
 
     def program(faulty):
         y = x if faulty else x.float()
-        above, here = y * 1.504, y * 1.5
+        above = y * 1.504
+        here = y * 1.5
         return above - here  # blamed
 
     error = (program(True) - program(False)).norm() / program(False).norm()
@@ -76,7 +78,7 @@ def test_distances_taken_as_norms_minus_a_product():
         points = (20 + torch.randn(32, 4)).to(BF16 if faulty else FP32)
         return torch.cdist(points, points)  # blamed
 
-    assert "norms minus a product" in caught(program)
+    assert "norms minus a matmul" in caught(program)
 
 
 def test_the_smallest_differences_under_a_root():
@@ -132,7 +134,8 @@ def test_a_script_may_measure_its_own_rounding_error():
 
 def test_a_residual_that_has_converged_is_no_fault():
     def program():
-        target, weight = torch.randn(32), ones(32)
+        target = torch.randn(32)
+        weight = ones(32)
         for _ in range(16):
             weight.grad = None
             loss = (weight.bfloat16() - target.bfloat16()).float().square().sum()

@@ -19,7 +19,8 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def cli(*arguments):
-        code, (out, err) = main(["doctor", *arguments]), capsys.readouterr()
+        code = main(["doctor", *arguments])
+        (out, err) = capsys.readouterr()
         assert "Could not examine" not in err
         return code, out, err
 

@@ -20,7 +20,7 @@ def test_a_tensor_made_in_the_default_dtype(inference):
             state = state.tanh().T.contiguous().T
             return layer(state)  # shown
 
-    assert "made in fp32, so the matrix product met fp32 and bf16" in caught(program, RuntimeError, "error")
+    assert "made in fp32, so the matmul met fp32 and bf16" in caught(program, RuntimeError, "error")
 
 
 def test_a_cast_that_is_never_undone():
@@ -55,7 +55,8 @@ def test_a_parameter_that_promotes_the_activations():
 
 def test_a_value_that_leaves_autocast():
     def program(faulty):
-        body, head = nn.Linear(4, 4), nn.Linear(4, 4)
+        body = nn.Linear(4, 4)
+        head = nn.Linear(4, 4)
         with torch.autocast("cpu", BF16):
             hidden = body(torch.randn(2, 4))  # blamed
         return head(hidden if faulty else hidden.float())  # shown
@@ -82,7 +83,8 @@ def test_an_op_with_no_16_bit_form():
 
 def test_indices_that_are_cast_with_the_rest_of_a_batch():
     def program(faulty):
-        table, ids = nn.Embedding(8, 4), torch.arange(8)
+        table = nn.Embedding(8, 4)
+        ids = torch.arange(8)
         ids = ids.to(FP16 if faulty else ids.dtype)  # blamed
         return table(ids)  # shown
 

@@ -42,7 +42,7 @@ OPS = {
     "exp": lambda x, y: x.exp(),
     "log": lambda x, y: x.log(),
     "sin": lambda x, y: (x + torch.arange(1000, 1004).to(x.dtype)).sin(),
-    "product": lambda x, y: x @ y.to(x.dtype),
+    "matmul": lambda x, y: x @ y.to(x.dtype),
     "transpose": lambda x, y: x.T,
     "softmax": lambda x, y: x.softmax(-1),
     "scan": lambda x, y: x.cumsum(0),
@@ -124,7 +124,8 @@ def test_unusual_tensors_pass_through():
     def program():
         x = torch.randn(4, 4).bfloat16()
         assert (x.to("meta") * 2).is_meta
-        sparse, waves = (x.to_sparse() * 2).to_dense(), torch.fft.fft(x.float()).abs()
+        sparse = (x.to_sparse() * 2).to_dense()
+        waves = torch.fft.fft(x.float()).abs()
         return (
             sparse,
             waves,
@@ -140,7 +141,8 @@ def test_unusual_tensors_pass_through():
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-true"])
 def test_a_loop_written_with_the_runtime_has_no_fault(precision):
     def program():
-        runtime, x = cpu_runtime(precision), torch.randn(16, 8)
+        runtime = cpu_runtime(precision)
+        x = torch.randn(16, 8)
         model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4))
         model, optimizer = runtime.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
         update = runtime.updater(optimizer, accumulate=2, clip_norm=1.0)
@@ -206,7 +208,8 @@ def test_the_record_does_not_grow_with_the_steps():
     counts = []
 
     def program():
-        weight, total = ones(8, BF16), torch.zeros((), dtype=BF16)
+        weight = ones(8, BF16)
+        total = torch.zeros((), dtype=BF16)
         optimizer = torch.optim.SGD([weight], lr=1e-4, momentum=0.9)
         for step in range(1, 65):
             optimizer.zero_grad()
@@ -228,7 +231,8 @@ def test_the_record_does_not_grow_with_the_steps():
 
 def test_no_tensor_or_module_is_kept_alive():
     def program():
-        layer, x = nn.Linear(4, 4), torch.full((2, 4), 300.0)
+        layer = nn.Linear(4, 4)
+        x = torch.full((2, 4), 300.0)
         with torch.autocast("cpu", FP16):
             hidden = layer(x)
             infinite = hidden * 6e4

@@ -18,7 +18,7 @@ SCRIPTS = {
         x = torch.full((4,), 12.0).half()
         größe = torch.exp(x)  # replaced
     """,
-    "a product under autocast": """
+    "a matmul under autocast": """
         x = torch.full((4, 8), 100.0)
         with torch.autocast("cpu", torch.float16):
             y = x @ x.T  # replaced

@@ -103,7 +103,8 @@ def test_steps_above_the_spacing_are_no_fault(form):
 
 def test_master_weights_are_no_fault():
     def program():
-        weight, master = ones(8, BF16), ones(8)
+        weight = ones(8, BF16)
+        master = ones(8)
         optimizer = torch.optim.SGD([master], lr=1e-4)
         for _ in range(24):
             descend(optimizer, 1)
@@ -114,7 +115,8 @@ def test_master_weights_are_no_fault():
 
 def test_compensated_updates_are_no_fault():
     def program():
-        weight, rest = ones(8, BF16), torch.zeros(8, dtype=BF16)
+        weight = ones(8, BF16)
+        rest = torch.zeros(8, dtype=BF16)
         with torch.no_grad():
             for _ in range(32):
                 rest += 0.001

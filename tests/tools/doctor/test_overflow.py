@@ -130,7 +130,8 @@ def test_a_scaled_overflow_that_reaches_the_weights():
 def test_a_scaler_that_is_made_anew_for_every_step():
     def program(faulty):
         weight = ones()
-        optimizer, scaler = torch.optim.SGD([weight], lr=0.01), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD([weight], lr=0.01)
+        scaler = torch.amp.GradScaler("cpu")
         for _ in range(21):
             scaler = torch.amp.GradScaler("cpu") if faulty else scaler
             optimizer.zero_grad()
@@ -167,7 +168,8 @@ def test_an_infinity_that_fp32_gives_too_is_no_fault():
 
 
 def test_a_grad_scaler_may_probe():
-    weight, scaler = ones(), torch.amp.GradScaler("cpu", init_scale=2.0**19)
+    weight = ones()
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
 
     def program():
         optimizer = torch.optim.SGD([weight], lr=0.01)
@@ -183,7 +185,8 @@ def test_a_grad_scaler_may_probe():
 
 def test_a_hand_written_scaler_may_probe():
     def program():
-        weight, scale = ones(), 2.0**19
+        weight = ones()
+        scale = 2.0**19
         for _ in range(6):
             weight.grad = None
             (weight.half().float().sum() * scale).backward()

@@ -82,7 +82,8 @@ def test_a_second_loss_that_is_not_scaled(form):
 def test_a_scaled_loss_that_is_dropped():
     def program(faulty):
         _, optimizer, scaler, loss = start()
-        scaled = scaler.scale(plain := loss())
+        plain = loss()
+        scaled = scaler.scale(plain)
         (plain if faulty else scaled).backward()  # blamed
         scaler.step(optimizer)  # shown
 
@@ -239,9 +240,11 @@ def test_a_scaler_that_is_switched_off_is_no_fault():
 
 def test_gradients_that_share_one_buffer_are_no_fault():
     def program():
-        weights, bucket = [nn.Parameter(torch.ones(2)) for _ in range(2)], torch.zeros(2, 2)
+        weights = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+        bucket = torch.zeros(2, 2)
         weights[0].grad, weights[1].grad = bucket
-        optimizer, scaler = torch.optim.SGD(weights, lr=0.1), torch.amp.GradScaler("cpu", SCALE)
+        optimizer = torch.optim.SGD(weights, lr=0.1)
+        scaler = torch.amp.GradScaler("cpu", SCALE)
         for _ in range(2):
             scaler.scale((weights[0] * weights[1]).sum()).backward()
             scaler.step(optimizer)

@@ -14,7 +14,7 @@ from torch import nn
 import mezzo
 from mezzo.engine.keep import find_kept
 from mezzo.errors import UsageError
-from mezzo.tools.tune.layers import Globs, find_units
+from mezzo.tools.tune.layers import Globs, find_layer_groups
 from tests.support import Call, flat, relative_error
 
 WIDTH = 16
@@ -23,8 +23,11 @@ WIDTH = 16
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 32), nn.Linear(32, WIDTH)
-        self.gain, self.offset = 0.1, 0.0
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 32)
+        self.down = nn.Linear(32, WIDTH)
+        self.gain = 0.1
+        self.offset = 0.0
 
     def forward(self, x):
         return x + self.gain * (self.down(F.gelu(self.up(self.norm(x)))) - self.offset)
@@ -38,13 +41,15 @@ class Block(nn.Module):
         """Its output rides on an offset that 16 bits cannot hold beside it."""
         with torch.no_grad():
             self.down.bias += offset
-        self.gain, self.offset = 1.0, offset
+        self.gain = 1.0
+        self.offset = offset
 
 
 class Stack(nn.Module):
     def __init__(self, blocks=8):
         super().__init__()
-        self.embed, self.head = nn.Embedding(40, WIDTH), nn.Linear(WIDTH, 40, bias=False)
+        self.embed = nn.Embedding(40, WIDTH)
+        self.head = nn.Linear(WIDTH, 40, bias=False)
         self.blocks = nn.Sequential(*(Block() for _ in range(blocks)))
 
     def forward(self, tokens):
@@ -55,7 +60,8 @@ class Batch:
     calls = 0
 
     def __init__(self, as_loss=False):
-        self.tokens, self.as_loss = torch.randint(40, (32,)), as_loss
+        self.tokens = torch.randint(40, (32,))
+        self.as_loss = as_loss
 
     def __call__(self, model):
         self.calls += 1
@@ -92,7 +98,8 @@ def test_several_layers_that_each_overflow():
 
 @pytest.mark.parametrize("faulty", [(5,), (0, 9), (2, 3, 11)])
 def test_sensitive_layers_among_many_are_found_in_tens_of_runs(faulty):
-    model, runs = Stack(blocks=12), [Batch(), Batch()]
+    model = Stack(blocks=12)
+    runs = [Batch(), Batch()]
     for index in faulty:
         model.blocks[index].cancel()
     policy = mezzo.tune(model, runs, precision="bf16-true", tolerance=0.03)
@@ -122,7 +129,8 @@ def test_a_product_in_a_parents_own_code_keeps_that_parent():
         return ((300 * self.query(x)) @ (300 * self.key(x)).T / 1e5).softmax(-1) @ x
 
     attention = Call(score, query=nn.Linear(WIDTH, WIDTH), key=nn.Linear(WIDTH, WIDTH))
-    model, x = nn.Sequential(Block(), Call(lambda self, x: x + self.mix(x), mix=attention), Block()), torch.randn(8, 16)
+    model = nn.Sequential(Block(), Call(lambda self, x: x + self.mix(x), mix=attention), Block())
+    x = torch.randn(8, 16)
     model[1].out = nn.Linear(WIDTH, 64)
     policy = mezzo.tune(model, lambda model: model(x), precision="fp16", tolerance=0.01)
     assert policy.keep_fp32 == ("mix",)
@@ -131,7 +139,8 @@ def test_a_product_in_a_parents_own_code_keeps_that_parent():
 def test_tied_weights_are_kept_together_and_counted_once():
     model = Stack()
     model.head.weight = model.embed.weight
-    run, offset = Batch(), nn.Parameter(300 * torch.ones(WIDTH))
+    run = Batch()
+    offset = nn.Parameter(300 * torch.ones(WIDTH))
     model.blocks.register_forward_hook(lambda _, args, out: out + offset)
     with torch.no_grad():
         model.embed.weight -= model.embed.weight.mean(1, keepdim=True)
@@ -143,7 +152,8 @@ def test_tied_weights_are_kept_together_and_counted_once():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split"])
 def test_gradients_must_meet_the_tolerance_too(precision):
-    model, run = Stack(blocks=4), Batch(as_loss=True)
+    model = Stack(blocks=4)
+    run = Batch(as_loss=True)
     model.blocks[2].cancel(200.0 if "bf16" in precision else 1600.0)
     assert mezzo.tune(model, run, precision=precision, tolerance=0.03).keep_fp32 == ()
     policy = mezzo.tune(model, run, precision=precision, tolerance=0.03, gradients=True)
@@ -160,7 +170,8 @@ def test_tiny_gradients_are_judged_under_a_loss_scale():
 
 
 def test_a_measure_of_the_users_own():
-    model, run = Stack(), Batch()
+    model = Stack()
+    run = Batch()
     model.blocks[3].cancel()
 
     def largest(output, reference):
@@ -174,9 +185,11 @@ def test_a_measure_of_the_users_own():
 
 def test_the_model_and_the_random_stream_are_left_as_they_were():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
-    x, before, stream = torch.randn(16, 8), copy.deepcopy(model), torch.get_rng_state()
+    x = torch.randn(16, 8)
+    before = copy.deepcopy(model)
+    stream = torch.get_rng_state()
     policy = mezzo.tune(model, lambda m: m(x).square().mean(), precision="bf16-true", tolerance=0.1, gradients=True)
-    assert policy.keep_fp32 == ()  # Each run drops the same units.
+    assert policy.keep_fp32 == ()  # Each run drops the same activations.
     assert torch.equal(torch.get_rng_state(), stream)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
@@ -184,12 +197,14 @@ def test_the_model_and_the_random_stream_are_left_as_they_were():
 
 
 def test_dropout_in_a_large_attention_is_no_error():
-    model, x = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, batch_first=True), torch.randn(2, 80, 32)
+    model = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, batch_first=True)
+    x = torch.randn(2, 80, 32)
     assert mezzo.tune(model, lambda m: m(x), precision="bf16", tolerance=0.01).keep_fp32 == ()
 
 
 def test_a_tolerance_that_only_fp32_meets_is_said_and_the_best_is_given(caplog):
-    model, run = Stack(blocks=2), Batch()
+    model = Stack(blocks=2)
+    run = Batch()
     policy = mezzo.tune(model, run, precision="bf16", tolerance=1e-9)
     assert "cannot meet a tolerance of 1e-09 short of fp32" in caplog.text
     assert error_under(policy, model, run) == pytest.approx(policy.tuning.error)
@@ -197,7 +212,8 @@ def test_a_tolerance_that_only_fp32_meets_is_said_and_the_best_is_given(caplog):
 
 
 def test_what_was_asked_for_stays_and_masked_logits_are_no_error():
-    run, start = Batch(), mezzo.Policy.parse("bf16").replace(keep_fp32="head")
+    run = Batch()
+    start = mezzo.Policy.parse("bf16").replace(keep_fp32="head")
     policy = mezzo.tune(Stack(), lambda model: run(model).fill_diagonal_(-math.inf), precision=start, tolerance=0.02)
     assert policy == start
     assert "head  you asked for it" in str(policy)
@@ -205,7 +221,8 @@ def test_what_was_asked_for_stays_and_masked_logits_are_no_error():
 
 def test_running_out_of_memory_is_not_blamed_on_the_precision():
     def run(model):
-        if (batch := next(batches, None)) is None:
+        batch = next(batches, None)
+        if batch is None:
             torch.empty(2**60, dtype=torch.uint8)
         return batch(model)
 
@@ -218,7 +235,8 @@ def test_the_result_saves_with_its_reasons(tmp_path):
     model = Stack()
     model.blocks[1].overflow()
     policy = mezzo.tune(model, Batch(), precision="fp16-true", tolerance=0.01)
-    policy.save(path := tmp_path / "policy.json")
+    path = tmp_path / "policy.json"
+    policy.save(path)
     assert str(mezzo.Policy.parse(path)) == str(policy)
     assert str(mezzo.Runtime(path, "cpu").policy) == "fp16-true with blocks.1.down in fp32"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"keep_fp32": ["head"]}))
@@ -228,23 +246,22 @@ def test_the_result_saves_with_its_reasons(tmp_path):
 @given(st.data())
 def test_the_globs_keep_exactly_the_chosen_layers(data):
     model = Stack(blocks=12)
-    units = find_units(model)
-    chosen = data.draw(st.lists(st.sampled_from(units), unique=True))
-    wanted = {weight for unit in chosen for weight in model.get_submodule(unit.names[0]).parameters()}
-    assert find_kept(model, tuple(Globs(model, units).of(chosen))).parameters == wanted
+    groups = find_layer_groups(model)
+    chosen = data.draw(st.lists(st.sampled_from(groups), unique=True))
+    wanted = {weight for group in chosen for weight in model.get_submodule(group.names[0]).parameters()}
+    assert find_kept(model, tuple(Globs(model, groups).of(chosen))).parameters == wanted
 
 
 def test_a_name_that_recurs_deeper_is_anchored():
-    model, x = (
-        nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))),
-        torch.randn(8, 4),
-    )
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    x = torch.randn(8, 4)
     policy = mezzo.tune(model, lambda model: model(1e6 * x), precision="fp16", tolerance=0.01)
     assert (policy.keep_fp32, kept_matrices(policy, model)) == (("^0",), ["0.weight"])
 
 
 def test_a_run_that_calls_the_original_is_refused_before_it_changes_it():
-    model, run = Stack(1), Batch(as_loss=True)
+    model = Stack(1)
+    run = Batch(as_loss=True)
     with pytest.raises(UsageError, match="called the original model"):
         mezzo.tune(model, lambda _: run(model), precision="bf16", tolerance=0.1, gradients=True)
     assert all(weight.grad is None for weight in model.parameters())
@@ -252,8 +269,10 @@ def test_a_run_that_calls_the_original_is_refused_before_it_changes_it():
 
 
 def test_weights_that_forward_writes_and_pythons_draws_are_left_alone():
-    model, tokens = nn.Sequential(nn.Embedding(8, 8, max_norm=0.1), nn.Linear(8, 8)), torch.arange(8)
-    before, stream = flat(model.parameters()), random.getstate()
+    model = nn.Sequential(nn.Embedding(8, 8, max_norm=0.1), nn.Linear(8, 8))
+    tokens = torch.arange(8)
+    before = flat(model.parameters())
+    stream = random.getstate()
     assert mezzo.tune(model, lambda m: random.random() * m(tokens), precision="bf16", tolerance=0.02).keep_fp32 == ()
     assert torch.equal(flat(model.parameters()), before)
     assert random.getstate() == stream

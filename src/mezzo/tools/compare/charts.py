@@ -11,10 +11,14 @@ from mezzo.errors import one_line
 from mezzo.tools.compare.results import Row, Verdict, shortened
 
 HEIGHT = 270
-LEFT, TOP, BOTTOM = 54, 8, 230
+LEFT = 54
+TOP = 8
+BOTTOM = 230
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-COLOURS, MOST_POINTS = 8, 40
-_LINE_HEIGHT, _LETTER_WIDTH = 14, 6.5
+COLOURS = 8
+MAX_POINTS = 40
+_LINE_HEIGHT = 14
+_LETTER_WIDTH = 6.5
 
 Curve = dict[float, float]
 
@@ -55,11 +59,14 @@ class Axis:
     def around(cls, title: str, values: Iterable[float], margin: float = 0.0, whole: bool = False) -> "Axis":
         """Covers `values`, with ticks at round numbers."""
         ordered = sorted(values)
-        low, high = ordered[0], ordered[-1]
+        low = ordered[0]
+        high = ordered[-1]
         room = margin * (high - low) if high > low else abs(high) / 10 or 1
-        low, high = low - room if low else min(0, high - room), high + room
+        low = low - room if low else min(0, high - room)
+        high = high + room
         rough = max((high - low) / 6, whole)
-        step = next(s for m in (1, 2, 5, 10) if (s := m * 10.0 ** math.floor(math.log10(rough))) >= rough)
+        decade = 10.0 ** math.floor(math.log10(rough))
+        step = next(multiple * decade for multiple in (1, 2, 5, 10) if multiple * decade >= rough)
         ticks = (step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1))
         return cls(title, low, high, {tick: f"{tick:g}" for tick in ticks})
 
@@ -94,7 +101,8 @@ class Frame:
         return " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in pairs)
 
     def draw(self, *marks: Content) -> Markup:
-        across, up = self.across, self.up
+        across = self.across
+        up = self.up
         return tag(
             "svg.chart",
             (tag("line.grid", x1=LEFT, x2=self.right, y1=self.y(tick), y2=self.y(tick)) for tick in up.ticks),
@@ -115,13 +123,14 @@ def colour(row: Row, verdict: Verdict) -> str:
     return f"c{(place - 1) % COLOURS + 1}" if place else "c0"
 
 
-def steps_a_point(verdict: Verdict) -> int:
-    return max(1, math.ceil(max(len(row.run.losses) for row in verdict.rows) / MOST_POINTS))
+def steps_per_point(verdict: Verdict) -> int:
+    return max(1, math.ceil(max(len(row.run.losses) for row in verdict.rows) / MAX_POINTS))
 
 
 def losses(verdict: Verdict) -> Markup:
     curves, seeds = _curves(verdict)
-    if not (framed := _framed(curves, seeds)):
+    framed = _framed(curves, seeds)
+    if not framed:
         return tag("p.empty", "No losses to draw.")
     return _draw(verdict, Axis.around("loss", framed, 0.05), curves, seeds)
 
@@ -131,7 +140,8 @@ def distances(verdict: Verdict) -> Markup:
     ((_, origin), *others), seeds = _curves(verdict)
     curves = [(row, _log_distance(curve, origin)) for row, curve in others]
     seeds = [_log_distance(curve, origin) for curve in seeds[1:]]
-    if not (framed := _framed(curves, seeds)):
+    framed = _framed(curves, seeds)
+    if not framed:
         return tag("p.empty", "No distances to draw.")
     up = Axis.powers("distance from fp32's loss", math.floor(min(framed) - 0.1), math.ceil(max(framed) + 0.1))
     floor = dict.fromkeys(origin, up.low)
@@ -140,9 +150,9 @@ def distances(verdict: Verdict) -> Markup:
 
 def _curves(verdict: Verdict) -> tuple[list[tuple[Row, Curve]], list[Curve]]:
     """Each preset's, and fp32's on each seed."""
-    window = steps_a_point(verdict)
+    window = steps_per_point(verdict)
     presets = [(row, _curve(row.run.losses, window)) for row in verdict.rows]
-    return presets, [_curve(run.losses, window) for run in verdict.yardstick if run.finished]
+    return presets, [_curve(run.losses, window) for run in verdict.fp32_runs if run.finished]
 
 
 def _framed(curves: Sequence[tuple[Row, Curve]], seeds: Sequence[Curve]) -> list[float]:
@@ -177,16 +187,20 @@ def speed_and_memory(verdict: Verdict) -> Markup:
     marks: list[Markup] = []
     taken = [(frame.x(memory) - 5, frame.x(memory) + 5, frame.y(speed)) for _, memory, speed in spots]
     for row, memory, speed in spots:
-        x, y, label = frame.x(memory), frame.y(speed), shortened(row.label, 20)
-        taken.append(place := _free_place(x, y, _LETTER_WIDTH * len(label), frame.right, taken))
-        on_right, hollow = place[0] > x, "" if row.within_spread else ".hollow"
+        x = frame.x(memory)
+        y = frame.y(speed)
+        label = shortened(row.label, 20)
+        place = _free_place(x, y, _LETTER_WIDTH * len(label), frame.right, taken)
+        taken.append(place)
+        on_right = place[0] > x
+        unfilled = "" if row.within_spread else ".unfilled"
         anchor = place[0] if on_right else place[1]
         marks.append(
             tag(
                 f"g.{colour(row, verdict)}",
                 tag("line.leader", x1=x, y1=y, x2=anchor, y2=place[2]) if place[2] != y else (),
                 tag("circle.ring", cx=x, cy=y, r=9) if row is verdict.best else (),
-                tag(f"circle{hollow}", cx=x, cy=y, r=5),
+                tag(f"circle{unfilled}", cx=x, cy=y, r=5),
                 tag("text.label" if on_right else "text.label.end", label, x=anchor, y=place[2] + 4),
             )
         )

@@ -32,8 +32,10 @@ REFERENCE = PRESETS["fp32"]
 class Comparison:
     """Prints as a table, with the recommendation and its reason."""
 
-    def __init__(self, title: str, device: str, entries: Sequence[Entry], yardstick: Sequence[Run]) -> None:
-        self._title, self._device, self._verdict = title, device, judge(entries, yardstick)
+    def __init__(self, title: str, device: str, entries: Sequence[Entry], fp32_runs: Sequence[Run]) -> None:
+        self._title = title
+        self._device = device
+        self._verdict = judge(entries, fp32_runs)
 
     @property
     def recommended(self) -> Policy | None:
@@ -62,7 +64,7 @@ class Comparison:
             "reason": verdict.reason,
             "spread": verdict.spread,
             "presets": [_row_fields(row) for row in verdict.rows],
-            "fp32_seeds": [_run_fields(run) for run in verdict.yardstick],
+            "fp32_seeds": [_run_fields(run) for run in verdict.fp32_runs],
         }
 
 
@@ -103,7 +105,7 @@ def compare(
     """Run `train(rt, seed)` in each preset, each in a process of its own. Print the result for a table.
 
     `train` builds its model and data, uses `rt.prepare` and `rt.updater`, and returns or yields a loss for each step.
-    fp32 runs on `seeds` seeds, and its spread over them is the yardstick for the others.
+    fp32 runs on `seeds` seeds, and its spread over them is what the others are judged by.
     """
     _check_function(train)
     return Experiment.checked(presets, seeds, device).run(train, getattr(train, "__name__", "train"), log.info)
@@ -138,7 +140,8 @@ class Experiment:
             if trial.seed != self.seeds[0] and not runs[REFERENCE][0].finished:
                 break
             announce(f"Run {number} of {count}: {self.policies[trial.policy]}, seed {trial.seed}.")
-            runs[trial.policy].append(run := processes.run_in_child(packed, trial))
+            run = processes.run_in_child(packed, trial)
+            runs[trial.policy].append(run)
             for message in dict.fromkeys(run.unmatched):
                 log.warning(f"In {self.policies[trial.policy]}, {message}")
             if trial.policy == REFERENCE and run.status in (Status.FAILED, Status.REFUSED):
@@ -177,7 +180,7 @@ def _labelled(presets: object, device: torch.device) -> dict[Policy, str]:
 
 
 def _default_presets(device: torch.device) -> list[Policy]:
-    """All that train. TF32 and fp8 save no memory, so without a unit for them they have nothing to offer."""
+    """All that train. TF32 and fp8 save no memory, so without native support they have nothing to offer."""
     native = hardware.native_formats(device)
     return [
         policy

@@ -31,7 +31,7 @@ def render(verdict: Verdict, title: str, device: str) -> str:
             tag("p", verdict.reason),
         ),
         _table(verdict),
-        tag("p.note", results.yardstick(verdict), " A final loss is the mean over the last fifth of the steps."),
+        tag("p.note", results.seed_summary(verdict), " A final loss is the mean over the last fifth of the steps."),
         _presets(verdict),
         _ranges(verdict),
     )
@@ -57,7 +57,7 @@ def _row(row: Row, verdict: Verdict) -> Markup:
 
 def _presets(verdict: Verdict) -> Content:
     keys = [_key(row, verdict) for row in verdict.rows if row.run.losses]
-    window = charts.steps_a_point(verdict)
+    window = charts.steps_per_point(verdict)
     smoothed = f"Each point is the mean of {window} steps." if window > 1 else "At each step."
     return (
         tag("h2", "Training"),
@@ -70,7 +70,7 @@ def _presets(verdict: Verdict) -> Content:
             ),
             _figure(
                 "Speed against memory",
-                "Up and left is better. Hollow: outside the spread.",
+                "Up and left is better. Unfilled: outside the spread.",
                 charts.speed_and_memory(verdict),
             ),
         ),
@@ -146,7 +146,8 @@ def _magnitudes(layers: Sequence[Layer]) -> Axis:
 
 def _summary(layers: Sequence[Layer], side: Side) -> str:
     spans = [span for span in map(side.of, layers) if span]
-    above, below = sum(span.high > FP16.high for span in spans), sum(span.low < FP16.low for span in spans)
+    above = sum(span.high > FP16.high for span in spans)
+    below = sum(span.low < FP16.low for span in spans)
     return f"Of {len(spans):,} layers, {above:,} reach above fp16's range and {below:,} below it."
 
 
@@ -158,7 +159,8 @@ def _overview(layers: Sequence[Layer], side: Side, up: Axis) -> Markup:
     width = min(0.7 * pitch, 14) if pitch > 3 else max(pitch, 1.1)  # Under a pixel, a bar can vanish.
 
     def column(kind: str, x: float, width: float, span: Range, *content: Markup) -> Markup:
-        top, bottom = frame.y(math.log10(span.high)), frame.y(math.log10(span.low))
+        top = frame.y(math.log10(span.high))
+        bottom = frame.y(math.log10(span.low))
         return tag(f"rect.{kind}", content, x=f"{x:.2f}", y=top, width=f"{width:.2f}", height=max(bottom - top, 1.5))
 
     marks = []
@@ -226,7 +228,8 @@ def _parts(span: Range | None) -> Iterator[tuple[str, Range]]:
 
 
 def _bar(kind: str, span: Range, axis: Axis, **place: float) -> Markup:
-    start, end = axis.share(math.log10(span.low)), axis.share(math.log10(span.high))
+    start = axis.share(math.log10(span.low))
+    end = axis.share(math.log10(span.high))
     return tag(f"rect.{kind}", x=f"{start:.1%}", width=f"{max(end - start, 0.006):.1%}", **place)
 
 

@@ -13,7 +13,8 @@ class Peak:
     """The allocator's on a GPU. On a CPU, resident memory above what the process held when this was made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._highest = device, 0
+        self._device = device
+        self._highest = 0
         self._forget()
         self._start = self._high_water() if device.type == "cpu" else 0
 
@@ -52,6 +53,7 @@ def _resident_high_water() -> int:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+        found = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+        if found:
             return 1024 * int(found[1])
     return 0

@@ -55,7 +55,7 @@ def run_in_child(packed: bytes, trial: Trial) -> Run:
             run: Run = pickle.loads((folder / "result").read_bytes())
             return run
         output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL))
-        return _death(trial, child.returncode, output.read().decode(errors="replace"))
+        return _crashed_run(trial, child.returncode, output.read().decode(errors="replace"))
 
 
 def _kill_with_workers(leader: int) -> None:
@@ -66,13 +66,13 @@ def _kill_with_workers(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
-def _death(trial: Trial, code: int, output: str) -> Run:
+def _crashed_run(trial: Trial, code: int, output: str) -> Run:
     if code == -9:
         detail = "Killed by SIGKILL, which the system sends when memory runs out."
         return Run(seed=trial.seed, status=Status.OUT_OF_MEMORY, detail=detail)
     cause = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    last_words = "".join(f" It last printed: {line}" for line in output.strip().splitlines()[-1:])
-    return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.{last_words}", traceback=output)
+    last_output = "".join(f" It last printed: {line}" for line in output.strip().splitlines()[-1:])
+    return Run(seed=trial.seed, status=Status.FAILED, detail=f"Its process {cause}.{last_output}", traceback=output)
 
 
 def child_main() -> None:
@@ -85,7 +85,8 @@ def child_main() -> None:
     try:
         train = pickle.loads((folder / "function").read_bytes())
     except Exception as error:
-        record_error(run := Run(seed=trial.seed), error)
+        run = Run(seed=trial.seed)
+        record_error(run, error)
     else:
         run = run_here(train, trial)
     files.write_bytes(folder / "result", pickle.dumps(run))

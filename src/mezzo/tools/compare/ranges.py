@@ -59,7 +59,8 @@ class Ranges:
         self._pending = []
 
     def _see_output(self, module: nn.Module, inputs: object, output: object) -> None:
-        if module not in self._names or (tensor := _first_tensor(output)) is None:
+        tensor = _first_tensor(output) if module in self._names else None
+        if tensor is None:
             return
         layer = self.layers.setdefault(self._names[module], Layer(self._names[module]))
         seen, finite = measure(tensor)
@@ -70,14 +71,18 @@ class Ranges:
             tensor.register_hook(functools.partial(self._see_gradient, layer))
 
     def _see_gradient(self, layer: Layer, gradient: Tensor | None) -> None:
-        if self._loss_factor and gradient is not None and _is_measurable(gradient) and (seen := measure(gradient)[0]):
+        if not self._loss_factor or gradient is None or not _is_measurable(gradient):
+            return
+        seen, _ = measure(gradient)
+        if seen:
             self._pending.append((layer, Range(seen.low / self._loss_factor, seen.high / self._loss_factor)))
 
 
 def measure(tensor: Tensor) -> tuple[Range | None, bool]:
     """The range, if any value is finite and not zero, and whether all are finite. The tensor is never copied."""
     with torch.no_grad(), outside_regions(tensor.device.type):
-        tensor, count = tensor.detach(), tensor.numel()
+        tensor = tensor.detach()
+        count = tensor.numel()
         places = torch.arange(min(count, SAMPLE), device=tensor.device) * _STRIDE % count
         sample = torch.atleast_1d(tensor)[_coordinates(places, tensor.shape)].cpu().double().abs().numpy()
         extremes = [abs(tensor.amin().item()), abs(tensor.amax().item())]

@@ -20,7 +20,8 @@ Train = Callable[[Runtime, int], Iterable[SupportsFloat]]
 # Times and peaks that are within this factor of each other differ by about as much from run to run.
 ABOUT_EQUAL = 1.05
 HEADINGS = ("precision", "step", "speed", "peak memory", "final loss", "from fp32", "")
-_LABEL_WIDTH, _LINE_WIDTH = 40, 110
+_LABEL_WIDTH = 40
+_LINE_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -104,29 +105,29 @@ class Row:
 class Verdict:
     rows: list[Row]
     """fp32's is first."""
-    yardstick: list[Run]
+    fp32_runs: list[Run]
     """fp32 on each seed."""
     spread: float | None
     best: Row | None
     reason: str
 
 
-def judge(entries: Sequence[Entry], yardstick: Sequence[Run]) -> Verdict:
-    finals = [run.final_loss for run in yardstick if run.finished]
+def judge(entries: Sequence[Entry], fp32_runs: Sequence[Run]) -> Verdict:
+    finals = [run.final_loss for run in fp32_runs if run.finished]
     spread = max(finals) - min(finals) if len(finals) > 1 else None
-    rows = [_row(entry, yardstick[0], spread) for entry in entries]
+    rows = [_row(entry, fp32_runs[0], spread) for entry in entries]
     if spread is None:
-        broken = next(run for run in yardstick if not run.finished)
+        broken = next(run for run in fp32_runs if not run.finished)
         reason = (
             f"fp32 did not finish with seed {broken.seed} ({broken.status}), so there is no spread to judge by. "
             "Compare with a smaller model or a lower learning rate."
         )
-        return Verdict(rows, list(yardstick), None, None, reason)
+        return Verdict(rows, list(fp32_runs), None, None, reason)
     close = [row for row in rows if row.within_spread]
     quick = [row for row in close if _seconds(row) <= ABOUT_EQUAL * min(map(_seconds, close))]
     # fp32 keeps its place against a saving that is only noise.
     best = min(quick, key=lambda row: (_bytes(row) / (ABOUT_EQUAL if row is rows[0] else 1), _seconds(row)))
-    return Verdict(rows, list(yardstick), spread, best, _reason(best, rows, close, quick, spread))
+    return Verdict(rows, list(fp32_runs), spread, best, _reason(best, rows, close, quick, spread))
 
 
 def _row(entry: Entry, reference: Run, spread: float | None) -> Row:
@@ -134,7 +135,8 @@ def _row(entry: Entry, reference: Run, spread: float | None) -> Row:
     if not (run.finished and reference.finished):
         return Row(*entry)
     distance = run.final_loss - reference.final_loss
-    speedup, share = _ratio(reference.step_seconds, run.step_seconds), _ratio(run.peak_bytes, reference.peak_bytes)
+    speedup = _ratio(reference.step_seconds, run.step_seconds)
+    share = _ratio(run.peak_bytes, reference.peak_bytes)
     return Row(*entry, speedup, share, distance, None if spread is None else abs(distance) <= spread)
 
 
@@ -199,9 +201,9 @@ def remarks(row: Row) -> list[str]:
     return ["emulated"] * row.run.emulated + [f"{row.run.skipped_steps} skipped"] * bool(row.run.skipped_steps)
 
 
-def yardstick(verdict: Verdict) -> str:
+def seed_summary(verdict: Verdict) -> str:
     finals = ", ".join(
-        f"{run.final_loss:#.5g}" if run.finished else f"none ({run.status})" for run in verdict.yardstick
+        f"{run.final_loss:#.5g}" if run.finished else f"none ({run.status})" for run in verdict.fp32_runs
     )
     spread = "" if verdict.spread is None else f": a spread of {verdict.spread:.2g}"
     return f"fp32's final loss on each seed is {finals}{spread}."
@@ -230,4 +232,4 @@ def as_text(verdict: Verdict, title: str, device: str) -> str:
         lines.append(f"{label:<{margin}}  {text}")
     choice = f"Recommended: {one_line(verdict.best.label)}." if verdict.best else "No recommendation."
     advice = textwrap.wrap(f"{choice} {verdict.reason}", _LINE_WIDTH, break_on_hyphens=False, break_long_words=False)
-    return "\n".join([*lines, "", yardstick(verdict), *advice])
+    return "\n".join([*lines, "", seed_summary(verdict), *advice])

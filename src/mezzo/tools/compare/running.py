@@ -33,14 +33,16 @@ from mezzo.training.updater import Step, Updater
 EXPLOSION = 10
 # These pay for compiling, for the optimiser's state and for growing the heap.
 WARM_UP_STEPS = 3
-EARLY_MEASURED_STEPS, MEASURED_EVERY = (1, 4, 16), 48
+EARLY_MEASURED_STEPS = (1, 4, 16)
+MEASURED_EVERY = 48
 
 
 class Observer:
     """Keeps the steps on which ranges are measured out of the time and the peak."""
 
     def __init__(self, peak: Peak) -> None:
-        self.peak, self.ranges = peak, Ranges()
+        self.peak = peak
+        self.ranges = Ranges()
         self.steps = self.skipped = 0
         self.unmatched: list[str] = []
         self.scales_penalty = False
@@ -69,7 +71,7 @@ class Observer:
             return
         self.skipped += outcome.skipped
         self.ranges.settle(outcome.skipped)
-        self._clock = self._clock or updater  # With several, as in a GAN, a step is a turn of the first.
+        self._clock = self._clock or updater  # With several, as in a GAN, the first one counts the steps.
         if updater is self._clock:
             self.steps += 1
             # A skipped step is quicker than a real one.
@@ -92,8 +94,8 @@ class ObservedRuntime(Runtime):
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "keep_fp32")
             prepared = super().prepare(*objects, **options)
-        said = (str(warning.message) for warning in caught)
-        self._observer.unmatched += [message for message in said if message.startswith("keep_fp32")]
+        messages = (str(warning.message) for warning in caught)
+        self._observer.unmatched += [message for message in messages if message.startswith("keep_fp32")]
         for model in self._models:
             self._observer.ranges.add(model)
         return prepared
@@ -133,7 +135,8 @@ class _ObservedUpdater(Updater):
 @dropout_as_in_fp32()
 def run_here(train: Train, trial: Trial) -> Run:
     warm_up(trial.policy, trial.device)
-    run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
+    run = Run(seed=trial.seed, emulated=_is_emulated(trial))
+    observer = Observer(Peak(trial.device))
     try:
         rt = ObservedRuntime(trial, observer)
         random.seed(trial.seed)
@@ -148,9 +151,11 @@ def run_here(train: Train, trial: Trial) -> Run:
         record_error(run, error, stuck=observer.skipped >= SKIP_LIMIT - 1)
     finally:
         observer.stop_measuring()
-    run.step_seconds, run.peak_bytes = observer.step_seconds, observer.peak.read() or None
+    run.step_seconds = observer.step_seconds
+    run.peak_bytes = observer.peak.read() or None
     run.unmatched = observer.unmatched
-    run.skipped_steps, run.layers = observer.skipped, list(observer.ranges.layers.values())
+    run.skipped_steps = observer.skipped
+    run.layers = list(observer.ranges.layers.values())
     return run
 
 
@@ -171,13 +176,17 @@ def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:
     message = " ".join(str(error).split())
     run.traceback = "".join(traceback.format_exception(error))
     if is_out_of_memory(error):
-        run.status, run.detail = Status.OUT_OF_MEMORY, message or "Python could not allocate."
+        run.status = Status.OUT_OF_MEMORY
+        run.detail = message or "Python could not allocate."
     elif isinstance(error, UsageError):
-        run.status, run.detail = Status.REFUSED, message
+        run.status = Status.REFUSED
+        run.detail = message
     elif isinstance(error, MezzoError):
-        run.status, run.detail = Status.DIVERGED if stuck else Status.FAILED, message
+        run.status = Status.DIVERGED if stuck else Status.FAILED
+        run.detail = message
     else:
-        run.status, run.detail = Status.FAILED, f"{type(error).__name__}: {message}"
+        run.status = Status.FAILED
+        run.detail = f"{type(error).__name__}: {message}"
 
 
 def _numbers(losses: Any) -> Iterator[float]:
@@ -198,13 +207,17 @@ def _check_outcome(run: Run, observer: Observer) -> None:
     if not math.isfinite(run.losses[-1]):
         first = next((layer.name for layer in observer.ranges.layers.values() if not layer.finite), None)
         where = "" if first is None else f" The first layer seen to overflow is {first}."
-        run.status, run.detail = Status.DIVERGED, f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
+        run.status = Status.DIVERGED
+        run.detail = f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
     elif not observer.steps:
         raise UsageError("train took no step through its runtime. Make update = rt.updater(optimizer), and call it.")
-    elif run.final_loss > EXPLOSION * max(abs(start := next(filter(math.isfinite, run.losses))), 1):
-        run.status, run.detail = Status.DIVERGED, f"The loss rose from {start:.4g} to {run.final_loss:.4g}."
+    else:
+        start = next(filter(math.isfinite, run.losses))
+        if run.final_loss > EXPLOSION * max(abs(start), 1):
+            run.status = Status.DIVERGED
+            run.detail = f"The loss rose from {start:.4g} to {run.final_loss:.4g}."
 
 
 def _is_emulated(trial: Trial) -> bool:
-    products = Format.FP8 if trial.policy.fp8 else Format.of(trial.policy.compute, trial.policy.tf32)
-    return products not in hardware.native_formats(trial.device)
+    matmul_format = Format.FP8 if trial.policy.fp8 else Format.of(trial.policy.compute, trial.policy.tf32)
+    return matmul_format not in hardware.native_formats(trial.device)

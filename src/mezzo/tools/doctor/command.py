@@ -31,9 +31,12 @@ _GRACE_SECONDS = 5
 def examine(script: Script, json: Path | None, steps: int | None, launch: Launch | None) -> int:
     """Print the report, and return the exit code: 1 for a fault or a failed script, or else a signal's."""
     # The script may move to another folder, and send standard error to a log.
-    json, terminal, process = json and json.absolute(), sys.stderr, os.getpid()
+    json = json and json.absolute()
+    terminal = sys.stderr
+    process = os.getpid()
     own = Report()
-    examination, ending = Examination(own, steps), None
+    examination = Examination(own, steps)
+    ending = None
     with script.as_main():
         try:
             with _ending_on_sigterm(), examination.running(), launch.applied() if launch else nullcontext():
@@ -95,13 +98,10 @@ def merge_ranks(own: Report, failed: bool) -> Report | None:
     group. torchrun kills every rank once one fails, so a rank that ends early and well exits with 0, and the last
     one reports.
     """
-    ranks, error_file = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-    if (
-        ranks == 1
-        or not (folder := Path(error_file).parent.parent).is_dir()
-        or not error_file
-        or error_file == os.devnull
-    ):
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    folder = Path(error_file).parent.parent
+    if ranks == 1 or error_file in ("", os.devnull) or not folder.is_dir():
         return own
     rank = int(os.environ["RANK"])
     findings = [dataclasses.asdict(finding) for finding in own.findings]
@@ -114,7 +114,8 @@ def merge_ranks(own: Report, failed: bool) -> Report | None:
         entries = [json.loads(path.read_text()) for path in folder.glob("doctor-*.json")]
         if len(entries) < ranks and not failed:
             return None
-        report, given = _merge(sorted(entries, key=lambda entry: entry["rank"]), ranks), folder / "doctor-given.txt"
+        report = _merge(sorted(entries, key=lambda entry: entry["rank"]), ranks)
+        given = folder / "doctor-given.txt"
         # After a failure the other ranks end one by one, and speak again only if they have found more.
         content = repr([(finding.kind, finding.file, finding.line) for finding in report.findings])
         if given.exists() and given.read_text() == content:

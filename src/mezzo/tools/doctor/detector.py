@@ -22,7 +22,7 @@ _OPS = {
     "copy": "the copy",
     "rsub": "`sub`",
     "convolution": "the convolution",
-    **dict.fromkeys(("linear", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), "the matrix product"),
+    **dict.fromkeys(("linear", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), "the matmul"),
 }
 
 
@@ -65,6 +65,9 @@ class Marks(Generic[Mark]):
     def put(self, trace: Trace, mark: Mark) -> None:
         trace.marks[self] = mark
 
+    def all(self, operands: Iterable[Operand]) -> list[Mark]:
+        return [operand.trace.marks[self] for operand in operands if self in operand.trace.marks]
+
     def first(self, operands: Iterable[Operand]) -> Mark | None:
         for operand in operands:
             if self in operand.trace.marks:
@@ -74,7 +77,7 @@ class Marks(Generic[Mark]):
 
 @dataclasses.dataclass
 class _Count:
-    looks: int = 0
+    checks: int = 0
     bad: int = 0
     first_bad: int = 0
     fault: Fault | None = None
@@ -83,24 +86,25 @@ class _Count:
 class Votes:
     """For faults that a healthy run also shows now and then, as when it has converged.
 
-    Half of a site's looks must be bad. A sixth is enough if they begin early, as where one line serves several layers.
+    Half of a site's checks must be bad. A sixth is enough if they begin early, as where one line serves several layers.
     """
 
     def __init__(self, early: int = 8) -> None:
         self._counts: dict[Site, _Count] = {}
         self._early = early
 
-    def cast(self, site: Site, fault: Fault | None) -> None:
+    def add(self, site: Site, fault: Fault | None) -> None:
         count = self._counts.setdefault(site, _Count())
-        count.looks += 1
+        count.checks += 1
         count.bad += fault is not None
         if count.fault is None:
-            count.fault, count.first_bad = fault, count.looks
+            count.fault = fault
+            count.first_bad = count.checks
 
-    def carried(self) -> Iterator[tuple[Site, Fault]]:
+    def confirmed(self) -> Iterator[tuple[Site, Fault]]:
         for site, count in self._counts.items():
-            is_steady = count.first_bad <= self._early and count.bad >= max(4, count.looks / 6)
-            if count.fault is not None and (2 * count.bad >= count.looks or is_steady):
+            is_steady = count.first_bad <= self._early and count.bad >= max(4, count.checks / 6)
+            if count.fault is not None and (2 * count.bad >= count.checks or is_steady):
                 yield site, count.fault
 
 

@@ -23,7 +23,7 @@ from mezzo.tools.script.patches import Patch, applied, around
 _one_at_a_time = threading.Lock()
 
 
-class Enough(BaseException):
+class StepLimitReached(BaseException):
     """The steps that were asked for are done. It is no `Exception`, so that a script's handlers let it pass."""
 
 
@@ -51,7 +51,8 @@ class Examination:
     def __init__(self, report: Report, steps: int | None) -> None:
         if steps is not None and (type(steps) is not int or steps < 1):
             raise UsageError(f"steps must be a whole number of at least 1, not {steps!r:.40}.")
-        self._report, self._most_steps = report, steps
+        self._report = report
+        self._max_steps = steps
         self._record = Recorder()
         self._detectors = [kind(self._record) for kind in every_detector()]
         self._record.listeners = self._overriding("see")
@@ -73,7 +74,7 @@ class Examination:
                 yield
         except BaseException as error:
             ending = error
-            if not isinstance(error, Enough):
+            if not isinstance(error, StepLimitReached):
                 raise
         finally:
             _one_at_a_time.release()
@@ -105,7 +106,7 @@ class Examination:
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._record.is_on and not self._backward_depth:
-            with self._record.aside("backward"):
+            with self._record.bookkeeping("backward"):
                 call = self._record.sites.backward_call = self._record.sites.here("backward")
                 for detector in self._detectors:
                     detector.see_backward(call)
@@ -116,12 +117,12 @@ class Examination:
             self._backward_depth -= 1
 
     def _before_step(self, *_: Any) -> None:
-        if self._record.is_on and self._steps == self._most_steps:
-            raise Enough
+        if self._record.is_on and self._steps == self._max_steps:
+            raise StepLimitReached
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._record.is_on and step_depth() <= 1:
-            with self._record.aside("step"):
+            with self._record.bookkeeping("step"):
                 call = self._record.sites.here("step")
                 for detector in self._detectors:
                     detector.see_step(optimizer, call)
@@ -151,14 +152,15 @@ class Examination:
         crash = ending if isinstance(ending, Exception) else None
         faults: list[tuple[str, Fault]] = []
         for detector in self._detectors:
-            with self._record.aside(detector.kind):
+            with self._record.bookkeeping(detector.kind):
                 faults += [(detector.kind, fault) for fault in detector.faults(crash)]
         self._report.fill(gather(faults), self._notices(ending), self._record.time, self._steps)
         self.has_run = True
 
     def _notices(self, ending: BaseException | None) -> list[str]:
-        record, notices = self._record, []
-        if isinstance(ending, Enough):
+        record = self._record
+        notices = []
+        if isinstance(ending, StepLimitReached):
             notices.append("Stopped at the number of steps that was asked for.")
         elif isinstance(ending, (KeyboardInterrupt, Terminated)):
             notices.append("Interrupted. This is what was seen so far.")

@@ -34,7 +34,8 @@ class Excerpt:
 
     @classmethod
     def of(cls, role: str, place: Place) -> "Excerpt":
-        raw, columns = place.source.encode(), (0, 0)
+        raw = place.source.encode()
+        columns = (0, 0)
         if place.span is not None:
             last, start, end = place.span
             end = end if last == place.line else len(raw)
@@ -119,7 +120,8 @@ def _ranked(groups: list[Group]) -> dict[int, bool]:
 
 
 def _leads_to(causes: Group, consequences: Group) -> bool:
-    cause, consequence = causes[0][1], consequences[0][1]
+    cause = causes[0][1]
+    consequence = consequences[0][1]
     if "note" in (cause.severity, consequence.severity):
         return False
     if _line(cause.site) == _line(consequence.site):  # One line with faults of two kinds: the graver or the earlier.

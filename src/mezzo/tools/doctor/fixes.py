@@ -37,7 +37,8 @@ def in_fp32(site: Site, what: str) -> Fix:
     if site.library is not None or site.in_layer:
         return Fix(f"Keep {what} in fp32: give this call fp32 inputs, and fp32 weights if it has any.")
     node = expressions.node_at(site.place)
-    if (code := _with_dtype(site.place, node, "torch.float32")) is not None:
+    code = _with_dtype(site.place, node, "torch.float32")
+    if code is not None:
         return Fix(f"Keep {what} in fp32.", code)
     code = _widened(site, node)
     if site.autocast is not None and code is not None and _is_lowered(site):

@@ -7,10 +7,23 @@ from torch import Tensor
 
 from mezzo.kernels.operands import widen
 from mezzo.tools.doctor.record.ops import Op, Operand, is_finite, rms, take
-from mezzo.tools.doctor.record.traces import WHOLE_TABLE, Rounding
+from mezzo.tools.doctor.record.traces import MAX_UNSAMPLED_TABLE, Rounding
 
 DIFFERENCES = ("add", "sub", "rsub", "addcmul", "addmm", "baddbmm")
-POLES = ("div", "reciprocal", "rsqrt", "sqrt", "pow", "log", "log2", "log10", "log1p", "logit", "atanh", "addcdiv")
+SINGULAR_OPS = (
+    "div",
+    "reciprocal",
+    "rsqrt",
+    "sqrt",
+    "pow",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "logit",
+    "atanh",
+    "addcdiv",
+)
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 MANY = 0.05
 CHOICES = ("argmax", "argmin", "max", "min", "topk")
@@ -18,7 +31,7 @@ CHOICES = ("argmax", "argmin", "max", "min", "topk")
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """The result of a subtraction, beside its operands and its twin."""
+    """The result of a subtraction, beside its operands and its reference."""
 
     operands: float
     size: float
@@ -41,74 +54,86 @@ class Difference:
 
 def difference(op: Op) -> Difference | None:
     """None if this is no followed subtraction, or if an operand was already far off, and so the fault is earlier."""
-    if op.name not in DIFFERENCES or not op.results or (twin := op.results[0].twin) is None:
+    reference = op.results[0].reference if op.results else None
+    if op.name not in DIFFERENCES or reference is None:
         return None
     drifts = [operand.trace.drift for operand in op.read if operand.trace.drift is not None]
-    if any(drift.relative > 0.03 for drift in drifts) or not is_finite(twin):
+    if any(drift.relative > 0.03 for drift in drifts) or not is_finite(reference):
         return None
-    terms = op.read[:1] if op.signature.product else [o for o in op.read if o.tensor.is_floating_point()]
+    terms = op.read[:1] if op.signature.matmul else [o for o in op.read if o.tensor.is_floating_point()]
     largest = max([*(rms(widen(take(o.tensor, op.sampled))) for o in terms), *map(abs, op.scalars[:1])], default=0.0)
     drift = op.results[0].trace.drift
-    return Difference(largest, rms(twin), drift.gap if drift else 0.0, drift.blame if drift else None)
+    return Difference(largest, rms(reference), drift.gap if drift else 0.0, drift.blame if drift else None)
 
 
 def broken_count(op: Op) -> int:
-    """How many results are inf or NaN where their twins are finite: a zero was divided by, or a domain was left."""
-    if op.name not in (*POLES, "acos", "asin") or not op.results:
+    """How many results are inf or NaN where their references are finite, by a division by zero or a domain error."""
+    if op.name not in (*SINGULAR_OPS, "acos", "asin") or not op.results:
         return 0
-    actual, twin = op.results[0].actual, op.results[0].twin
-    if actual is None or twin is None or is_finite(actual):
+    actual = op.results[0].actual
+    reference = op.results[0].reference
+    if actual is None or reference is None or is_finite(actual):
         return 0
     if not all(is_finite(operand.tensor) for operand in op.read if operand.tensor.is_floating_point()):
         return 0
-    return int((twin.isfinite() & ~actual.isfinite()).sum())
+    return int((reference.isfinite() & ~actual.isfinite()).sum())
 
 
 def magnified_share(op: Op) -> float:
     """The share of a log's or a quotient's results that are far off because its last operand is near zero."""
-    if op.name not in POLES or op.name == "sqrt" or not op.results or (op.name == "pow" and min([*op.scalars, 0]) >= 0):
+    if (
+        op.name not in SINGULAR_OPS
+        or op.name == "sqrt"
+        or not op.results
+        or (op.name == "pow" and min([*op.scalars, 0]) >= 0)
+    ):
         return 0.0
-    actual, twin, error = op.results[0].actual, op.results[0].twin, op.read[-1].error(op.sampled)
-    if actual is None or twin is None or error is None or (op.name == "div" and len(op.read) == 1):
+    actual = op.results[0].actual
+    reference = op.results[0].reference
+    error = op.read[-1].error(op.sampled)
+    if actual is None or reference is None or error is None or (op.name == "div" and len(op.read) == 1):
         return 0.0
-    is_off = (twin - actual).abs() >= (0.5 if "log" in op.name else 0.5 * twin.abs())
-    return float((is_off & (twin != actual) & (error != 0)).float().mean())
+    is_off = (reference - actual).abs() >= (0.5 if "log" in op.name else 0.5 * reference.abs())
+    return float((is_off & (reference != actual) & (error != 0)).float().mean())
 
 
 def rows(op: Op, operand: Operand) -> tuple[Tensor, Tensor] | None:
-    """An operand's values and twins as matrices, each row being what the op reduces over."""
-    if (pair := operand.pair()) is None or operand.tensor.ndim == 0:
+    """An operand's values and references as matrices, each row being what the op reduces over."""
+    pair = operand.pair()
+    if pair is None or operand.tensor.ndim == 0:
         return None
     dim = op.argument("dim", -1 if op.name in ("topk", "sort", "multinomial") or "attention" in op.name else None)
-    actual, twin = pair
+    actual, reference = pair
     if actual.shape != operand.tensor.shape:  # A sample holds rows of the last axis only.
         return pair if actual.ndim == 2 and dim in (-1, operand.tensor.ndim - 1) else None
     if dim is None:
-        return actual.reshape(1, -1), twin.reshape(1, -1)
+        return actual.reshape(1, -1), reference.reshape(1, -1)
     width = actual.shape[dim]
-    return actual.movedim(dim, -1).reshape(-1, width), twin.movedim(dim, -1).reshape(-1, width)
+    return actual.movedim(dim, -1).reshape(-1, width), reference.movedim(dim, -1).reshape(-1, width)
 
 
 def changed_choices(op: Op) -> tuple[int, int] | None:
-    """How many of the picks of an argmax or a top-k are not those of its twin, and how many picks there are."""
+    """How many of the picks of an argmax or a top-k are not those of its reference, and how many picks there are."""
     is_pick = op.name in CHOICES and len(op.read) == 1 and any(r.tensor.dtype is torch.int64 for r in op.results)
-    if not is_pick or (pair := rows(op, op.read[0])) is None:
+    pair = rows(op, op.read[0]) if is_pick else None
+    if pair is None:
         return None
     sign = -1 if "min" in op.name or not op.argument("largest", True) else 1
-    actual, twin = sign * pair[0], sign * pair[1]
+    actual = sign * pair[0]
+    reference = sign * pair[1]
     count = op.argument("k", 1)
     picks = actual.argmax(-1, keepdim=True) if op.name != "topk" else actual.topk(count).indices
-    return int((twin.gather(-1, picks) < twin.topk(count).values[:, -1:]).sum()), picks.numel()
+    return int((reference.gather(-1, picks) < reference.topk(count).values[:, -1:]).sum()), picks.numel()
 
 
-def redone_on_twins(op: Op) -> tuple[Tensor, Tensor] | None:
-    """For an elementwise op with a discrete result: that result and the one its operands' twins give."""
+def redone_on_references(op: Op) -> tuple[Tensor, Tensor] | None:
+    """For an elementwise op with a discrete result: that result and the one its operands' references give."""
     if not op.results or not any(operand.trace.drift for operand in op.read):
         return None
     result = op.results[0].tensor
     whole = all(operand.trace.drift is None or operand.error() is not None for operand in op.read)
-    shape = None if (whole and result.numel() <= WHOLE_TABLE) or not op.signature.elementwise else result.shape
-    redone = op.redo(lambda operand: operand.twin(shape))
+    shape = None if (whole and result.numel() <= MAX_UNSAMPLED_TABLE) or not op.signature.elementwise else result.shape
+    redone = op.redo(lambda operand: operand.reference(shape))
     return None if redone is None else (take(result, shape), redone[0])
 
 

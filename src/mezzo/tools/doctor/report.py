@@ -19,7 +19,7 @@ from mezzo.tools.script.places import short_path
 _FIELDS = ("kind", "severity", "file", "line", "message", "fix")
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _WIDTH = 100
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 _LONGEST_SOURCE = 200
 
 
@@ -41,11 +41,15 @@ class Report:
         files.write_text(Path(path), json.dumps({"findings": findings}, indent=2) + "\n")
 
     def fill(self, findings: Sequence[Finding], notices: Sequence[str], ops: int, steps: int) -> None:
-        self.findings, self._notices, self._ops, self._steps = list(findings), list(notices), ops, steps
+        self.findings = list(findings)
+        self._notices = list(notices)
+        self._ops = ops
+        self._steps = steps
 
     def show(self, stream: TextIO) -> None:
         """In colour if `stream` is a terminal."""
-        text, encoding = self._text(), getattr(stream, "encoding", None) or "utf-8"
+        text = self._text()
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         if text.plain.encode(encoding, "replace").decode(encoding) != text.plain:
             text = Text(text.plain.encode(encoding, "backslashreplace").decode(encoding))
         Console(file=stream, force_jupyter=False, soft_wrap=True, highlight=False).print(Text("\n") + text)
@@ -56,7 +60,7 @@ class Report:
     __repr__ = __str__
 
     def _text(self) -> Text:
-        shown = self.findings[:_MOST_SHOWN]
+        shown = self.findings[:_MAX_SHOWN]
         blocks = [_block(number, finding) for number, finding in enumerate(shown, start=1)]
         counts = collections.Counter(finding.severity for finding in self.findings)
         found = [_count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
@@ -94,7 +98,8 @@ def _source(excerpt: Excerpt) -> list[Text]:
     indent = len(excerpt.source) - len(excerpt.source.lstrip())
     start, end = (max(0, column - indent) for column in excerpt.columns)
     lines = [_text(f"{excerpt.line:>8} | ", "dim") + _text(source)] if source else []
-    before, marked = _text(source[:start]).cell_len, _text(source[start:end]).cell_len
+    before = _text(source[:start]).cell_len
+    marked = _text(source[start:end]).cell_len
     if marked and end - start < len(source):
         lines.append(_text(" " * 8 + " | ", "dim") + _text(" " * before + "^" * marked, "red"))
     return lines

@@ -1,4 +1,4 @@
-"""Running PyTorch code without its arithmetic: ops return hollow tensors, and a ledger counts them."""
+"""Running PyTorch code without its arithmetic: ops return placeholder tensors, and a tracker counts them."""
 
 import functools
 import gc
@@ -21,14 +21,14 @@ from mezzo.errors import UsageError
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Work
-from mezzo.tools.memory.placeholders import CPU, HollowMemory, Output, Result, Shapes
-from mezzo.tools.memory.tracker import Ledger
+from mezzo.tools.memory.placeholders import CPU, Output, PlaceholderMemory, Result, Shapes
+from mezzo.tools.memory.tracker import MemoryTracker
 
 aten = torch.ops.aten
 
 # Code branches on tokens, positions, masks and step counts, so small tensors that no weight affects are computed.
-_MOST_COMPUTED = 2**14
-_MOST_COMPUTED_INDICES = 2**21
+_MAX_COMPUTED = 2**14
+_MAX_COMPUTED_INDICES = 2**21
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
@@ -39,8 +39,8 @@ class DryRun(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger = Ledger()
-        self._hollow = HollowMemory()
+        self.tracker = MemoryTracker()
+        self._placeholders = PlaceholderMemory()
         self._shapes = Shapes()
         self._overwritten: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._from_forward: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -58,15 +58,15 @@ class DryRun(TorchDispatchMode):
 
     def has_values(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
-        return tensor.is_cpu and storage not in self._hollow and storage not in self._overwritten
+        return tensor.is_cpu and storage not in self._placeholders and storage not in self._overwritten
 
     def forget_values(self, tensor: Tensor) -> None:
         self._overwritten.add(tensor.untyped_storage())
 
     def has_leaked(self) -> bool:
-        """Whether a hollow tensor from the user's code is still held."""
+        """Whether a placeholder tensor from the user's code is still held."""
         if self._from_forward:
-            gc.collect()  # It may belong to a twin, which is a reference cycle.
+            gc.collect()  # It may belong to a copy of the model, which is a reference cycle.
         return bool(self._from_forward)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -81,11 +81,11 @@ class DryRun(TorchDispatchMode):
             if any(operand.layout is not torch.strided for operand in operands):
                 raise _untraceable(f"{op} takes a sparse tensor")
             if self._in_forward and torch.is_grad_enabled():
-                self._refuse_outsiders(operands)
+                self._refuse_foreign_parameters(operands)
             if _touches_no_values(op) or _stays_on_meta(operands, kwargs):
                 return op(*args, **kwargs)
             returned = self._run(op, args, kwargs, operands)
-            self.ledger.record(op, operands, tensors_in((returned,), {}))
+            self.tracker.record(op, operands, tensors_in((returned,), {}))
             return returned
 
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
@@ -98,9 +98,9 @@ class DryRun(TorchDispatchMode):
             # mezzo's 16-bit embedding calls this. At the worst, every token is distinct.
             return args[0].new_empty(args[0].numel()), torch.empty_like(args[0], dtype=torch.int64), torch.empty(0)
         if op is aten._foreach_norm.Scalar and not computable and len(operands) > 1:
-            # A large model's gradients come in thousands of pieces, and one unknown number will do for all.
-            piece = [next(operand for operand in operands if not self.has_values(operand))]
-            return self._run(op, (piece, *args[1:]), kwargs, piece) * len(operands)
+            # A large model's gradients come in thousands of chunks, and one unknown number will do for all.
+            chunk = [next(operand for operand in operands if not self.has_values(operand))]
+            return self._run(op, (chunk, *args[1:]), kwargs, chunk) * len(operands)
         if not op._schema.returns:
             return op(*args, **kwargs) if computable else self._skip_writes(op, args, kwargs)
         result = self._shapes.result(op, args, kwargs)
@@ -126,7 +126,7 @@ class DryRun(TorchDispatchMode):
         return leaves[0] if result.structure.is_leaf() else result.structure.unflatten(leaves)
 
     def _new(self, like: Output) -> Tensor:
-        tensor = self._hollow.tensor(like)
+        tensor = self._placeholders.tensor(like)
         if self._in_forward:
             self._from_forward.add(tensor.untyped_storage())
         return tensor
@@ -141,10 +141,10 @@ class DryRun(TorchDispatchMode):
         is_known_mask = index is not None and index.dtype is torch.bool and self.has_values(index)
         return index.nonzero(as_tuple=True) if index is not None and is_known_mask else (index,)
 
-    def _refuse_outsiders(self, operands: list[Tensor]) -> None:
-        """Backward would leave a hollow gradient on a tensor of the user's."""
+    def _refuse_foreign_parameters(self, operands: list[Tensor]) -> None:
+        """Backward would leave a placeholder gradient on a tensor of the user's."""
         for operand in operands:
-            if operand.requires_grad and operand.numel() and operand not in self.ledger:
+            if operand.requires_grad and operand.numel() and operand not in self.tracker:
                 raise UsageError(
                     f"The loss uses a trainable tensor from outside the model that it was given{_users_line()}. "
                     "Call the model that arrives as its first argument, and put all that trains inside that model."
@@ -182,7 +182,8 @@ def _idle_compiler(_: None) -> Callable[[], None]:
     return lambda: stance.__exit__(None, None, None)
 
 
-_step_kernels_idle, _compiler_idle = SharedSetting(_idle_step_kernels), SharedSetting(_idle_compiler)
+_step_kernels_idle = SharedSetting(_idle_step_kernels)
+_compiler_idle = SharedSetting(_idle_compiler)
 
 
 class _DirectReads(TorchFunctionMode):
@@ -219,13 +220,14 @@ def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
 
 
 def _stays_on_meta(operands: list[Tensor], kwargs: Kwargs) -> bool:
-    if (device := kwargs.get("device")) is not None:
+    device = kwargs.get("device")
+    if device is not None:
         return bool(device.type == "meta")
     return bool(operands) and all(operand.is_meta for operand in operands)
 
 
 def _is_small(output: Output) -> bool:
-    return output.shape.numel() <= (_MOST_COMPUTED_INDICES if output.dtype in _INDEX_DTYPES else _MOST_COMPUTED)
+    return output.shape.numel() <= (_MAX_COMPUTED_INDICES if output.dtype in _INDEX_DTYPES else _MAX_COMPUTED)
 
 
 def _untraceable(cause: str) -> UsageError:

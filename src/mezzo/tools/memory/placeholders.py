@@ -22,7 +22,8 @@ from mezzo.kernels.operands import Args, Kwargs, map_arguments, tensors_in
 
 CPU = torch.device("cpu")
 # All tensors overlap, but each starts at an address of its own, since code compares addresses.
-_ALIGNMENT, _STARTS = 64, 2**22
+_ALIGNMENT = 64
+_STARTS = 2**22
 
 
 class Output(NamedTuple):
@@ -94,7 +95,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
     return type(value), value  # 1, 1.0 and True are equal, but promote differently.
 
 
-class HollowMemory:
+class PlaceholderMemory:
     def __init__(self) -> None:
         self._space = _reserve(1)
         self._starts = itertools.count()

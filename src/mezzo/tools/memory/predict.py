@@ -17,7 +17,7 @@ from mezzo.policy import PRESETS, Policy
 from mezzo.runtime import Runtime
 from mezzo.tools.memory.dry_run import dry_running
 from mezzo.tools.memory.placeholders import CPU
-from mezzo.tools.memory.simulation import Footprint, Rehearsal, Workload
+from mezzo.tools.memory.simulation import Footprint, Simulation, Workload
 from mezzo.tools.memory.sizes import format_size, parse_size
 from mezzo.training import random_state
 from mezzo.training.arguments import as_list, check_release
@@ -44,7 +44,10 @@ class Prediction(Mapping[str, Footprint]):
         self, rows: Mapping[str, Footprint | str], parameters: int, batch: int, budget: int | None, ranks: str = ""
     ) -> None:
         self._ranks = ranks
-        self._rows, self._parameters, self._batch, self._budget = rows, parameters, batch, budget
+        self._rows = rows
+        self._parameters = parameters
+        self._batch = batch
+        self._budget = budget
         self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
 
     def __getitem__(self, name: str) -> Footprint:
@@ -126,7 +129,7 @@ def predict_memory(
         workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
-                rows[str(policy._bare())] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
+                rows[str(policy._bare())] = _footprint(Simulation(workload, policy, dry_run), batch_size, budget)
             except UsageError as refusal:
                 # A cause that already stops the first preset, fp32, lies in the model or the arguments.
                 if asked or not rows:
@@ -136,9 +139,9 @@ def predict_memory(
     return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
 
 
-def _footprint(rehearsal: Rehearsal, batch_size: int, budget: int | None) -> Footprint:
-    footprint = rehearsal.measure(batch_size)
-    largest = None if budget is None else largest_batch(rehearsal.measure, budget, batch_size, footprint)
+def _footprint(simulation: Simulation, batch_size: int, budget: int | None) -> Footprint:
+    footprint = simulation.measure(batch_size)
+    largest = None if budget is None else _largest_batch(simulation.measure, budget, batch_size, footprint)
     return dataclasses.replace(footprint, largest_batch=largest)
 
 
@@ -167,11 +170,12 @@ def _built(model: object) -> nn.Module:
     return model
 
 
-def largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, footprint: Footprint) -> int:
+def _largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, footprint: Footprint) -> int:
     """Search from `batch`, which has this `footprint`. The answer and the size above it have both been traced."""
     if footprint.weights + footprint.optimizer_state + footprint.ema > budget:
         return 0
-    fits, too_large = 0, None
+    fits = 0
+    too_large = None
     per_example = footprint.activations / batch
     while True:
         if footprint.peak <= budget:
@@ -190,4 +194,5 @@ def largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, 
             )
         # While gradients set the peak it hardly grows, and its slope would throw the next guess far too high.
         per_example = max((found.peak - footprint.peak) / (guess - batch), found.activations / guess / 2)
-        batch, footprint = guess, found
+        batch = guess
+        footprint = found

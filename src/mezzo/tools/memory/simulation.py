@@ -19,7 +19,7 @@ from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 from mezzo.tools.memory.dry_run import DryRun
 from mezzo.tools.memory.placeholders import CPU
-from mezzo.tools.memory.tracker import Ledger, Use
+from mezzo.tools.memory.tracker import MemoryTracker, Use
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,12 +52,13 @@ class Workload:
     ranks: int
 
 
-class Rehearsal:
+class Simulation:
     def __init__(self, workload: Workload, policy: Policy, dry_run: DryRun) -> None:
-        self._workload, self._dry_run = workload, dry_run
-        self._ledger = dry_run.ledger = Ledger()
+        self._workload = workload
+        self._dry_run = dry_run
+        self._tracker = dry_run.tracker = MemoryTracker()
         self._rt = Runtime(policy, device="cpu", strategy="single")
-        self._model = hollow_twin(workload.model, dry_run)
+        self._model = _placeholder_copy(workload.model, dry_run)
         self._update: Callable[[Tensor], object] | None = None
         self._micro_batches = min(workload.accumulate, 2)  # Later ones hold what the second does.
         self._has_stepped = False
@@ -66,79 +67,86 @@ class Rehearsal:
                 self._set_up_training(workload.optimizer(self._model.parameters()))
             else:
                 self._rt.prepare(self._model.eval())
-            self._ledger.label([*self._model.parameters(), *self._model.buffers()], Use.WEIGHTS)
+            self._tracker.label([*self._model.parameters(), *self._model.buffers()], Use.WEIGHTS)
 
     def _set_up_training(self, optimizer: Optimizer) -> None:
-        rt, model, workload = self._rt, self._model, self._workload
+        rt = self._rt
+        model = self._model
+        workload = self._workload
         if not model.training:  # One that is already training may hold layers that were left out on purpose.
             model.train()
         rt.prepare(model, optimizer)
         for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-            parameter.register_post_accumulate_grad_hook(functools.partial(_label_gradient, self._ledger))
-        self._ledger.default_use = Use.EMA
+            parameter.register_post_accumulate_grad_hook(functools.partial(_label_gradient, self._tracker))
+        self._tracker.default_use = Use.EMA
         average = rt.ema(model, decay=0.999) if workload.ema else None
-        self._ledger.default_use = Use.TEMPORARIES
+        self._tracker.default_use = Use.TEMPORARIES
         self._update = rt.updater(
             optimizer, accumulate=self._micro_batches, ema=average, release_gradients=workload.release_gradients
         )
 
     def measure(self, batch_size: int) -> Footprint:
         """The footprint of any step but the first, which begins without the optimiser's state."""
-        ledger = self._ledger
+        tracker = self._tracker
         with self._dry_run, torch.set_grad_enabled(self._update is not None):
             if self._update is not None and not self._has_stepped:
                 self._step(batch_size)
                 self._has_stepped = True
-                ledger.relabel(Use.TEMPORARIES, Use.OPTIMIZER_STATE)
-            ledger.forget_peaks()
+                tracker.relabel(Use.TEMPORARIES, Use.OPTIMIZER_STATE)
+            tracker.forget_peaks()
             self._step(batch_size)
-        most = {use.name.lower(): ledger.most[use] for use in Use if use is not Use.TEMPORARIES}
-        alone, workload = Footprint(**most, peak=ledger.peak, trains=self._update is not None), self._workload
-        return per_rank(alone, self._model, self._rt.policy, workload.strategy, workload.ranks, workload.accumulate > 1)
+        most = {use.name.lower(): tracker.most[use] for use in Use if use is not Use.TEMPORARIES}
+        alone = Footprint(**most, peak=tracker.peak, trains=self._update is not None)
+        workload = self._workload
+        return _per_rank(
+            alone, self._model, self._rt.policy, workload.strategy, workload.ranks, workload.accumulate > 1
+        )
 
     def _step(self, batch_size: int) -> None:
         for _ in range(self._micro_batches if self._update else 1):
-            self._ledger.default_use = Use.ACTIVATIONS
+            self._tracker.default_use = Use.ACTIVATIONS
             with self._dry_run.forward(), self._rt.autocast():
                 loss = self._workload.loss(self._model, batch_size)
-            self._ledger.default_use = Use.TEMPORARIES
+            self._tracker.default_use = Use.TEMPORARIES
             if self._update is not None:
                 self._update(loss)
 
 
-def _label_gradient(ledger: Ledger, parameter: Tensor) -> None:
+def _label_gradient(tracker: MemoryTracker, parameter: Tensor) -> None:
     """Not a method: the collector cannot free a cycle that runs through a tensor's hooks."""
     if parameter.grad is not None:
-        ledger.label([parameter.grad], Use.GRADIENTS)
+        tracker.label([parameter.grad], Use.GRADIENTS)
 
 
-def hollow_twin(model: nn.Module, dry_run: DryRun) -> nn.Module:
-    stand_ins: dict[int, Any] = {}
+def _placeholder_copy(model: nn.Module, dry_run: DryRun) -> nn.Module:
+    replacements: dict[int, Any] = {}
     with dry_run, torch.no_grad():
         for prefix, module in model.named_modules():
             members = itertools.chain(module._parameters.items(), module._buffers.items(), vars(module).items())
             for name, tensor in members:
                 if nn.parameter.is_lazy(tensor):
                     raise UsageError(f"{prefix}.{name} is lazy and has no shape yet. Call the model once first.")
-                if isinstance(tensor, Tensor) and id(tensor) not in stand_ins:
-                    stand_ins[id(tensor)] = _stand_in(tensor, dry_run)
+                if isinstance(tensor, Tensor) and id(tensor) not in replacements:
+                    replacements[id(tensor)] = _replacement(tensor, dry_run)
     try:
-        return copy.deepcopy(model, stand_ins)
+        return copy.deepcopy(model, replacements)
     except (TypeError, RuntimeError) as error:
         raise UsageError(
             f"Cannot predict memory: the model cannot be copied ({error}). Remove that attribute for the prediction."
         ) from error
 
 
-def _stand_in(tensor: Tensor, dry_run: DryRun) -> Tensor:
-    twin = tensor.detach().to(CPU, copy=True)
+def _replacement(tensor: Tensor, dry_run: DryRun) -> Tensor:
+    duplicate = tensor.detach().to(CPU, copy=True)
     if not isinstance(tensor, nn.Parameter):
-        return twin
-    dry_run.forget_values(twin)  # Those of small weights too, or what can be traced would depend on a model's size.
-    return nn.Parameter(twin, tensor.requires_grad)
+        return duplicate
+    dry_run.forget_values(
+        duplicate
+    )  # Those of small weights too, or what can be traced would depend on a model's size.
+    return nn.Parameter(duplicate, tensor.requires_grad)
 
 
-def per_rank(
+def _per_rank(
     alone: Footprint, model: nn.Module, policy: Policy, strategy: Strategy, ranks: int, accumulates: bool
 ) -> Footprint:
     """`model` is prepared under `policy`."""
@@ -158,16 +166,18 @@ def per_rank(
 def _sharded(
     alone: Footprint, model: nn.Module, trained: list[Tensor], policy: Policy, ranks: int, accumulates: bool
 ) -> Footprint:
-    layout, narrow, learning = lay_out(model, None), gathered_narrow(model, policy), set(trained)
+    layout = lay_out(model, None)
+    narrow = gathered_narrow(model, policy)
+    learning = set(trained)
 
     def rows(p: Tensor) -> float:
         return math.ceil(len(p) / ranks) / len(p) if p in layout.shapes else 1
 
-    def gathered(unit: list[Tensor]) -> int:
-        return sum(p.numel() * (policy.compute if p in narrow else p.dtype).itemsize for p in unit)
+    def gathered(parameters: list[Tensor]) -> int:
+        return sum(p.numel() * (policy.compute if p in narrow else p.dtype).itemsize for p in parameters)
 
-    def reduced(unit: Iterable[Tensor]) -> int:
-        return _count(p for p in unit if p in learning) * policy.reduce.itemsize
+    def reduced(parameters: Iterable[Tensor]) -> int:
+        return _count(p for p in parameters if p in learning) * policy.reduce.itemsize
 
     share = sum(p.numel() * rows(p) for p in trained) / max(1, _count(trained))
     *blocks, own = layout.units.values()

@@ -29,7 +29,7 @@ class _Entry:
     watch: weakref.ref[Any]
 
 
-class Ledger:
+class MemoryTracker:
     """Follows storages rather than tensors, so that views and tied weights count once."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Ledger:
         return _key(tensor) in self._entries
 
     def record(self, op: OpOverload, operands: list[Tensor], results: list[Tensor]) -> None:
-        new = {key: result for result in results if (key := _key(result)) not in self._entries}
+        new = {_key(result): result for result in results if result not in self}
         if new:
             use = self._use_of_result(op, operands)
             for result in new.values():
@@ -60,7 +60,8 @@ class Ledger:
         return self.default_use
 
     def _add(self, tensor: Tensor, use: Use) -> None:
-        storage, key = tensor.untyped_storage(), _key(tensor)
+        storage = tensor.untyped_storage()
+        key = _key(tensor)
         self._entries[key] = entry = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
         self._count(use, entry.size)
 
@@ -93,7 +94,8 @@ class Ledger:
         self._count(use, entry.size)
 
     def forget_peaks(self) -> None:
-        self.peak, self.most = self._total, self._held.copy()
+        self.peak = self._total
+        self.most = self._held.copy()
 
 
 def _key(tensor: Tensor) -> int:

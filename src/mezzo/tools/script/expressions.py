@@ -58,7 +58,8 @@ def rewritten(place: Place, changes: Mapping[Located, str]) -> str:
         return sum(map(len, lines[: (line or first) - first])) + (column or 0)
 
     for node in sorted(changes, key=lambda node: (node.lineno, node.col_offset), reverse=True):
-        start, end = offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+        start = offset(node.lineno, node.col_offset)
+        end = offset(node.end_lineno, node.end_col_offset)
         text = text[:start] + changes[node].encode() + text[end:]
     indent = lines[0].decode().removesuffix(lines[0].decode().lstrip())
     return "\n".join(line.removeprefix(indent) for line in text.decode().rstrip().split("\n"))
@@ -88,12 +89,15 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
             return value
         case ast.List(items) | ast.Tuple(items):
             return [value_of(item, frame) for item in items]
-        case ast.BinOp(ast.List() as items, ast.Mult(), count) if type(times := value_of(count, frame)) is int:
-            return value_of(items, frame) * times
+        case ast.BinOp(ast.List() as items, ast.Mult(), count):
+            times = value_of(count, frame)
+            if type(times) is int:
+                return value_of(items, frame) * times
         case ast.Name(name):
             return frame.f_locals[name] if name in frame.f_locals else frame.f_globals[name]
         case ast.Attribute(owner, name):
-            members = inspect.getattr_static(value := value_of(owner, frame), "__dict__", None) and vars(value)
+            value = value_of(owner, frame)
+            members = inspect.getattr_static(value, "__dict__", None) and vars(value)
             for table in (members, *((members or {}).get(key) for key in ("_parameters", "_buffers", "_modules"))):
                 if table and name in table:
                     return table[name]

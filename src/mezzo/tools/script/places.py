@@ -30,7 +30,8 @@ def owner_of(file: str) -> Owner:
     if path.is_relative_to(_MEZZO):
         is_workload = path.relative_to(_MEZZO).parts[0] in ("recipes", "sampling")
         return Owner.LIBRARY if is_workload else Owner.PLUMBING
-    if (package := _installed_package(path)) is not None:
+    package = _installed_package(path)
+    if package is not None:
         return Owner.TORCH if package == "torch" else Owner.LIBRARY
     is_command = path.stem == "mezzo" or path.parent.name.startswith("mezzo.exe")
     return Owner.PLUMBING if is_command or path.is_relative_to(_STANDARD_LIBRARY) else Owner.USER
@@ -77,7 +78,8 @@ class Place:
 def short_path(file: str) -> str:
     """A path from its package if it is installed, and from the working folder if it lies there."""
     path = Path(file)
-    if (package := _installed_package(path)) is not None:
+    package = _installed_package(path)
+    if package is not None:
         return str(Path(*path.parts[len(path.parts) - 1 - path.parts[::-1].index(package) :]))
     if path.is_relative_to(_MEZZO):
         return str(path.relative_to(_MEZZO.parent))

@@ -49,9 +49,11 @@ class Script:
     def as_main(self) -> Iterator[None]:
         """Give the script its own `__main__`, `sys.argv` and import path. `run` goes inside."""
         main: Any = types.ModuleType("__main__")
-        main.__builtins__, main.__annotations__ = builtins, {}
+        main.__builtins__ = builtins
+        main.__annotations__ = {}
         outer = sys.modules["__main__"], sys.argv, list(sys.path)
-        sys.modules["__main__"], sys.argv = main, [self.target, *self.arguments]
+        sys.modules["__main__"] = main
+        sys.argv = [self.target, *self.arguments]
         if not sys.flags.safe_path:
             del sys.path[0]
         if not sys.flags.safe_path or self._is_archive():
@@ -72,7 +74,8 @@ class Script:
                 sys.argv[0] = spec.origin
         else:
             path = os.path.abspath(self.target)  # noqa: PTH100  As Python does: links are not followed.
-            if isinstance(source := _read_source(Path(path)), str):  # Tracebacks could not read it from the file.
+            source = _read_source(Path(path))
+            if isinstance(source, str):  # Tracebacks could not read it from the file.
                 linecache.cache[path] = len(source), None, io.StringIO(source, newline=None).readlines(), path
             code = compile(source, path, "exec", dont_inherit=True)
             namespace.update(__file__=path, __loader__=SourceFileLoader("__main__", path), __cached__=None)
@@ -129,7 +132,7 @@ def exit_code(ending: BaseException | None) -> int:
         print(ending.code, file=sys.stderr)
         return 1
     for error in chain(ending):
-        error.__traceback__ = _without_launcher(error.__traceback__)
+        error.__traceback__ = _without_launcher(error)
     sys.excepthook(type(ending), ending, ending.__traceback__)
     return 130 if isinstance(ending, KeyboardInterrupt) else 1
 
@@ -143,11 +146,18 @@ def chain(error: BaseException | None) -> list[BaseException]:
     return found
 
 
-def _without_launcher(first: types.TracebackType | None) -> types.TracebackType | None:
+def traceback_entries(error: BaseException) -> list[types.TracebackType]:
+    """Outermost first. `traceback.walk_tb` would give each one's line but not its instruction."""
     entries = []
-    while first is not None:
-        entries.append(first)
-        first = first.tb_next
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _without_launcher(error: BaseException) -> types.TracebackType | None:
+    entries = traceback_entries(error)
     kept = None
     files = ["", *(entry.tb_frame.f_code.co_filename for entry in entries)]
     for caller, file, entry in reversed(list(zip(files, files[1:], entries, strict=False))):

@@ -18,8 +18,8 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Unit:
-    """A layer, or a weight that a larger module holds itself. Layers that share a weight are one unit."""
+class LayerGroup:
+    """A layer, or a weight that a larger module holds itself. Layers that share a weight are one group."""
 
     names: tuple[str, ...]
     weights: int
@@ -36,16 +36,19 @@ def starred(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", name, count=1)
 
 
-def find_units(model: nn.Module) -> list[Unit]:
+def find_layer_groups(model: nn.Module) -> list[LayerGroup]:
     groups: list[tuple[list[str], dict[Tensor, None]]] = []
     for name, parameters in _parts(model, ""):
-        names, shared = [plain_name(name)], dict.fromkeys(p for p in parameters if p.is_floating_point())
+        names = [plain_name(name)]
+        shared = dict.fromkeys(p for p in parameters if p.is_floating_point())
         tied = [group for group in groups if not shared.keys().isdisjoint(group[1])]
         for other_names, other in tied:
-            names, shared = other_names + names, other | shared
+            names = other_names + names
+            shared = other | shared
         groups = [group for group in groups if not any(group is other for other in tied)] + [(names, shared)]
     return [
-        Unit(tuple(names), sum(p.numel() for p in shared), any(p.ndim > 1 for p in shared)) for names, shared in groups
+        LayerGroup(tuple(names), sum(p.numel() for p in shared), any(p.ndim > 1 for p in shared))
+        for names, shared in groups
     ]
 
 
@@ -68,48 +71,48 @@ def _parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
 
 
 class Globs:
-    def __init__(self, model: nn.Module, units: Sequence[Unit]) -> None:
+    def __init__(self, model: nn.Module, groups: Sequence[LayerGroup]) -> None:
         self._modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
-        self._weighted: dict[str, set[Unit]] = defaultdict(set)
-        for unit in units:
-            for name in unit.names if unit.weights else ():
+        self._weighted: dict[str, set[LayerGroup]] = defaultdict(set)
+        for group in groups:
+            for name in group.names if group.weights else ():
                 for parent in _parents(name):
-                    self._weighted[parent].add(unit)
+                    self._weighted[parent].add(group)
         self._matched: dict[str, set[str]] = defaultdict(set)
         for name in (*self._modules, *(plain_name(n) for n, _ in model.named_parameters(remove_duplicate=False))):
-            for spelling in _spellings(name):
-                self._matched[spelling].add(name)
+            for pattern in _patterns(name):
+                self._matched[pattern].add(name)
 
-    def of(self, kept: Collection[Unit]) -> dict[str, list[Unit]]:
-        """Each glob, with the units that it stands for."""
-        tops: dict[str, list[Unit]] = defaultdict(list)
+    def of(self, kept: Collection[LayerGroup]) -> dict[str, list[LayerGroup]]:
+        """Each glob, with the groups that it stands for."""
+        tops: dict[str, list[LayerGroup]] = defaultdict(list)
         all_kept = set(kept)
-        for unit in kept:
-            for name in unit.names:
-                tops[self._top(name, all_kept)].append(unit)
+        for group in kept:
+            for name in group.names:
+                tops[self._top(name, all_kept)].append(group)
 
-        def is_exact(spelling: str) -> bool:
-            return all(name in tops or not tops.keys().isdisjoint(_parents(name)) for name in self._matched[spelling])
+        def is_exact(pattern: str) -> bool:
+            return all(name in tops or not tops.keys().isdisjoint(_parents(name)) for name in self._matched[pattern])
 
-        found: dict[str, list[Unit]] = defaultdict(list)
-        for name, units in tops.items():
-            exact = filter(is_exact, (s for s in _spellings(name) if s[0] not in "*0123456789" or s == starred(name)))
-            best = max(exact, key=lambda spelling: len(self._matched[spelling]), default=None)
-            found[f"^{glob.escape(name)}" if best is None else self._written(best)] += units
+        found: dict[str, list[LayerGroup]] = defaultdict(list)
+        for name, groups in tops.items():
+            exact = filter(is_exact, (s for s in _patterns(name) if s[0] not in "*0123456789" or s == starred(name)))
+            best = max(exact, key=lambda pattern: len(self._matched[pattern]), default=None)
+            found[f"^{glob.escape(name)}" if best is None else self._written(best)] += groups
         return _with_numbers_joined(found)
 
-    def _top(self, name: str, kept: set[Unit]) -> str:
-        """The outermost module that is kept throughout. Its own products, such as attention's, are then kept too."""
+    def _top(self, name: str, kept: set[LayerGroup]) -> str:
+        """The outermost module that is kept throughout. Its own matmuls, such as attention's, are then kept too."""
         for parent in _parents(name):
             inside = self._weighted.get(parent)
             if inside and inside <= kept and (len(inside) > 1 or not isinstance(self._modules[parent], CONTAINERS)):
                 return parent
         return name
 
-    def _written(self, spelling: str) -> str:
-        parts = (part if part == "*" else glob.escape(part) for part in spelling.split("."))
-        is_tail_of_many = len(self._matched[spelling]) > 1 and spelling not in self._matched[spelling]
-        return "*." * ("*" not in spelling and is_tail_of_many) + ".".join(parts)
+    def _written(self, pattern: str) -> str:
+        parts = (part if part == "*" else glob.escape(part) for part in pattern.split("."))
+        is_tail_of_many = len(self._matched[pattern]) > 1 and pattern not in self._matched[pattern]
+        return "*." * ("*" not in pattern and is_tail_of_many) + ".".join(parts)
 
 
 def _parents(name: str) -> list[str]:
@@ -117,20 +120,20 @@ def _parents(name: str) -> list[str]:
     return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
 
 
-def _spellings(name: str) -> Iterator[str]:
+def _patterns(name: str) -> Iterator[str]:
     """The globs that match a name, shortest first. A glob also matches as a dotted tail."""
     for whole in dict.fromkeys((starred(name), name)):
         parts = whole.split(".")
         yield from (".".join(parts[start:]) for start in reversed(range(len(parts))))
 
 
-def _with_numbers_joined(found: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
+def _with_numbers_joined(found: dict[str, list[LayerGroup]]) -> dict[str, list[LayerGroup]]:
     """`h.2.mlp` and `h.5.mlp` become `h.[25].mlp`."""
-    families: dict[tuple[str, str], dict[str, list[Unit]]] = defaultdict(dict)
-    for spelling, units in found.items():
-        match = re.fullmatch(r"(.*?(?<![^.^])\d*?)(\d)((?:\..*)?)", spelling)
-        start, digit, end = match.groups() if match else (spelling, "", "")
-        families[start, end][digit] = units
+    families: dict[tuple[str, str], dict[str, list[LayerGroup]]] = defaultdict(dict)
+    for pattern, groups in found.items():
+        match = re.fullmatch(r"(.*?(?<![^.^])\d*?)(\d)((?:\..*)?)", pattern)
+        start, digit, end = match.groups() if match else (pattern, "", "")
+        families[start, end][digit] = groups
     joined = {}
     for (start, end), members in families.items():
         digits = "".join(sorted(members))

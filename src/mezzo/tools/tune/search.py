@@ -1,7 +1,8 @@
 """Finding the least that must stay in fp32, in tens of runs.
 
-Groups of layers are lowered alone, with all else in fp32, and halved while it pays. That ranks them, and shows each
-of several faults though any one would spoil the result. The ranking then proposes policies, and whole trials decide.
+Subsets of the layer groups are lowered alone, with all else in fp32, and halved while it pays. That ranks them, and
+shows each of several faults though any one would spoil the result. The ranking then proposes policies, and trials on
+all the batches decide.
 """
 
 import dataclasses
@@ -11,10 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from mezzo.policy import Policy
-from mezzo.tools.tune.layers import Unit
+from mezzo.tools.tune.layers import LayerGroup
 from mezzo.tools.tune.trials import Trials
 
-MOST_RUNS = 60
+MAX_RUNS = 60
 # Other inputs reach further than the calibration batches, so a layer needs this much room to count as safe.
 _HEADROOM = 2
 # One glob for a role is worth this share of the weights, so a smaller role is not split into its blocks.
@@ -22,8 +23,8 @@ _NEGLIGIBLE = 0.005
 
 
 @dataclasses.dataclass(eq=False)
-class Group:
-    units: list[Unit]
+class Subset:
+    groups: list[LayerGroup]
     alone: float
     """The error with only these lowered."""
     is_measured: bool = True
@@ -31,7 +32,7 @@ class Group:
 
     @property
     def weights(self) -> int:
-        return sum(unit.weights for unit in self.units)
+        return sum(group.weights for group in self.groups)
 
     @property
     def cost(self) -> float:
@@ -41,109 +42,128 @@ class Group:
 
 class Search:
     def __init__(
-        self, trials: Trials, units: Sequence[Unit], policy_for: Callable[[Collection[Unit]], Policy], tolerance: float
+        self,
+        trials: Trials,
+        groups: Sequence[LayerGroup],
+        policy_for: Callable[[Collection[LayerGroup]], Policy],
+        tolerance: float,
     ) -> None:
-        self._trials, self._units, self._policy_for, self._tolerance = trials, units, policy_for, tolerance
-        self._total = sum(unit.weights for unit in units)
-        self._overflowing: list[Group] = []
-        self._closest: tuple[float, list[Group]] = math.inf, []
+        self._trials = trials
+        self._groups = groups
+        self._policy_for = policy_for
+        self._tolerance = tolerance
+        self._total = sum(group.weights for group in groups)
+        self._overflowing: list[Subset] = []
+        self._closest: tuple[float, list[Subset]] = math.inf, []
         # Two are set aside for timing the result, and each batch needs a few whatever their number.
-        self.most_runs = max(MOST_RUNS, 6 * trials.batches) - 2
+        self.max_runs = max(MAX_RUNS, 6 * trials.batches) - 2
 
-    def run(self) -> list[Group]:
-        """The groups to keep. If none meet the tolerance, those that came closest."""
-        if (error := self._judge([])) <= self._tolerance:
+    def run(self) -> list[Subset]:
+        """The subsets to keep. If none meet the tolerance, those that came closest."""
+        error = self._judge([])
+        if error <= self._tolerance:
             return []
         self._overflowing = self._find_overflowing()
-        free = [unit for unit in self._units if not any(unit in group.units for group in self._overflowing)]
-        if self._overflowing and free and (error := self._judge([])) <= self._tolerance:
-            return self._overflowing
-        kept = self._fewest(self._rank(Group(free, error))) if free else None
+        free = [group for group in self._groups if not any(group in subset.groups for subset in self._overflowing)]
+        if self._overflowing and free:
+            error = self._judge([])
+            if error <= self._tolerance:
+                return self._overflowing
+        kept = self._fewest(self._rank(Subset(free, error))) if free else None
         return self._closest[1] if kept is None else [*self._overflowing, *self._trim(kept)]
 
-    def _find_overflowing(self) -> list[Group]:
+    def _find_overflowing(self) -> list[Subset]:
         """The fp32 run has shown these already, so they cost no search."""
-        limit, groups = torch.finfo(self._policy_for(()).compute).max, []
-        for unit in self._units:
-            peak = max(self._trials.peaks.get(name, 0.0) for name in unit.names)
-            if unit.has_matrix and peak > limit / _HEADROOM:
+        limit = torch.finfo(self._policy_for(()).compute).max
+        subsets = []
+        for group in self._groups:
+            peak = max(self._trials.peaks.get(name, 0.0) for name in group.names)
+            if group.has_matrix and peak > limit / _HEADROOM:
                 reason = f"reaches {peak:.3g}, {'past' if peak > limit else 'too near'} the format's {limit:g}"
-                groups.append(Group([unit], peak, reason=reason))
-        return groups
+                subsets.append(Subset([group], peak, reason=reason))
+        return subsets
 
-    def _rank(self, whole: Group) -> list[Group]:
-        """Split whichever of the groups that would be kept holds the most weights, while there are runs for it."""
-        groups = [whole]
+    def _rank(self, whole: Subset) -> list[Subset]:
+        """Split whichever of the subsets that would be kept holds the most weights, while there are runs for it."""
+        subsets = [whole]
         while self._has_runs(2 + 2 * self._trials.batches + 4):
-            splittable = [group for group in groups[self._affordable(groups) :] if self._halves(group)]
+            splittable = [subset for subset in subsets[self._affordable(subsets) :] if self._halves(subset)]
             if not splittable:
                 break
-            largest = max(splittable, key=lambda group: group.weights)
-            groups = sorted([*(g for g in groups if g is not largest), *self._split(largest)], key=lambda g: g.cost)
-        return groups
+            largest = max(splittable, key=lambda subset: subset.weights)
+            subsets = sorted([*(s for s in subsets if s is not largest), *self._split(largest)], key=lambda s: s.cost)
+        return subsets
 
-    def _split(self, group: Group) -> list[Group]:
-        first, second = self._halves(group) or ([], [])
+    def _split(self, subset: Subset) -> list[Subset]:
+        first, second = self._halves(subset) or ([], [])
         alone = self._alone(first)
-        if 3 * alone < group.alone < math.inf:  # Then the other half has nearly all of it.
-            return [Group(first, alone), Group(second, math.sqrt(group.alone**2 - alone**2), is_measured=False)]
-        return [Group(first, alone), Group(second, self._alone(second))]
+        if 3 * alone < subset.alone < math.inf:  # Then the other half has nearly all of it.
+            return [Subset(first, alone), Subset(second, math.sqrt(subset.alone**2 - alone**2), is_measured=False)]
+        return [Subset(first, alone), Subset(second, self._alone(second))]
 
-    def _halves(self, group: Group) -> tuple[list[Unit], list[Unit]] | None:
+    def _halves(self, subset: Subset) -> tuple[list[LayerGroup], list[LayerGroup]] | None:
         """By role first, since a kind of layer is most often sensitive in every block. Then by block."""
-        roles = list(dict.fromkeys(unit.role for unit in group.units))
+        roles = list(dict.fromkeys(group.role for group in subset.groups))
         if len(roles) > 1:
-            first = [unit for unit in group.units if unit.role in roles[: len(roles) // 2]]
-        elif len(group.units) > 1 and group.weights > _NEGLIGIBLE * self._total:
-            first = group.units[: len(group.units) // 2]
+            first = [group for group in subset.groups if group.role in roles[: len(roles) // 2]]
+        elif len(subset.groups) > 1 and subset.weights > _NEGLIGIBLE * self._total:
+            first = subset.groups[: len(subset.groups) // 2]
         else:
             return None
-        return first, [unit for unit in group.units if unit not in first]
+        return first, [group for group in subset.groups if group not in first]
 
-    def _affordable(self, groups: list[Group]) -> int:
-        """How many of the cheapest groups should fit the tolerance together."""
+    def _affordable(self, subsets: list[Subset]) -> int:
+        """How many of the cheapest subsets should fit the tolerance together."""
         total = 0.0
-        for count, group in enumerate(groups):
-            if (total := total + group.alone**2) > self._tolerance**2:
+        for count, subset in enumerate(subsets):
+            total += subset.alone**2
+            if total > self._tolerance**2:
                 return count
-        return len(groups)
+        return len(subsets)
 
-    def _fewest(self, groups: list[Group]) -> list[Group] | None:
+    def _fewest(self, subsets: list[Subset]) -> list[Subset] | None:
         """Start from what the ranking promises, and keep more until a whole trial passes."""
-        lowered, stride = min(max(self._affordable(groups), 1), len(groups) - 1), 1
+        lowered = min(max(self._affordable(subsets), 1), len(subsets) - 1)
+        stride = 1
         while lowered > 0 and self._has_runs(self._trials.batches):
-            if self._judge(groups[lowered:]) <= self._tolerance:
-                return groups[lowered:]
-            lowered, stride = max(lowered - stride, min(lowered - 1, 1)), 2 * stride
+            if self._judge(subsets[lowered:]) <= self._tolerance:
+                return subsets[lowered:]
+            lowered = max(lowered - stride, min(lowered - 1, 1))
+            stride *= 2
         return None
 
-    def _trim(self, kept: list[Group]) -> list[Group]:
-        """Errors need not add up as the ranking has it, so each kept group gets a last chance, half by half."""
-        waiting = [group for group in kept if not group.is_measured or group.alone <= 1.25 * self._tolerance]
+    def _trim(self, kept: list[Subset]) -> list[Subset]:
+        """Errors need not add up as the ranking has it, so each kept subset gets a last chance, half by half."""
+        waiting = [subset for subset in kept if not subset.is_measured or subset.alone <= 1.25 * self._tolerance]
         while waiting and self._has_runs(self._trials.batches):
-            group = waiting.pop(0)
-            others = [other for other in kept if other is not group]
-            if (error := self._judge(others)) <= self._tolerance:
+            subset = waiting.pop(0)
+            others = [other for other in kept if other is not subset]
+            error = self._judge(others)
+            if error <= self._tolerance:
                 kept = others
                 continue
-            group.reason = f"lowering it too gives {describe(error)}"
-            if (halves := self._halves(group)) is not None:
-                parts = [Group(units, group.alone, False, f"{group.reason}, with its neighbours") for units in halves]
-                kept, waiting = [*others, *parts], [*waiting, *parts]
+            subset.reason = f"lowering it too gives {describe(error)}"
+            halves = self._halves(subset)
+            if halves is not None:
+                reason = f"{subset.reason}, with its neighbours"
+                parts = [Subset(half, subset.alone, False, reason) for half in halves]
+                kept = [*others, *parts]
+                waiting += parts
         return kept
 
-    def _alone(self, lowered: Collection[Unit]) -> float:
-        return self._trials.screen(self._policy_for([unit for unit in self._units if unit not in lowered]))
+    def _alone(self, lowered: Collection[LayerGroup]) -> float:
+        return self._trials.screen(self._policy_for([group for group in self._groups if group not in lowered]))
 
-    def _judge(self, kept: list[Group]) -> float:
+    def _judge(self, kept: list[Subset]) -> float:
         kept = [*self._overflowing, *kept]
-        error = self._trials.judge(self._policy_for([unit for group in kept for unit in group.units]), self._tolerance)
+        policy = self._policy_for([group for subset in kept for group in subset.groups])
+        error = self._trials.judge(policy, self._tolerance)
         if error < self._closest[0]:
             self._closest = error, kept
         return error
 
     def _has_runs(self, count: int) -> bool:
-        return self._trials.count + count <= self.most_runs
+        return self._trials.count + count <= self.max_runs
 
 
 def describe(error: float) -> str:

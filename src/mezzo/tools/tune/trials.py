@@ -40,7 +40,10 @@ class _Outcome:
 
 class Trials:
     def __init__(self, model: nn.Module, runs: Sequence[Run], gradients: bool, measure: Measure | None) -> None:
-        self._model, self._runs, self._gradients, self._measure = model, runs, gradients, measure
+        self._model = model
+        self._runs = runs
+        self._gradients = gradients
+        self._measure = measure
         self.device = next(model.parameters()).device
         self._references: list[_Outcome] = []
         self._errors: dict[tuple[Policy, int], float] = {}
@@ -76,7 +79,8 @@ class Trials:
     def judge(self, policy: Policy, tolerance: float) -> float:
         """The worst error over all batches, or the first that is above `tolerance`."""
         for batch in list(self._order):
-            if (error := self._error(policy, batch)) > tolerance:
+            error = self._error(policy, batch)
+            if error > tolerance:
                 self._order.sort(key=lambda other: other != batch)
                 return error
         return max(self._error(policy, batch) for batch in self._order)
@@ -88,7 +92,7 @@ class Trials:
             return math.nan
 
     def share_in_16_bits(self, policy: Policy) -> float:
-        """Of all weights if the policy stores them in 16 bits, and otherwise of the matrices that products read."""
+        """Of all weights if the policy stores them in 16 bits, and otherwise of the matrices that matmuls read."""
         with _quietly():
             kept = find_kept(self._model, policy.keep_fp32).parameters
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
@@ -133,7 +137,7 @@ class Trials:
             with (
                 rt.autocast() if self._gradients else nullcontext(),
                 torch.set_grad_enabled(self._gradients),
-                _out_of_bounds(self._model) if watch else nullcontext(),
+                _refusing_calls(self._model) if watch else nullcontext(),
             ):
                 output = run(model)
             gradients = _gradients(output, model, policy) if self._gradients else []
@@ -168,7 +172,8 @@ def relative_error(values: Sequence[Any], references: Sequence[Tensor]) -> float
         if not isinstance(value, Tensor) or value.shape != reference.shape:
             return math.inf
         kind = torch.complex64 if reference.is_complex() else torch.float32
-        value, reference = value.to(kind), reference.to(kind)
+        value = value.to(kind)
+        reference = reference.to(kind)
         is_masked = reference.isinf() & (value == reference)
         wrong += _squared_norm((value - reference).masked_fill_(is_masked, 0))
         size += _squared_norm(reference.masked_fill(reference.isinf(), 0))
@@ -176,7 +181,7 @@ def relative_error(values: Sequence[Any], references: Sequence[Tensor]) -> float
 
 
 def _squared_norm(tensor: Tensor) -> float:
-    return sum(float(piece.abs().cpu().double().square().sum()) for piece in tensor.reshape(-1).split(2**22))
+    return sum(float(chunk.abs().cpu().double().square().sum()) for chunk in tensor.reshape(-1).split(2**22))
 
 
 def _gradients(loss: Any, model: nn.Module, policy: Policy) -> list[Tensor]:
@@ -207,18 +212,18 @@ def _working_copy(model: nn.Module) -> nn.Module:
     for module in model.modules():  # Such as the weight that a hook computes, which PyTorch refuses to copy.
         memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}
     try:
-        disown_parts(twin := copy.deepcopy(model, memo))
+        duplicate = copy.deepcopy(model, memo)
+        disown_parts(duplicate)
     except (TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(
             f"tune works on copies, but this model cannot be copied: {reason}. Remove that part."
         ) from None
-
-    return twin
+    return duplicate
 
 
 @contextmanager
-def _out_of_bounds(original: nn.Module) -> Iterator[None]:
+def _refusing_calls(original: nn.Module) -> Iterator[None]:
     def refuse(*_: Any) -> None:
         raise UsageError(
             "run called the original model, and not the copy that it was given. Write it as "

@@ -18,11 +18,11 @@ from mezzo.engine.preparing import inner_model
 from mezzo.errors import UsageError, log, one_line
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy, Tuning
-from mezzo.tools.tune.layers import Globs, Unit, find_units
-from mezzo.tools.tune.search import Group, Search, describe
+from mezzo.tools.tune.layers import Globs, LayerGroup, find_layer_groups
+from mezzo.tools.tune.search import Search, Subset, describe
 from mezzo.tools.tune.trials import Trials
 
-_NEXT_TO_NOTHING = 0.05
+_MIN_USEFUL_SHARE = 0.05
 _QUIET_SECONDS = 10
 
 
@@ -47,46 +47,49 @@ def tune(
     trials = Trials(model, runs, gradients, error)
     base = _base_policy(precision, trials.device, gradients)
     find_kept(model, base.keep_fp32)  # Warns of a glob that matches nothing.
-    tolerance, units = float(tolerance), find_units(model)
-    globs = Globs(model, units)
+    tolerance = float(tolerance)
+    groups = find_layer_groups(model)
+    globs = Globs(model, groups)
 
-    def policy_for(kept: Collection[Unit]) -> Policy:
-        return base.replace(keep_fp32=dict.fromkeys([*base.keep_fp32, *globs.of(sorted(kept, key=units.index))]))
+    def policy_for(kept: Collection[LayerGroup]) -> Policy:
+        return base.replace(keep_fp32=dict.fromkeys([*base.keep_fp32, *globs.of(sorted(kept, key=groups.index))]))
 
-    search, progress = Search(trials, units, policy_for, tolerance), Progress(f"Tuning {base.name}")
-    trials.after_run = lambda: progress.show(trials.count, search.most_runs + 2)
+    search = Search(trials, groups, policy_for, tolerance)
+    progress = Progress(f"Tuning {base.name}")
+    trials.after_run = lambda: progress.show(trials.count, search.max_runs + 2)
     try:
         trials.take_references()
-        groups = search.run()
-        kept = sorted((unit for group in groups for unit in group.units), key=units.index)
+        subsets = search.run()
+        kept = sorted((group for subset in subsets for group in subset.groups), key=groups.index)
         policy = policy_for(kept)
         found = trials.judge(policy, tolerance)
-        fp32_seconds, seconds = trials.seconds(Policy.parse("fp32")), trials.seconds(policy)
+        fp32_seconds = trials.seconds(Policy.parse("fp32"))
+        seconds = trials.seconds(policy)
     finally:
         progress.clear()
     reasons = dict.fromkeys(base.keep_fp32, "you asked for it")
-    reasons |= {glob: _reason(covered, groups, tolerance) for glob, covered in globs.of(kept).items()}
+    reasons |= {glob: _reason(covered, subsets, tolerance) for glob, covered in globs.of(kept).items()}
     listed = (entry for module in model.modules() for entry in own_list(module))
     reasons |= {entry: Tuning.OWN_LIST for entry in listed if entry not in reasons}
     share = trials.share_in_16_bits(policy)
     tuning = Tuning(tuple(reasons.items()), found, tolerance, share, seconds, fp32_seconds, trials.count)
-    if found > tolerance or share < _NEXT_TO_NOTHING:
+    if found > tolerance or share < _MIN_USEFUL_SHARE:
         log.warning(
             f"{base.name} cannot meet a tolerance of {tolerance:g} short of fp32. The best policy found has "
             f"{describe(found)}, with {share:.1%} of the weights in 16 bits. Raise the tolerance, or use fp32. "
-            "If the model's own forward has a product that no layer holds, put that under autocast(enabled=False)."
+            "If the model's own forward has a matmul that no layer holds, put that under autocast(enabled=False)."
         )
     return dataclasses.replace(policy, tuning=tuning)
 
 
-def _reason(covered: list[Unit], groups: list[Group], tolerance: float) -> str:
-    """That of the worst group which the glob covers."""
-    group = max((group for group in groups if not set(group.units).isdisjoint(covered)), key=lambda g: g.alone)
-    others = " and the layers tried with it" if not set(group.units) <= set(covered) else ""
-    reason = group.reason or f"with only this{others} in 16 bits, there is {describe(group.alone)}"
-    if group.reason is None and group.alone <= tolerance:
+def _reason(covered: list[LayerGroup], subsets: list[Subset], tolerance: float) -> str:
+    """That of the worst subset which the glob covers."""
+    subset = max((subset for subset in subsets if not set(subset.groups).isdisjoint(covered)), key=lambda s: s.alone)
+    others = " and the layers tried with it" if not set(subset.groups) <= set(covered) else ""
+    reason = subset.reason or f"with only this{others} in 16 bits, there is {describe(subset.alone)}"
+    if subset.reason is None and subset.alone <= tolerance:
         reason += ", too much beside the rest"
-    tied = next((unit.names for unit in covered if len(unit.names) > 1), None)
+    tied = next((group.names for group in covered if len(group.names) > 1), None)
     return reason + (f"; {', '.join(tied[:-1])} and {tied[-1]} are tied" if tied else "")
 
 
@@ -122,8 +125,10 @@ class Progress:
     """On standard error: one line that is rewritten on a terminal, and a few lines anywhere else."""
 
     def __init__(self, title: str) -> None:
-        self._title, self._stream = one_line(title), sys.stderr
-        self._last, self._width = time.monotonic(), 0
+        self._title = one_line(title)
+        self._stream = sys.stderr
+        self._last = time.monotonic()
+        self._width = 0
 
     def show(self, runs: int, most: int) -> None:
         line = f"{self._title}: run {runs} of at most {most}"

@@ -14,7 +14,7 @@ from mezzo.tools.doctor.fixes import Fix
 from mezzo.tools.doctor.record.ops import Op, Operand
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.record.sites import Phase, Region, Site
-from mezzo.tools.doctor.record.traces import Trace, Way, memory_of
+from mezzo.tools.doctor.record.traces import OriginKind, Trace, memory_of
 
 _AROUND_FORWARD = """for batch in loader:
     with torch.autocast("{device}", {dtype}):
@@ -51,19 +51,20 @@ class AutocastMisuse(Detector):
 
     def see(self, op: Op) -> None:
         if op.region is not None and op.operands and op.results:
-            origin, source = op.results[0].trace.origin, op.operands[0]
-            if op.is_cast and source.trace.weight and origin is not None and origin.way is Way.AUTOCAST:
+            origin = op.results[0].trace.origin
+            source = op.operands[0]
+            if op.is_cast and source.trace.weight and origin is not None and origin.kind is OriginKind.AUTOCAST:
                 copy = _Copy(weakref.ref(source.live), source.trace, op.region.outwards()[-1])
                 self._copies.put(op.results[0].trace, copy)
             elif op.site.phase is Phase.FORWARD:
                 for operand in op.read:
                     self._see_copy(op, op.region, operand)
-        if op.signature.product:
-            self._see_product(op, failed=False)
+        if op.signature.matmul:
+            self._see_matmul(op, failed=False)
 
     def see_failure(self, op: Op, error: Exception) -> None:
         if len({operand.tensor.dtype for operand in op.operands if operand.tensor.is_floating_point()}) > 1:
-            self._see_product(op, failed=True)
+            self._see_matmul(op, failed=True)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._faults.values()
@@ -71,13 +72,16 @@ class AutocastMisuse(Detector):
 
     def _see_copy(self, op: Op, region: Region, operand: Operand) -> None:
         copy = self._copies.on(operand.trace)
-        if copy is None or (weight := copy.weight()) is None or self.record.traces.of(weight) is copy.trace:
+        weight = None if copy is None else copy.weight()
+        if copy is None or weight is None or self.record.traces.of(weight) is copy.trace:
             return
-        outermost, cached = copy.outermost, memory_of(operand.live)
+        outermost = copy.outermost
+        cached = memory_of(operand.live)
         if outermost is not region.outwards()[-1] or outermost.site in self._faults or len(cached) != weight.numel():
             return
         fresh = memory_of(weight.detach().to(cached.dtype))
-        if changed := int((fresh != cached).sum()):
+        changed = int((fresh != cached).sum())
+        if changed:
             message = (
                 f"autocast keeps its {dtype_name(cached.dtype)} copy of each weight until this region ends, so forward "
                 f"never sees an update made inside it. {percent(changed / len(cached))} of one copy's "
@@ -87,12 +91,14 @@ class AutocastMisuse(Detector):
             fix = Fix("Open the region around each forward pass alone.", code)
             self._faults[outermost.site] = Fault(outermost.site, message, fix, damage=op.site)
 
-    def _see_product(self, op: Op, failed: bool) -> None:
-        device, regions = op.operands[0].tensor.device.type, op.region.outwards() if op.region else []
+    def _see_matmul(self, op: Op, failed: bool) -> None:
+        device = op.operands[0].tensor.device.type
+        regions = op.region.outwards() if op.region else []
         self._served.update(region.site for region in regions if region.device == device)
         own = next((region for region in regions if region.device == device), None)
         for region in regions[: regions.index(own) if own else None]:
-            if (failed or region.site not in self._elsewhere) and (fault := _wrong_device(op, region, own, failed)):
+            fault = _wrong_device(op, region, own, failed) if failed or region.site not in self._elsewhere else None
+            if fault is not None:
                 self._elsewhere[region.site] = fault
         if own is None:
             fault = _lost_in_backward(op, failed) or (self._lost_in_thread(op) if failed else None)
@@ -114,9 +120,9 @@ def _wrong_device(op: Op, region: Region, own: Region | None, failed: bool) -> F
     """`own` is the nearest region for the op's device, and lies outside `region`."""
     first = op.operands[0].tensor
     if region.asked and own is None and (failed or first.dtype not in HALF):
-        effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "products run in fp32")
+        effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "matmuls run in fp32")
     elif not region.asked and own is not None and own.enabled and first.dtype in HALF:
-        effect = f"it does not turn autocast off, and products run in {dtype_name(first.dtype)}"
+        effect = f"it does not turn autocast off, and matmuls run in {dtype_name(first.dtype)}"
     else:
         return None
     message = f"this region is for {region.device}, but the tensors are on {first.device.type}, so {effect}."
@@ -126,7 +132,8 @@ def _wrong_device(op: Op, region: Region, own: Region | None, failed: bool) -> F
 
 
 def _lost_in_backward(op: Op, failed: bool) -> Fault | None:
-    site, forward = op.site, op.site.forward
+    site = op.site
+    forward = op.site.forward
     is_redone_in_fp32 = site.phase is Phase.RECOMPUTATION and op.operands[0].tensor.dtype is torch.float32
     if forward is None or not forward.autocast or site.places == forward.places or not (failed or is_redone_in_fp32):
         return None
@@ -137,10 +144,11 @@ def _lost_in_backward(op: Op, failed: bool) -> Fault | None:
 
 
 def _around_backward(op: Op, call: Site | None) -> Fault | None:
-    forward, dtype = op.site.forward, op.operands[0].tensor.dtype
+    forward = op.site.forward
+    dtype = op.operands[0].tensor.dtype
     if call is None or forward is None or op.site.phase is not Phase.BACKWARD:
         return None
     if forward.op not in ("mm", "addmm", "bmm") or forward.dtype is not torch.float32 or dtype not in HALF:
         return None
-    message = f"backward runs inside autocast, which lowers to {dtype_name(dtype)} a product that forward kept in fp32."
+    message = f"backward runs inside autocast, which lowers to {dtype_name(dtype)} a matmul that forward kept in fp32."
     return Fault(call, message, Fix("Call backward after the region has ended."), damage=forward)

@@ -17,10 +17,10 @@ from mezzo.tools.doctor.fixes import Fix
 from mezzo.tools.doctor.record.ops import Op
 from mezzo.tools.doctor.record.recorder import Recorder, is_readable
 from mezzo.tools.doctor.record.sites import Phase, Site
-from mezzo.tools.doctor.record.traces import Origin, Source, Trace, Way
+from mezzo.tools.doctor.record.traces import OriginKind, Source, Trace
 from mezzo.tools.script import expressions
 from mezzo.tools.script.places import Owner, Place, owner_of
-from mezzo.tools.script.running import chain
+from mezzo.tools.script.running import chain, traceback_entries
 
 _ABOUT_DTYPES = re.compile(r"dtype|[Ss]calar ?[Tt]ype|Half|BFloat16|\bFloat|Double|float(16|32|64)|[Ii]ndices")
 _NO_KERNEL = re.compile(
@@ -46,7 +46,8 @@ class DtypeMismatch(Detector):
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         for error in chain(crash):
-            if (fault := vars(error)[_SEEN] if _SEEN in vars(error) else self._from_traceback(error)) is not None:
+            fault = vars(error)[_SEEN] if _SEEN in vars(error) else self._from_traceback(error)
+            if fault is not None:
                 yield fault
         for fault in self._caught.values():
             yield dataclasses.replace(fault, severity="warning")
@@ -55,55 +56,54 @@ class DtypeMismatch(Detector):
         """Some checks, such as attention's, run before any op does. Their operands are still in the frames."""
         if not isinstance(error, (RuntimeError, TypeError, ValueError, AssertionError)):
             return None
-        frames: list[tuple[FrameType, int]] = []
-        entry = error.__traceback__
-        while entry is not None:
-            frames.insert(0, (entry.tb_frame, entry.tb_lasti))
-            entry = entry.tb_next
+        frames = [(entry.tb_frame, entry.tb_lasti) for entry in reversed(traceback_entries(error))]
         if any("grad_scaler" in frame.f_code.co_filename for frame, _ in frames):
             return None
         site = self.record.sites.of_frames(frames, "call")
         for frame, instruction in frames:
             if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING:
                 traces = [self.record.trace_of(t) for t in _tensors_at(frame, instruction) if is_readable(t)]
-                if (fault := self._explain(site, traces, error)) is not None:
+                fault = self._explain(site, traces, error)
+                if fault is not None:
                     return fault
         return None
 
     def _explain(self, site: Site, traces: list[Trace], error: BaseException) -> Fault | None:
-        said = str(error).strip().partition("\n")[0][:200]
+        error_text = str(error).strip().partition("\n")[0][:200]
         floats = [trace for trace in traces if trace.dtype.is_floating_point]
-        if not floats or not _ABOUT_DTYPES.search(said) or "without overflow" in said:
+        if not floats or not _ABOUT_DTYPES.search(error_text) or "without overflow" in error_text:
             return None
-        if _WANTS_INTEGERS.search(said):
-            return _cast_indices(site, floats, said)
+        if _WANTS_INTEGERS.search(error_text):
+            return _cast_indices(site, floats, error_text)
         if len({trace.dtype for trace in floats}) > 1:
-            return self._mismatch(site, floats, said)
-        if floats[0].dtype in HALF and _NO_KERNEL.search(said):
-            message = f'{_subject(site)} has no {dtype_name(floats[0].dtype)} form: "{said}"'
+            return self._mismatch(site, floats, error_text)
+        if floats[0].dtype in HALF and _NO_KERNEL.search(error_text):
+            message = f'{_subject(site)} has no {dtype_name(floats[0].dtype)} form: "{error_text}"'
             return Fault(site, message, fixes.in_fp32(site, "this"), "error", cause=floats[0].origin_site)
         return None
 
-    def _mismatch(self, site: Site, traces: list[Trace], said: str) -> Fault:
+    def _mismatch(self, site: Site, traces: list[Trace], error_text: str) -> Fault:
         odd = self._odd_one(site, traces)
         usual = next(trace.dtype for trace in traces if trace.dtype is not odd.dtype)
         meeting = f"{_subject(site)} met {dtype_name(odd.dtype)} and {dtype_name(usual)}"
         # The outputs of two parts that each have a dtype of their own need a cast where they meet.
         of_two_parts = site.phase is Phase.FORWARD and all(_is_of_weights(t) and not t.weight for t in traces)
-        if (origin := odd.origin) is None or site.phase is Phase.BACKWARD or of_two_parts:
+        origin = odd.origin
+        if origin is None or site.phase is Phase.BACKWARD or of_two_parts:
             fix = Fix(f"Cast the {dtype_name(odd.dtype)} operand here with `.to({usual})`.")
-            return Fault(site, f'{meeting}: "{said}"', fix, "error", cause=odd.origin_site)
+            return Fault(site, f'{meeting}: "{error_text}"', fix, "error", cause=odd.origin_site)
         cause = origin.wider.site if origin.wider else None
         if origin.of_constant and origin.wider is not None and origin.wider.site.library is None:
-            origin, cause = origin.wider, None
+            origin = origin.wider
+            cause = None
         what = "these weights are" if origin.of_weights else "this value is"
         how = {
-            Way.MADE: f"{what} made in",
-            Way.CAST: f"{what} cast to",
-            Way.AUTOCAST: "autocast makes this value",
-            Way.PROMOTED: f"a wider operand promotes {op_name(origin.site)} to",
-        }[origin.way]
-        message = f'{how} {dtype_name(odd.dtype)}, so {meeting}: "{said}"'
+            OriginKind.MADE: f"{what} made in",
+            OriginKind.CAST: f"{what} cast to",
+            OriginKind.AUTOCAST: "autocast makes this value",
+            OriginKind.PROMOTED: f"a wider operand promotes {op_name(origin.site)} to",
+        }[origin.kind]
+        message = f'{how} {dtype_name(odd.dtype)}, so {meeting}: "{error_text}"'
         if origin.site.casts_module:
             fix = Fix(f"Leave these weights in {dtype_name(usual)}, or cast what they meet with `.to({odd.dtype})`.")
         elif usual in HALF and odd.source is Source.COUNTED and odd.site and odd.site.place != origin.site.place:
@@ -120,7 +120,7 @@ class DtypeMismatch(Detector):
         for storage, trace in self.record.traces:
             if trace.weight:
                 held[trace.dtype] += storage.nbytes() // trace.dtype.itemsize
-                casts += [trace] if trace.origin and trace.origin.way is Way.CAST else []
+                casts += [trace] if trace.origin and trace.origin.kind is OriginKind.CAST else []
         if site.phase is Phase.STEP and casts:  # The optimiser's state is older than the weights' dtype.
             return max(casts, key=_time)
         prevailing = max(held, key=held.__getitem__, default=None)
@@ -128,7 +128,7 @@ class DtypeMismatch(Detector):
 
         def oddness(trace: Trace) -> tuple[bool, ...]:
             return (
-                trace.origin is not None and trace.origin.way is Way.PROMOTED and with_weights != {trace.dtype},
+                trace.origin is not None and trace.origin.kind is OriginKind.PROMOTED and with_weights != {trace.dtype},
                 trace.dtype not in with_weights,
                 not with_weights and trace.dtype is not prevailing,
             )
@@ -136,10 +136,10 @@ class DtypeMismatch(Detector):
         return max(traces, key=lambda trace: (*oddness(trace), _time(trace)))
 
 
-def _cast_indices(site: Site, traces: list[Trace], said: str) -> Fault | None:
+def _cast_indices(site: Site, traces: list[Trace], error_text: str) -> Fault | None:
     for trace in traces:
-        if trace.source <= Source.COUNTED and trace.origin is not None and trace.origin.way is Way.CAST:
-            message = f'integers are cast to {dtype_name(trace.dtype)} here, and later used as indices: "{said}"'
+        if trace.source <= Source.COUNTED and trace.origin is not None and trace.origin.kind is OriginKind.CAST:
+            message = f'integers are cast to {dtype_name(trace.dtype)} here, and later used as indices: "{error_text}"'
             fix = Fix("Cast only what is floating point.", "x = x.to(dtype) if x.is_floating_point() else x")
             return Fault(trace.origin.site, message, fix, "error", damage=site)
     return None
@@ -166,5 +166,4 @@ def _is_of_weights(trace: Trace) -> bool:
 
 
 def _time(trace: Trace) -> int:
-    origin: Origin | None = trace.origin
-    return -1 if origin is None else origin.time
+    return -1 if trace.origin is None else trace.origin.time

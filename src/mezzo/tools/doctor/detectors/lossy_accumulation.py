@@ -35,8 +35,9 @@ class LossyAccumulation(Detector):
         self._worst: dict[Site, tuple[float, Fault]] = {}
 
     def see(self, op: Op) -> None:
-        if not op.results or (result := op.results[0]).tensor.dtype not in HALF:
+        if not op.results or op.results[0].tensor.dtype not in HALF:
             return
+        result = op.results[0]
         found = None
         if result.progress is not None and result.progress.is_sum:
             found = _over_a_loop(op, result, result.progress)
@@ -53,12 +54,13 @@ class LossyAccumulation(Detector):
 
 def _over_a_loop(op: Op, result: Result, progress: Progress) -> tuple[float, Fault] | None:
     # Against the farthest it has been, since a sum of mixed signs may pass through zero.
-    if progress.gap <= 2 * progress.spacing or progress.gap < _WRONG * progress.course.farthest:
+    if progress.gap <= 2 * progress.spacing or progress.gap < _WRONG * progress.history.farthest:
         return None
     error = progress.gap / max(progress.size, progress.spacing, 1e-30)
     message = (
-        f"after {progress.laps:,} terms this {dtype_name(result.tensor.dtype)} sum is {progress.actual_size:.4g}, "
-        f"where fp32 gives {progress.size:.4g}: {percent(error)} off. Its spacing is now about {progress.spacing:.1g}."
+        f"after {progress.iterations:,} terms this {dtype_name(result.tensor.dtype)} sum is "
+        f"{progress.actual_size:.4g}, where fp32 gives {progress.size:.4g}: {percent(error)} off. "
+        f"Its spacing is now about {progress.spacing:.1g}."
     )
     origin = result.trace.origin
     if op.site.phase is Phase.BACKWARD:
@@ -86,9 +88,11 @@ def _along_a_scan(op: Op, result: Result) -> tuple[float, Fault] | None:
 
 
 def _inside_a_kernel(op: Op, result: Result) -> tuple[float, Fault] | None:
-    if op.wide is None or not is_finite(result.tensor) or not is_finite(wide := op.wide[result.position]):
+    if op.wide is None or not is_finite(result.tensor) or not is_finite(op.wide[result.position]):
         return None
-    gap, size = rms(wide - result.tensor), rms(wide)
+    wide = op.wide[result.position]
+    gap = rms(wide - result.tensor)
+    size = rms(wide)
     terms = [o.tensor for o in op.read if o.tensor.is_floating_point() and o.tensor.numel() and not o.written]
     # A sum that cancels to nothing differs by its order alone, and one below the normal range is an underflow.
     floor = max([torch.finfo(result.tensor.dtype).tiny, *(0.1 * rms(term.float()) for term in terms[:1])])

@@ -18,7 +18,9 @@ from mezzo.tools.doctor.record.references import UNIFORM_DRAWS
 from mezzo.tools.doctor.record.sites import Phase, Site
 from mezzo.tools.doctor.record.traces import Drift, Rounding, Source
 
-_RADIANS, _PIXELS, _TURNS = 0.3, 0.3, 0.05
+_RADIANS = 0.3
+_PIXELS = 0.3
+_TURNS = 0.05
 _MOVED_ATTENTION = 0.1
 _WRONG = 0.2
 _SOFTMAXES = ("_softmax", "_safe_softmax", "attention", "attention_of_few_queries")
@@ -39,21 +41,22 @@ class LossyIndex(Detector):
         self._examined: collections.Counter[Site] = collections.Counter()
 
     def see(self, op: Op) -> None:
-        if op.site.phase is Phase.BACKWARD or not op.site.looking:
+        if op.site.phase is Phase.BACKWARD or not op.site.checks_small_ops:
             return
         drift = op.results[0].trace.drift if op.results else None
         if drift is not None and drift.blame.site is op.site and drift.blame.of_neighbours:
             self._colliding[op.site] = drift.blame
         if not any(operand.trace.drift for operand in op.read):
             return
-        if (harm := self._harm(op)) is not None and (cause := harm[0].trace.drift) is not None:
-            self._report(cause.blame, op, harm[1])
+        harm = self._harm(op)
+        if harm is not None and harm[0].trace.drift is not None:
+            self._report(harm[0].trace.drift.blame, op, harm[1])
         elif drift is not None and op.name not in ("sin", "cos"):
             self._see_arithmetic(op, op.results[0], drift)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._harmful.values()
-        yield from (fault for site, fault in self._votes.carried() if not (site.loops or site.is_undone))
+        yield from (fault for site, fault in self._votes.confirmed() if not (site.loops or site.is_undone))
         for site, rounding in self._colliding.items():
             before, after = rounding.distinct
             if site not in self._harmless and not site.loops and before - after >= max(4, before / 50):
@@ -71,7 +74,8 @@ class LossyIndex(Detector):
         if op.name.startswith("grid_sampler"):
             pixels = max(op.read[0].tensor.shape[2:]) / 2  # The grid runs from -1 to 1.
             return _shifted(op.read[1], _PIXELS, 0.05, "sampling points", "pixels", pixels)
-        if measures.is_to_integer(op) and (drift := op.read[0].trace.drift) is not None:
+        drift = op.read[0].trace.drift
+        if measures.is_to_integer(op) and drift is not None:
             # Below this, an error of a half takes several roundings, and is the ordinary noise of a quantiser.
             is_index = drift.blame.source is Source.COUNTED or drift.size * torch.finfo(drift.blame.dtype).eps > 2
             return _shifted(op.read[0], 0.5, 0.05, "values that become integers", "") if is_index else None
@@ -85,21 +89,26 @@ class LossyIndex(Detector):
 
     def _misweighted(self, op: Op, scores: Operand) -> Harm:
         drift = scores.trace.drift
-        if drift is None or drift.blame.source is not Source.COUNTED or (pair := measures.rows(op, scores)) is None:
+        if drift is None or drift.blame.source is not Source.COUNTED:
             return None
-        if (moved := measures.distance(pair[0].softmax(-1), pair[1].softmax(-1))) >= _MOVED_ATTENTION:
+        pair = measures.rows(op, scores)
+        if pair is None:
+            return None
+        moved = measures.distance(pair[0].softmax(-1), pair[1].softmax(-1))
+        if moved >= _MOVED_ATTENTION:
             return scores, f"{percent(moved)} of a softmax's weight goes to other positions"
         self._harmless.add(drift.blame.site)
         return None
 
     def _see_arithmetic(self, op: Op, result: Result, drift: Drift) -> None:
-        if result.twin is None or drift.blame.site.op in UNIFORM_DRAWS:
+        if result.reference is None or drift.blame.site.op in UNIFORM_DRAWS:
             return
-        if drift.blame.site in self._colliding and op.name in ("mul", "div") and result.twin.abs().max() <= 2:
+        if drift.blame.site in self._colliding and op.name in ("mul", "div") and result.reference.abs().max() <= 2:
             self._harmless.add(drift.blame.site)  # Scaled to a feature, whose rounding is ordinary unless harm follows.
         is_table = result.trace.source is Source.COUNTED
         if op.name in measures.DIFFERENCES:
-            if (is_table or _are_coordinates(op, drift.blame)) and (difference := measures.difference(op)):
+            difference = measures.difference(op) if is_table or _are_coordinates(op, drift.blame) else None
+            if difference is not None:
                 self._see_difference(op, result, drift.blame, difference)
             return
         were_sound = all(operand.trace.drift is None or operand.trace.drift.relative < 0.02 for operand in op.read)
@@ -108,16 +117,17 @@ class LossyIndex(Detector):
             self._report(drift.blame, op, f"{op_name(op.site)} makes a table from them that is {wrong} wrong")
 
     def _see_difference(self, op: Op, result: Result, blame: Rounding, difference: measures.Difference) -> None:
-        if difference.is_residue or result.actual is None or result.twin is None:
+        if difference.is_residue or result.actual is None or result.reference is None:
             return
         harm = f"differences of about {difference.size:.2g} between them are {percent(difference.error)} wrong"
-        self._votes.cast(op.site, _fault(blame, op.site, harm) if difference.is_lost(_WRONG) else None)
+        self._votes.add(op.site, _fault(blame, op.site, harm) if difference.is_lost(_WRONG) else None)
         if result.trace.source is Source.COUNTED and op.name != "add":
             # A schedule may be sound on the whole and collapse at one end.
-            vanished = (result.actual == 0) & (result.twin.abs() > 1e-5 * difference.operands)
+            vanished = (result.actual == 0) & (result.reference.abs() > 1e-5 * difference.operands)
             self._vanished[op.site] += int(vanished.sum())
             self._examined[op.site] += vanished.numel()
-            count, examined = self._vanished[op.site], self._examined[op.site]
+            count = self._vanished[op.site]
+            examined = self._examined[op.site]
             if count >= max(3, examined / 200):
                 first = next((o.trace.drift.blame for o in op.read if o.trace.drift is not None), blame)
                 self._report(first, op, f"{count:,} of {examined:,} differences come out as zero")
@@ -130,18 +140,21 @@ def _are_coordinates(op: Op, blame: Rounding) -> bool:
     return blame.source is Source.DATA and is_stored and (op.site.dtype in HALF or is_within_one)
 
 
-def _shifted(operand: Operand, by: float, share: float, what: str, unit: str, scale: float = 1.0) -> Harm:
-    if (pair := operand.pair()) is None:
+def _shifted(operand: Operand, by: float, share: float, what: str, suffix: str, scale: float = 1.0) -> Harm:
+    pair = operand.pair()
+    if pair is None:
         return None
     shifts = (pair[1] - pair[0]).abs().nan_to_num(0.0) * scale
-    if (found := float((shifts >= by).float().mean())) < share:
+    found = float((shifts >= by).float().mean())
+    if found < share:
         return None
-    return operand, f"{percent(found)} of the {what} are off by {by:.2g} to {shifts.max().item():.3g} {unit}".rstrip()
+    return operand, f"{percent(found)} of the {what} are off by {by:.2g} to {shifts.max().item():.3g} {suffix}".rstrip()
 
 
 def _tied_bounds(op: Op) -> Harm:
     bounds = op.read[0 if op.name == "searchsorted" else -1]
-    if (pair := bounds.pair()) is None or pair[0].numel() < 2 or _is_a_draw(op, bounds):
+    pair = bounds.pair()
+    if pair is None or pair[0].numel() < 2 or _is_a_draw(op, bounds):
         return None
     tied = float(((pair[0].diff() == 0) & (pair[1].diff() != 0)).float().mean())
     return (bounds, f"{percent(tied)} of the bounds in a search equal the next one") if tied >= _WRONG / 2 else None
@@ -152,8 +165,10 @@ def _miscompared(op: Op) -> Harm:
     table = next((o for o in op.read if o.trace.drift and o.trace.drift.blame.source is Source.COUNTED), None)
     if table is None or table.trace.drift is None or _is_a_draw(op, table):
         return None
-    if (pair := measures.redone_on_twins(op)) is None or not (changed := int((pair[0] != pair[1]).sum())):
+    pair = measures.redone_on_references(op)
+    if pair is None or pair[0].equal(pair[1]):
         return None
+    changed = int((pair[0] != pair[1]).sum())
     has_false_matches = op.name == "eq" and int(pair[0].sum()) > int(pair[1].sum()) > 0
     if table.trace.drift.blame.of_neighbours or has_false_matches or changed >= max(8, pair[0].numel() / 5):
         return table, f"{changed:,} of {pair[0].numel():,} results of {op_name(op.site)} are not those of fp32"
@@ -166,7 +181,8 @@ def _is_a_draw(op: Op, table: Operand) -> bool:
 
 
 def _fault(rounding: Rounding, damage: Site | None, harm: str) -> Fault:
-    (before, after), dtype = rounding.distinct, dtype_name(rounding.dtype)
+    (before, after) = rounding.distinct
+    dtype = dtype_name(rounding.dtype)
     if before - after >= max(1, before / 50):
         what = f"{before:,} distinct values became {after:,} in {dtype}"
     elif rounding.shift:

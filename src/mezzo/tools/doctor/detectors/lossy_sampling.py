@@ -1,7 +1,8 @@
-"""Random draws or probabilities in 16 bits bias a choice. Each choice is made again from the twins, and counted."""
+"""Random draws or probabilities in 16 bits bias a choice. Each choice is made again in fp32, and counted."""
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from mezzo.kernels.operands import HALF
@@ -10,10 +11,12 @@ from mezzo.tools.doctor.detector import Detector, Marks, dtype_name, op_name, pe
 from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.record.ops import Op, Operand
 from mezzo.tools.doctor.record.recorder import Recorder
+from mezzo.tools.doctor.record.references import UNIFORM_DRAWS
 from mezzo.tools.doctor.record.sites import Phase, Site
 from mezzo.tools.doctor.record.traces import Rounding
 
-_UNIFORM = ("rand", "rand_like", "uniform", "exponential")
+_UNIFORM = (*UNIFORM_DRAWS, "exponential")
+_COMPARISONS = (*measures.COMPARISONS, "searchsorted", "bucketize")
 _LOGS = ("log", "log1p", "log2")
 _CHANGED_PICKS = 0.05
 _CHANGED_RATE = 0.25
@@ -28,16 +31,19 @@ class _Outcomes:
     count: int = 0
     changed: int = 0
     taken: float = 0
-    due: float = 0
+    expected: float = 0
 
     @property
     def is_biased(self) -> bool:
         """For yes-or-no choices: the rarer answer's rate is off, by more than chance explains."""
-        excess, rarer = abs(self.taken - self.due), min(self.due, self.count - self.due)
+        excess = abs(self.taken - self.expected)
+        rarer = min(self.expected, self.count - self.expected)
         return excess >= max(10, 3 * math.sqrt(self.changed), _CHANGED_RATE * rarer)
 
     def rates(self) -> str:
-        return f"comes true at a rate of {self.taken / self.count:.4g}, where fp32 gives {self.due / self.count:.4g}"
+        return (
+            f"comes true at a rate of {self.taken / self.count:.4g}, where fp32 gives {self.expected / self.count:.4g}"
+        )
 
 
 class LossySampling(Detector):
@@ -45,7 +51,7 @@ class LossySampling(Detector):
 
     def __init__(self, record: Recorder) -> None:
         super().__init__(record)
-        self._outcomes: dict[Site, _Outcomes] = {}
+        self._outcomes: defaultdict[Site, _Outcomes] = defaultdict(_Outcomes)
         self._faults: dict[Site, Fault | None] = {}
         self._noise = Marks[bool]()
 
@@ -74,59 +80,68 @@ class LossySampling(Detector):
         """The log of a uniform draw is Gumbel or exponential noise, and so is what it goes into."""
         if op.name in _LOGS:
             return _is_random(op.read[0])
-        return op.signature.near and self._noise.first(op.read) is not None
+        return op.signature.passes_errors and self._noise.first(op.read) is not None
 
     def _from_probabilities(self, op: Op, operand: Operand) -> str | None:
         """The harm so far at this site, "" for none, or None if this op shows nothing."""
-        if (pair := measures.rows(op, operand) if op.name == "multinomial" else operand.pair()) is None:
+        pair = measures.rows(op, operand) if op.name == "multinomial" else operand.pair()
+        if pair is None:
             return None
-        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
-        actual, twin = pair
+        outcomes = self._outcomes[op.site]
+        actual, reference = pair
         if op.name == "bernoulli":
             repeats = op.results[0].tensor.numel() // operand.tensor.numel()
             outcomes.count += repeats * actual.numel()
             outcomes.taken += repeats * float(actual.double().sum())
-            outcomes.due += repeats * float(twin.double().sum())
+            outcomes.expected += repeats * float(reference.double().sum())
             return f"the draw {outcomes.rates()}" if outcomes.is_biased else ""
-        actual, twin = actual / actual.sum(-1, keepdim=True), twin / twin.sum(-1, keepdim=True)
-        if (unreachable := float((twin * (actual == 0)).sum(-1).mean())) >= _UNREACHABLE:
+        actual = actual / actual.sum(-1, keepdim=True)
+        reference = reference / reference.sum(-1, keepdim=True)
+        unreachable = float((reference * (actual == 0)).sum(-1).mean())
+        if unreachable >= _UNREACHABLE:
             return f"choices that hold {percent(unreachable)} of the probability can never be drawn"
         outcomes.count += 1
-        outcomes.taken += measures.distance(actual, twin)
+        outcomes.taken += measures.distance(actual, reference)
         moved = outcomes.taken / outcomes.count
         return f"{percent(moved)} of the probability moves to other choices" if moved >= _MOVED else ""
 
     def _from_draws(self, op: Op, drifting: list[Operand]) -> str | None:
         # Other fp32 random numbers may be a script's stand-in for data, with no choice made.
         is_data = not (any(map(_is_coarse, op.read)) or self._noise.first(op.read))
-        if (op.name in _LOGS or not is_data) and (count := measures.broken_count(op)):
+        count = measures.broken_count(op) if op.name in _LOGS or not is_data else 0
+        if count:
             return f"{count:,} draws are exactly 0 or 1, where {op_name(op.site)} is infinite"
-        if op.name in (*measures.COMPARISONS, "searchsorted", "bucketize"):
+        if op.name in _COMPARISONS:
             for operand in drifting:
-                if (unreachable := _unreachable_mass(operand)) >= _UNREACHABLE:
+                unreachable = _unreachable_mass(operand)
+                if unreachable >= _UNREACHABLE:
                     return f"choices that hold {percent(unreachable)} of the probability can never be drawn"
-        if op.name == "sort" and not is_data and (pair := measures.rows(op, drifting[0])) is not None:
-            keys, distinct = pair[0].shape[1], len(pair[0][0].unique())
+        pair = measures.rows(op, drifting[0]) if op.name == "sort" and not is_data else None
+        if pair is not None:
+            keys = pair[0].shape[1]
+            distinct = len(pair[0][0].unique())
             is_tied = 4 * distinct <= len(pair[1][0].unique())
             return f"{keys:,} random keys take only {distinct:,} values, and ties keep their order" if is_tied else ""
-        if not is_data and (choices := measures.changed_choices(op)) is not None:
+        choices = None if is_data else measures.changed_choices(op)
+        if choices is not None:
             return self._changed(op, *choices, _CHANGED_PICKS if op.name != "topk" else 4 * _CHANGED_PICKS)
-        is_discrete = op.name in (*measures.COMPARISONS, "searchsorted", "bucketize") or measures.is_to_integer(op)
-        if not is_discrete or (pair := measures.redone_on_twins(op)) is None:
+        is_discrete = op.name in _COMPARISONS or measures.is_to_integer(op)
+        pair = measures.redone_on_references(op) if is_discrete else None
+        if pair is None:
             return None
-        actual, twin = pair
-        if twin.min() < 0 or twin.max() > 1:
+        actual, reference = pair
+        if reference.min() < 0 or reference.max() > 1:
             is_draw = any(map(_is_coarse, op.read)) or op.name == "searchsorted" or measures.is_to_integer(op)
-            return self._changed(op, int((actual != twin).sum()), actual.numel(), 0.3) if is_draw else None
-        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
+            return self._changed(op, int((actual != reference).sum()), actual.numel(), 0.3) if is_draw else None
+        outcomes = self._outcomes[op.site]
         outcomes.count += actual.numel()
-        outcomes.changed += int((actual != twin).sum())
+        outcomes.changed += int((actual != reference).sum())
         outcomes.taken += int(actual.count_nonzero())
-        outcomes.due += int(twin.count_nonzero())
+        outcomes.expected += int(reference.count_nonzero())
         return f"the test {outcomes.rates()}" if outcomes.is_biased else ""
 
     def _changed(self, op: Op, changed: int, count: int, share: float) -> str:
-        outcomes = self._outcomes.setdefault(op.site, _Outcomes())
+        outcomes = self._outcomes[op.site]
         outcomes.count += count
         outcomes.changed += changed
         if outcomes.changed < max(10, share * outcomes.count):
@@ -145,7 +160,8 @@ def _is_coarse(operand: Operand) -> bool:
 
 def _unreachable_mass(operand: Operand) -> float:
     """If this is a running sum of probabilities: the share of them that it does not rise by."""
-    drift, pair = operand.trace.drift, operand.pair()
+    drift = operand.trace.drift
+    pair = operand.pair()
     if drift is None or drift.blame.site.op != "cumsum" or pair is None or pair[0].ndim == 0:
         return 0.0
     widths = pair[1].diff()
@@ -154,7 +170,9 @@ def _unreachable_mass(operand: Operand) -> float:
 
 def _fault(site: Site, blame: Rounding, damage: Site, harm: str) -> Fault:
     if site.op in _UNIFORM:
-        message, what = f"random numbers drawn in {dtype_name(site.dtype)} are coarse, so {harm}.", "the draws"
+        message = f"random numbers drawn in {dtype_name(site.dtype)} are coarse, so {harm}."
+        what = "the draws"
     else:
-        message, what = f"{op_name(site)} rounds to {dtype_name(blame.dtype)}, so {harm}.", "all that a draw depends on"
+        message = f"{op_name(site)} rounds to {dtype_name(blame.dtype)}, so {harm}."
+        what = "all that a draw depends on"
     return Fault(site, message, fixes.in_fp32(site, what), damage=damage)

@@ -20,20 +20,21 @@ from mezzo.tools.doctor.record.traces import Source
 from mezzo.tools.script.running import chain
 
 # A scaler that halves on every overflow has found its level long before this many passes at one scale.
-_HOPELESS_PASSES = 20
+_MAX_PASSES_AT_ONE_SCALE = 20
 _MASK_LEVEL = 3e4
 _MASKING = ("add", "sub", "rsub", "mul", "_to_copy", "copy", "masked_fill", "where", "full", "full_like", "fill")
 # Past about 20, these give in fp32 what they give for infinity.
-_FLAT, _FLAT_FROM = ("tanh", "sigmoid", "erf", "exp", "relu", "_softmax", "_safe_softmax"), 20
+_FLAT = ("tanh", "sigmoid", "erf", "exp", "relu", "_softmax", "_safe_softmax")
+_FLAT_FROM = 20
 _TOO_LARGE = re.compile(r"cannot be converted to type (at|c10)::(Half|BFloat16) without overflow")
 _REFUSED = "_mezzo_overflow"
 
 
-class _Excuse(enum.Enum):
+class _Context(enum.Enum):
     NONE = enum.auto()
     MASK = enum.auto()
     """Harmless unless it ends in NaN."""
-    PROBE = enum.auto()
+    LOSS_SCALE = enum.auto()
     """Under a loss scale. Harmless unless it reaches the weights."""
 
 
@@ -42,7 +43,7 @@ class _Event:
     """The overflows at one site."""
 
     fault: Fault
-    excuse: _Excuse
+    context: _Context
     damage: Site | None = None
     is_flattened: bool = False
     has_escaped: bool = False
@@ -62,33 +63,35 @@ class Overflow(Detector):
 
     def __init__(self, record: Recorder) -> None:
         super().__init__(record)
-        self._events: dict[tuple[Site, _Excuse], _Event] = {}
-        self._poles: dict[Site, Fault] = {}
+        self._events: dict[tuple[Site, _Context], _Event] = {}
+        self._singularities: dict[Site, Fault] = {}
         self._infinities = Marks[_Infinities]()
         self._scale: float | None = None
-        self._probe: _Event | None = None
+        self._scaled_overflow: _Event | None = None
         self._streak: tuple[float | None, int] = None, 0
 
     def see_backward(self, call: Site) -> None:
         self._streak = self._current_streak()
-        self._scale = self._probe = None
+        self._scale = self._scaled_overflow = None
 
     def see(self, op: Op) -> None:
         if self._scale is None and op.site.phase is Phase.BACKWARD:
             # However the loss was scaled, backward starts by multiplying by that scale.
             is_scaling = op.name == "mul" and bool(op.results) and op.results[0].tensor.numel() == 1
             self._scale = abs(op.results[0].tensor.item()) if is_scaling else 1.0
-        marks = [mark for operand in op.read if (mark := self._infinities.on(operand.trace))]
-        if (followed := next((mark for mark in marks if mark.event is not None), None)) is not None:
+        marks = self._infinities.all(op.read)
+        followed = next((mark for mark in marks if mark.event is not None), None)
+        if followed is not None:
             self._follow(op, followed)
             return
         for result in op.results:
             if _may_overflow(op, result) and not is_finite(result.tensor):
                 event = self._event(op, result) if not marks or op.is_due() else None
                 self._infinities.put(result.trace, _Infinities(event, torch.finfo(result.tensor.dtype).max))
-        is_known = op.site in self._poles or (op.site, _Excuse.NONE) in self._events
-        if not is_known and (count := measures.broken_count(op)):
-            self._poles[op.site] = _pole(op, count)
+        is_known = op.site in self._singularities or (op.site, _Context.NONE) in self._events
+        count = 0 if is_known else measures.broken_count(op)
+        if count:
+            self._singularities[op.site] = _singularity(op, count)
 
     def see_failure(self, op: Op, error: Exception) -> None:
         if _TOO_LARGE.search(str(error)):
@@ -98,35 +101,37 @@ class Overflow(Detector):
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from (vars(error)[_REFUSED] for error in chain(crash) if _REFUSED in vars(error))
-        yield from self._poles.values()
+        yield from self._singularities.values()
         scale, passes = self._current_streak()
-        if self._probe is not None and passes >= _HOPELESS_PASSES and (call := self.record.sites.backward_call):
+        call = self.record.sites.backward_call
+        if self._scaled_overflow is not None and passes >= _MAX_PASSES_AT_ONE_SCALE and call is not None:
             message = (
-                f"in backward, {self._probe.fault.message} It has done so in the last {passes} passes, and the loss "
-                f"scale stays at {scale:g}."
+                f"in backward, {self._scaled_overflow.fault.message} It has done so in the last {passes} passes, "
+                f"and the loss scale stays at {scale:g}."
             )
             fix = Fix("Lower the loss scale, or use one GradScaler for the whole run so that it can find a scale.")
-            yield Fault(call, message, fix, "error", damage=self._probe.fault.site)
+            yield Fault(call, message, fix, "error", damage=self._scaled_overflow.fault.site)
         for event in self._events.values():
-            if event.excuse is _Excuse.NONE:
+            if event.context is _Context.NONE:
                 yield from [event.fault] if event.has_escaped or not event.is_flattened else []
             elif event.damage is not None:
-                also, fix = _CONSEQUENCES[event.excuse]
+                also, fix = _CONSEQUENCES[event.context]
                 yield dataclasses.replace(event.fault, message=event.fault.message + also, fix=fix, damage=event.damage)
 
     def _current_streak(self) -> tuple[float | None, int]:
         """The loss scale, and how many passes in a row have overflowed at it."""
         scale, passes = self._streak
-        return self._scale, 0 if self._probe is None else passes + 1 if scale == self._scale else 1
+        return self._scale, 0 if self._scaled_overflow is None else passes + 1 if scale == self._scale else 1
 
     def _event(self, op: Op, result: Result) -> _Event | None:
-        is_probe = op.site.phase is Phase.BACKWARD and (self._scale or 1) > 1
-        event = self._events.get((op.site, _Excuse.PROBE if is_probe else _Excuse.NONE))
-        if event is None and (evidence := _evidence(op, result)) is not None:
-            excuse = _Excuse.PROBE if is_probe else _Excuse.MASK if _is_mask(op) else _Excuse.NONE
-            event = self._events.setdefault((op.site, excuse), _Event(_fault(op.site, evidence), excuse))
-        if is_probe and self._probe is None:
-            self._probe = event
+        is_scaled = op.site.phase is Phase.BACKWARD and (self._scale or 1) > 1
+        event = self._events.get((op.site, _Context.LOSS_SCALE if is_scaled else _Context.NONE))
+        evidence = _evidence(op, result) if event is None else None
+        if evidence is not None:
+            context = _Context.LOSS_SCALE if is_scaled else _Context.MASK if _is_mask(op) else _Context.NONE
+            event = self._events.setdefault((op.site, context), _Event(_fault(op.site, evidence), context))
+        if is_scaled and self._scaled_overflow is None:
+            self._scaled_overflow = event
         return event
 
     def _follow(self, op: Op, infinities: _Infinities) -> None:
@@ -137,7 +142,7 @@ class Overflow(Detector):
             self._infinities.put(result.trace, _Infinities(event, infinities.least * _least_factor(op)))
             has_nan = bool(result.tensor.isnan().any())
             event.has_escaped |= has_nan
-            if event.damage is None and (has_nan if event.excuse is _Excuse.MASK else result.trace.weight):
+            if event.damage is None and (has_nan if event.context is _Context.MASK else result.trace.weight):
                 event.damage = op.site
         if not spoiled and op.name in _FLAT and infinities.least >= _FLAT_FROM:
             event.is_flattened = True
@@ -146,11 +151,11 @@ class Overflow(Detector):
 
 
 _CONSEQUENCES = {
-    _Excuse.MASK: (
+    _Context.MASK: (
         " It is a mask, but it goes on to give NaN.",
         Fix("Mask with a value that leaves room for sums.", "low = torch.finfo(dtype).min / 4"),
     ),
-    _Excuse.PROBE: (
+    _Context.LOSS_SCALE: (
         " No check skips the step, so it reaches the weights.",
         Fix("Skip a step whose gradient is not finite.", "scaler.step(optimizer)\nscaler.update()"),
     ),
@@ -162,7 +167,7 @@ def _may_overflow(op: Op, result: Result) -> bool:
     is_narrowed_constant = (
         result.tensor.dtype is torch.bfloat16 and result.trace.source <= Source.COUNTED and op.is_cast
     )
-    return (result.tensor.dtype is torch.float16 or is_narrowed_constant) and not result.trace.blank
+    return (result.tensor.dtype is torch.float16 or is_narrowed_constant) and not result.trace.uninitialized
 
 
 def _least_factor(op: Op) -> float:
@@ -174,14 +179,17 @@ def _least_factor(op: Op) -> float:
 
 def _evidence(op: Op, result: Result) -> str | None:
     """None if fp32 would not have been finite there either."""
-    tensor, limit = result.tensor, torch.finfo(result.tensor.dtype).max
-    lost, reaches = ~tensor.isfinite(), "goes"
+    tensor = result.tensor
+    limit = torch.finfo(tensor.dtype).max
+    lost = ~tensor.isfinite()
+    reaches = "goes"
     if op.wide is not None:
         lost &= op.wide[result.position].isfinite()
         reaches = f"reaches {op.wide[result.position].where(lost, 0).abs().max().item():.4g},"
     elif not (op.read and all(map(_is_finite_operand, op.read)) and all(map(math.isfinite, op.scalars))):
         return None
-    if not (count := int(lost.sum())):
+    count = int(lost.sum())
+    if not count:
         return None
     how_many = "it" if tensor.numel() == 1 else f"{count:,} of its {tensor.numel():,} values"
     return (
@@ -226,7 +234,7 @@ def _holds_mask(tensor: Tensor) -> bool:
     )
 
 
-def _pole(op: Op, count: int) -> Fault:
+def _singularity(op: Op, count: int) -> Fault:
     cause = next((o.trace.drift.blame.site for o in reversed(op.read) if o.trace.drift is not None), op.site)
     message = f"{op_name(op.site)} gives {count:,} infinite or NaN values where fp32 does not, from a rounded operand."
     return Fault(op.site, message, fixes.in_fp32(cause, "the operand"), "error", cause=cause)

@@ -27,7 +27,7 @@ from mezzo.tools.doctor.record.lineage import covers_memory
 from mezzo.tools.doctor.record.ops import Op, Operand
 from mezzo.tools.doctor.record.recorder import Recorder, is_readable
 from mezzo.tools.doctor.record.sites import Phase, Site
-from mezzo.tools.doctor.record.traces import Source
+from mezzo.tools.doctor.record.traces import Source, Trace
 from mezzo.tools.script.patches import Patch, around
 from mezzo.tools.script.places import Place
 
@@ -45,22 +45,22 @@ _IN_ORDER = Fix(
 
 
 @dataclasses.dataclass(frozen=True)
-class Unit:
+class Scaling:
     scale: float
     """What the values are multiplied by: 1 for nothing, and NaN where that is no longer known."""
     is_gradient: bool = False
-    lack: Fault | None = None
+    if_unscaled: Fault | None = None
     """For a gradient with no scale: the fault, should the scaler divide it all the same."""
-    harm: Fault | None = None
+    if_stepped: Fault | None = None
     """What was done to it that is a fault if it goes on to a step."""
     unscaled_in_step: int | None = None
 
 
 class ScaleFlow:
-    """Each method that takes an op returns the unit of its result."""
+    """Each method that takes an op returns the scaling of its result."""
 
     def __init__(self) -> None:
-        self.units = Marks[Unit]()
+        self.scalings = Marks[Scaling]()
         self.faults: dict[Site, Fault] = {}
         self.last: dict[str, Site] = {}
         """The latest call of backward, and of each of the scaler's methods."""
@@ -70,109 +70,118 @@ class ScaleFlow:
         self._norm = math.inf  # The latest that was taken of scaled gradients.
         self._factors: dict[Site, float] = {}
 
-    def scale_loss(self, op: Op) -> Unit:
+    def scaling_of(self, trace: Trace) -> Scaling:
+        return self.scalings.on(trace) or Scaling(1.0)
+
+    def scale_loss(self, op: Op) -> Scaling:
         loss, scale = op.operands
-        self.units.put(scale.trace, Unit(self.scale))
-        unit = self.units.on(loss.trace)
-        if unit is not None and unit.scale > 1 and unit.is_gradient:
-            message = f"these gradients go into a loss while they carry the scale of {unit.scale:g}."
+        self.scalings.put(scale.trace, Scaling(self.scale))
+        scaling = self.scaling_of(loss.trace)
+        if scaling.scale > 1 and scaling.is_gradient:
+            message = f"these gradients go into a loss while they carry the scale of {scaling.scale:g}."
             fix = Fix("Divide them first.", "grads = [grad / scaler.get_scale() for grad in grads]")
             self._add(Fault(self.last["backward"], message, fix, damage=op.site))
-        elif unit is not None and unit.scale > 1:
-            message = f"this loss already carries the scale of {unit.scale:g}, which is divided out only once."
+        elif scaling.scale > 1:
+            message = f"this loss already carries the scale of {scaling.scale:g}, which is divided out only once."
             self._add(Fault(op.site, message, Fix("Scale the total loss, once."), cause=loss.trace.site))
-        return Unit(self.scale)
+        return Scaling(self.scale)
 
-    def backward(self, op: Op) -> Unit:
-        units = [unit for operand in op.read if (unit := self.units.on(operand.trace)) is not None]
-        unit = max(units, key=lambda unit: (unit.scale > 1, not unit.is_gradient, bool(unit.harm)), default=None)
-        if unit is None or (unit.scale == 1 and not unit.is_gradient):
+    def backward(self, op: Op) -> Scaling:
+        scalings = self.scalings.all(op.read)
+        scaling = max(scalings, key=lambda s: (s.scale > 1, not s.is_gradient, bool(s.if_stepped)), default=None)
+        if scaling is None or (scaling.scale == 1 and not scaling.is_gradient):
             message = "this backward pass is of an unscaled loss, yet the scaler divides its gradients by the scale."
-            return Unit(1.0, True, lack=Fault(self.last.get("backward", op.site), message, _IN_ORDER))
-        harm = unit.harm or (self._mixing(op, unit) if op.name == "add" and unit.scale > 1 else None)
-        return Unit(unit.scale, True, unit.lack, harm)
+            return Scaling(1.0, True, if_unscaled=Fault(self.last.get("backward", op.site), message, _IN_ORDER))
+        fault = scaling.if_stepped or (self._mixing(op, scaling) if op.name == "add" and scaling.scale > 1 else None)
+        return Scaling(scaling.scale, True, scaling.if_unscaled, fault)
 
-    def elsewhere(self, op: Op) -> Unit | None:
+    def elsewhere(self, op: Op) -> Scaling | None:
         """An op of the script's own, or of an optimiser that the scaler did not call."""
-        scaled = [(o, unit) for o in op.read if (unit := self.units.on(o.trace)) is not None and unit.scale != 1]
+        scaled = [operand for operand in op.read if self.scaling_of(operand.trace).scale != 1]
         in_step = op.site.phase is Phase.STEP
         if not scaled:
-            return self.units.first(op.read) if op.signature.near and not in_step else None
-        operand, unit = max(scaled, key=lambda pair: pair[0].tensor.numel())
-        if math.isnan(unit.scale):
-            return unit
-        self.has_read_gradients |= unit.is_gradient and op.name == "_local_scalar_dense"
+            return self.scalings.first(op.read) if op.signature.passes_errors and not in_step else None
+        operand = max(scaled, key=lambda operand: operand.tensor.numel())
+        scaling = self.scaling_of(operand.trace)
+        if math.isnan(scaling.scale):
+            return scaling
+        self.has_read_gradients |= scaling.is_gradient and op.name == "_local_scalar_dense"
         if op.name in ("linalg_vector_norm", "sqrt") and op.results and op.results[0].tensor.numel() == 1:
             self._norm = op.results[0].tensor.item()
         factor = _factor(op, operand)
-        if "get_scale" in self.last and not in_step and factor <= unit.scale**-0.5:
-            return self._divided_by_hand(op, operand, unit, factor)
-        if unit.is_gradient and any(result.trace.weight and result.before for result in op.results):
-            message = f"weights are stepped with gradients that still carry the scale of {unit.scale:g}."
+        if "get_scale" in self.last and not in_step and factor <= scaling.scale**-0.5:
+            return self._divided_by_hand(op, operand, scaling, factor)
+        if scaling.is_gradient and any(result.trace.weight and result.before for result in op.results):
+            message = f"weights are stepped with gradients that still carry the scale of {scaling.scale:g}."
             self._add(Fault(op.site, message, _IN_ORDER))
-        if unit.is_gradient and unit.harm is None and not in_step:
-            harm = self._mixing(op, unit) if op.name in ("add", "sub") else self._clipping(op, operand, unit, factor)
-            return dataclasses.replace(unit, harm=harm)
-        return unit
+        if scaling.is_gradient and scaling.if_stepped is None and not in_step:
+            is_sum = op.name in ("add", "sub")
+            fault = self._mixing(op, scaling) if is_sum else self._clipping(op, operand, scaling, factor)
+            return dataclasses.replace(scaling, if_stepped=fault)
+        return scaling
 
-    def unscale(self, op: Op) -> Unit:
+    def unscale(self, op: Op) -> Scaling:
         gradient = op.operands[0]
-        unit = self.units.on(gradient.trace)
-        if unit is not None and self.scale > 1 and unit.unscaled_in_step in (None, self.steps):
-            fault = unit.harm or (unit.lack if unit.scale == 1 else self._change_of_scale(unit))
+        scaling = self.scalings.on(gradient.trace)
+        if scaling is not None and self.scale > 1 and scaling.unscaled_in_step in (None, self.steps):
+            fault = scaling.if_stepped or (
+                scaling.if_unscaled if scaling.scale == 1 else self._change_of_scale(scaling)
+            )
             if fault is not None and gradient.live.any():
                 self._add(dataclasses.replace(fault, damage=op.site))
         if not covers_memory(gradient.live):
-            return Unit(math.nan, True)  # The rest of its bucket may have been unscaled or not.
+            return Scaling(math.nan, True)  # The rest of its bucket may have been unscaled or not.
         message = f"gradients are unscaled before they are complete, so that part is divided by {self.scale:g} twice."
-        return Unit(1.0, True, lack=Fault(op.site, message, _IN_ORDER), unscaled_in_step=self.steps)
+        return Scaling(1.0, True, if_unscaled=Fault(op.site, message, _IN_ORDER), unscaled_in_step=self.steps)
 
     def _add(self, fault: Fault) -> None:
         self.faults.setdefault(fault.site, fault)
 
-    def _divided_by_hand(self, op: Op, operand: Operand, unit: Unit, factor: float) -> Unit:
-        if not math.isclose(factor * unit.scale, 1, rel_tol=1e-4):
-            return Unit(math.nan, unit.is_gradient, harm=unit.harm or self._clipping(op, operand, unit, factor))
-        message = f"gradients are divided by the scale of {unit.scale:g} here, and again by the scaler."
-        return Unit(1.0, unit.is_gradient, Fault(op.site, message, _IN_ORDER), unit.harm)
+    def _divided_by_hand(self, op: Op, operand: Operand, scaling: Scaling, factor: float) -> Scaling:
+        if not math.isclose(factor * scaling.scale, 1, rel_tol=1e-4):
+            fault = scaling.if_stepped or self._clipping(op, operand, scaling, factor)
+            return Scaling(math.nan, scaling.is_gradient, if_stepped=fault)
+        message = f"gradients are divided by the scale of {scaling.scale:g} here, and again by the scaler."
+        return Scaling(1.0, scaling.is_gradient, Fault(op.site, message, _IN_ORDER), scaling.if_stepped)
 
-    def _change_of_scale(self, unit: Unit) -> Fault | None:
-        if not unit.scale > 1 or unit.scale == self.scale or "update" not in self.last:
+    def _change_of_scale(self, scaling: Scaling) -> Fault | None:
+        if not scaling.scale > 1 or scaling.scale == self.scale or "update" not in self.last:
             return None
-        message = f"the scale changes from {unit.scale:g} to {self.scale:g} while gradients still carry the old one."
+        message = f"the scale changes from {scaling.scale:g} to {self.scale:g} while gradients still carry the old one."
         return Fault(self.last["update"], message, _IN_ORDER)
 
-    def _mixing(self, op: Op, scaled: Unit) -> Fault | None:
+    def _mixing(self, op: Op, scaled: Scaling) -> Fault | None:
         """The fault, if this sum has a term that lacks the scale of the other."""
         for operand in op.read:
-            unit = self.units.on(operand.trace) or Unit(1.0)
-            if unit.scale == scaled.scale or math.isnan(unit.scale) or not operand.tensor.any():
+            scaling = self.scaling_of(operand.trace)
+            if scaling.scale == scaled.scale or math.isnan(scaling.scale) or not operand.tensor.any():
                 continue
-            if unit.lack is None and operand.trace.source is Source.CONSTANT and operand.written:
+            if scaling.if_unscaled is None and operand.trace.source is Source.CONSTANT and operand.written:
                 continue  # It was zeroed in place, and now holds the sum.
-            if unit.scale > 1:
-                return self._change_of_scale(unit) or self._change_of_scale(scaled)
-            if unit.unscaled_in_step not in (None, self.steps):
+            if scaling.scale > 1:
+                return self._change_of_scale(scaling) or self._change_of_scale(scaled)
+            if scaling.unscaled_in_step not in (None, self.steps):
                 return None  # Left over from an earlier step, which is no fault of the scaler's.
             message = f"a term with no scale is added to gradients that carry {scaled.scale:g}, and is divided by it."
-            return unit.lack or Fault(op.site, message, _unscale_first(op.site))
+            return scaling.if_unscaled or Fault(op.site, message, _unscale_first(op.site))
         return None
 
-    def _clipping(self, op: Op, gradient: Operand, unit: Unit, factor: float) -> Fault | None:
+    def _clipping(self, op: Op, gradient: Operand, scaling: Scaling, factor: float) -> Fault | None:
         """A limit that the script has multiplied by the scale is sound, and lies above the scale's root."""
-        root = math.sqrt(unit.scale)
+        root = math.sqrt(scaling.scale)
+        limit = max(map(abs, op.scalars), default=0)
         if op.name in ("mul", "div") and factor < 0.99:
             varies = self._factors.setdefault(op.site, factor) != factor and self.has_read_gradients
-            if not (varies or any(other is not gradient and self.units.on(other.trace) for other in op.read)):
+            if not (varies or any(other is not gradient and self.scalings.on(other.trace) for other in op.read)):
                 return None
             if "get_scale" in self.last and factor * self._norm > root:
                 return None
             effect = f"multiplies them by {factor:.2g}"
-        elif op.name.startswith("clamp") and 0 < (limit := max(map(abs, op.scalars), default=0)) < root:
-            effect = f"holds them to {limit / unit.scale:.2g} in true units"
+        elif op.name.startswith("clamp") and 0 < limit < root:
+            effect = f"holds them to {limit / scaling.scale:.2g} in true units"
         else:
             return None
-        message = f"gradients are clipped while they carry the scale of {unit.scale:g}, which {effect}."
+        message = f"gradients are clipped while they carry the scale of {scaling.scale:g}, which {effect}."
         return Fault(op.site, message, _unscale_first(op.site))
 
 
@@ -214,16 +223,16 @@ class ScalerMisuse(Detector):
     def see(self, op: Op) -> None:
         if not self._has_scaler:
             return
-        unit: Unit | None = None
+        scaling: Scaling | None = None
         if op.name == _UNSCALE:
-            unit = self._flow.unscale(op)
+            scaling = self._flow.unscale(op)
         elif not self._open_calls:
-            unit = self._flow.backward(op) if op.site.phase is Phase.BACKWARD else self._flow.elsewhere(op)
+            scaling = self._flow.backward(op) if op.site.phase is Phase.BACKWARD else self._flow.elsewhere(op)
         elif self._open_calls[-1] == "scale" and op.name == "mul":
-            unit = self._flow.scale_loss(op)
+            scaling = self._flow.scale_loss(op)
         for result in op.results[:1] if op.name == _UNSCALE else op.results:
-            if unit is not None and not result.trace.weight:
-                self._flow.units.put(result.trace, unit)
+            if scaling is not None and not result.trace.weight:
+                self._flow.scalings.put(result.trace, scaling)
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._flow.faults.values()
@@ -231,7 +240,7 @@ class ScalerMisuse(Detector):
     def _call(self, name: str, original: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         if not (self.record.is_on and scaler.is_enabled()):
             return original(scaler, *args, **kwargs)
-        with self.record.aside(name):
+        with self.record.bookkeeping(name):
             self._has_scaler = True
             self._flow.last[name] = self.record.sites.here(name)
             self._flow.scale = scaler._init_scale if scaler._scale is None else scaler._scale.item()
@@ -240,7 +249,7 @@ class ScalerMisuse(Detector):
         try:
             return original(scaler, *args, **kwargs)
         except (RuntimeError, ValueError, AssertionError) as error:
-            with self.record.aside(name):
+            with self.record.bookkeeping(name):
                 self._see_refusal(self._flow.last[name], error, [*args, *kwargs.values()])
             raise
         finally:
@@ -253,7 +262,8 @@ class ScalerMisuse(Detector):
         fault = Fault(site, f'the scaler refuses this call: "{str(error)[:200]}"', _IN_ORDER, "error")
         weights = [p for a in arguments if isinstance(a, Optimizer) for p in parameters_of(a)]
         halves = [weight for weight in weights if weight.grad is not None and weight.dtype is torch.float16]
-        if halves and "FP16" in str(error) and (origin := self.record.trace_of(halves[0]).origin) is not None:
+        origin = self.record.trace_of(halves[0]).origin if halves and "FP16" in str(error) else None
+        if origin is not None:
             message = f'trained weights become fp16 here, {len(halves)} tensors in all, and the scaler says: "{error}"'
             fault = Fault(origin.site, message, Fix("Keep them in fp32.", _WIDEN_TRAINED), "error", damage=site)
         self._flow.faults[fault.site] = fault
@@ -261,13 +271,13 @@ class ScalerMisuse(Detector):
     def _custom_backward(self, original: Callable[..., Any], node: Any, *grads: Any) -> Any:
         returned = original(node, *grads)
         if self._has_scaler and self.record.is_on:
-            with self.record.aside("a custom backward"):
+            with self.record.bookkeeping("a custom backward"):
                 self._see_returned(node._get_user_fn(), tensors_in(grads, {}), tensors_in((returned,), {}))
         return returned
 
     def _see_returned(self, backward: Any, incoming: list[Tensor], returned: list[Tensor]) -> None:
         def scale_of(tensor: Tensor) -> float:
-            return (self._flow.units.on(self.record.trace_of(tensor)) or Unit(1.0)).scale
+            return self._flow.scaling_of(self.record.trace_of(tensor)).scale
 
         scale = max(map(scale_of, filter(is_readable, incoming)), default=1.0)
         for tensor in filter(is_readable, returned):
@@ -276,11 +286,13 @@ class ScalerMisuse(Detector):
                     f"this gradient ignores the incoming one, so it lacks the scale of {scale:g} that is divided out."
                 )
                 fix = Fix("Multiply it by the incoming gradient.", "return gradient * grad_output")
-                unit = Unit(1.0, True, lack=Fault(self._return_site(backward), message, fix))
-                self._flow.units.put(self.record.trace_of(tensor), unit)
+                scaling = Scaling(1.0, True, if_unscaled=Fault(self._return_site(backward), message, fix))
+                self._flow.scalings.put(self.record.trace_of(tensor), scaling)
 
     def _return_site(self, backward: Any) -> Site:
-        call, code = self.record.sites.here("backward"), getattr(backward, "__wrapped__", backward).__code__
-        if call.places[:1] != (last := (Place(code.co_filename, max(line or 0 for *_, line in code.co_lines())),)):
-            call.places = (*last, *call.places)
+        call = self.record.sites.here("backward")
+        code = getattr(backward, "__wrapped__", backward).__code__
+        last = Place(code.co_filename, max(line or 0 for *_, line in code.co_lines()))
+        if call.places[:1] != (last,):
+            call.places = (last, *call.places)
         return call

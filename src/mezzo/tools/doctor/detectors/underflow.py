@@ -26,21 +26,22 @@ class Underflow(Detector):
 
     def __init__(self, record: Recorder) -> None:
         super().__init__(record)
-        self._votes = Votes(early=16)  # A product of probabilities takes some turns to vanish.
+        self._votes = Votes(early=16)  # A product of probabilities takes some iterations to vanish.
         self._flushed_at = Marks[Site]()
         self._certain: dict[Site, Fault] = {}
 
     def see(self, op: Op) -> None:
         flushed_at = self._flushed_at.first(reversed(op.read))
-        if flushed_at is not None and flushed_at not in self._certain and op.name in measures.POLES:
+        if flushed_at is not None and flushed_at not in self._certain and op.name in measures.SINGULAR_OPS:
             self._see_divisor(op, flushed_at)
         for result in op.results:
-            is_fp16 = result.tensor.dtype is torch.float16 and not (op.signature.moves or result.trace.blank)
+            is_fp16 = result.tensor.dtype is torch.float16 and not (op.signature.moves or result.trace.uninitialized)
             if is_fp16 and op.read and (op.is_due() or _vanishes(op, result)) and _has_values(op):
-                self._votes.cast(op.site, fault := _lost_mass(op, result))
+                fault = _lost_mass(op, result)
+                self._votes.add(op.site, fault)
                 if fault is not None and op.site.loops and _vanishes(op, result):
                     self._certain.setdefault(op.site, fault)
-            if flushed_at is not None and op.signature.near:
+            if flushed_at is not None and op.signature.passes_errors:
                 self._flushed_at.put(result.trace, flushed_at)
             elif is_fp16 and _flushes(op, result):
                 self._flushed_at.put(result.trace, op.site)
@@ -49,16 +50,20 @@ class Underflow(Detector):
 
     def faults(self, crash: BaseException | None) -> Iterator[Fault]:
         yield from self._certain.values()
-        yield from (fault for _, fault in self._votes.carried())
+        yield from (fault for _, fault in self._votes.confirmed())
 
     def _see_divisor(self, op: Op, flushed_at: Site) -> None:
         severity: Severity
-        if count := measures.broken_count(op) or _zero_divisions(op):
-            harm, severity = f"{op_name(op.site)} gives {count:,} infinite or NaN values", "error"
-        elif self._flushed_at.on(op.read[-1].trace) and (share := measures.magnified_share(op)) >= measures.MANY:
-            harm, severity = f"{percent(share)} of the results of {op_name(op.site)} are far off", "warning"
+        count = measures.broken_count(op) or _zero_divisions(op)
+        if count:
+            harm = f"{op_name(op.site)} gives {count:,} infinite or NaN values"
+            severity = "error"
         else:
-            return
+            share = measures.magnified_share(op) if self._flushed_at.on(op.read[-1].trace) else 0.0
+            if share < measures.MANY:
+                return
+            harm = f"{percent(share)} of the results of {op_name(op.site)} are far off"
+            severity = "warning"
         message = (
             f"values from {op_name(flushed_at)} fall below fp16's least, {_LEAST:.0e}, and become zero, so {harm}."
         )
@@ -67,7 +72,7 @@ class Underflow(Detector):
 
 
 def _vanishes(op: Op, result: Result) -> bool:
-    """A running product dies in one turn of many, which a schedule of looks would seldom meet."""
+    """A running product dies in one iteration of many, which a schedule of checks would seldom meet."""
     return op.name == "mul" and result.actual is not None and result.actual.numel() > 1 and not result.actual.any()
 
 
@@ -80,13 +85,13 @@ def _flushes(op: Op, result: Result) -> bool:
     """Whether some value is zero for want of range. An epsilon that rounds to zero counts wherever it is needed."""
     if op.name in ("add", "clamp", "clamp_min") and any(0 < scalar < _LEAST / 2 for scalar in op.scalars[:1]):
         return not result.tensor.all()
-    if result.actual is None or result.twin is None or result.trace.drift is None or result.actual.all():
+    if result.actual is None or result.reference is None or result.trace.drift is None or result.actual.all():
         return False
-    return bool(((result.actual == 0) & (result.twin != 0) & (result.twin.abs() < _LEAST)).any())
+    return bool(((result.actual == 0) & (result.reference != 0) & (result.reference.abs() < _LEAST)).any())
 
 
 def _zero_divisions(op: Op) -> int:
-    """A long sum has no twin from before it, and a sample may miss the few zeros of a large tensor."""
+    """A long sum has no reference from before it, and a sample may miss the few zeros of a large tensor."""
     if not op.results or op.name in ("sqrt", "pow") or op.read[-1].tensor.all():
         return 0
     return int((~op.results[0].tensor.isfinite()).sum())
@@ -98,9 +103,11 @@ def _lost_mass(op: Op, result: Result) -> Fault | None:
         return None
     wide = op.wide[result.position].abs()
     lost = (tensor == 0) & (wide > 0) & (wide < _LEAST)
-    if not (mass := float(wide.where(lost, 0).sum())) or mass < _LOST_MASS * float(wide.sum()):
+    mass = float(wide.where(lost, 0).sum())
+    if not mass or mass < _LOST_MASS * float(wide.sum()):
         return None
-    count, what = int(lost.sum()), "gradients" if op.site.phase is Phase.BACKWARD else "values"
+    count = int(lost.sum())
+    what = "gradients" if op.site.phase is Phase.BACKWARD else "values"
     message = (
         f"{count:,} of {tensor.numel():,} {what} from {op_name(op.site)} became zero, with "
         f"{percent(mass / float(wide.sum()))} of their total. They average {mass / count:.1e}, and fp16's least "

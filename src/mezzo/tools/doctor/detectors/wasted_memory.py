@@ -16,7 +16,7 @@ from mezzo.tools.doctor.record.sites import Phase, Site
 from mezzo.tools.doctor.record.traces import Source
 from mezzo.tools.memory.sizes import format_size
 
-_WORTH_SAYING = 2**17  # Of gradients and optimiser state, which is where the fix saves.
+_MIN_BYTES = 2**17  # Of gradients and optimiser state, which is where the fix saves.
 
 
 class WastedMemory(Detector):
@@ -28,13 +28,13 @@ class WastedMemory(Detector):
         self._held: collections.Counter[str] = collections.Counter()
         self._in_fp32: collections.Counter[str] = collections.Counter()
         self._steps: dict[int, tuple[Site, int, int, int]] = {}
-        self._has_half_products = False
+        self._has_half_matmuls = False
 
     def see(self, op: Op) -> None:
         if op.site.phase is not Phase.FORWARD or not op.results:
             return
-        self._has_half_products |= op.site.dtype in HALF and op.results[0].trace.source is Source.LEARNED
-        if op.signature.product or op.name == "_to_copy" or not op.signature.elementwise:
+        self._has_half_matmuls |= op.site.dtype in HALF and op.results[0].trace.source is Source.LEARNED
+        if op.signature.matmul or op.name == "_to_copy" or not op.signature.elementwise:
             for operand in op.read:
                 if operand.trace.weight:
                     self._purposes.put(operand.trace, "weights")
@@ -43,9 +43,10 @@ class WastedMemory(Detector):
 
     def see_backward(self, call: Site) -> None:
         """Activations are at their most now."""
-        if not (self._has_half_products and call.looking_hard):
+        if not (self._has_half_matmuls and call.checks_large_ops):
             return
-        self._held, self._in_fp32 = collections.Counter(), collections.Counter()
+        self._held = collections.Counter()
+        self._in_fp32 = collections.Counter()
         for storage, trace in self.record.traces:
             purpose = self._purposes.on(trace)
             if trace.weight:
@@ -61,7 +62,7 @@ class WastedMemory(Detector):
                     self._in_fp32[purpose] += storage.nbytes() * widening
 
     def see_step(self, optimizer: Optimizer, call: Site) -> None:
-        if not (self._held and call.looking_hard) or len(self._steps) > 16:
+        if not (self._held and call.checks_large_ops) or len(self._steps) > 16:
             return
         weights = [weight for weight in parameters_of(optimizer) if is_readable(weight)]
         state = tensors_in(tuple(value for entry in optimizer.state.values() for value in _values(entry)), {})
@@ -76,9 +77,10 @@ class WastedMemory(Detector):
         calls, gradients, states, plain = zip(*self._steps.values(), strict=True)
         held = self._held + collections.Counter({"gradients": sum(gradients), "optimiser state": sum(states)})
         in_fp32 = self._in_fp32.total() + sum(plain)
-        if held.total() >= 0.95 * in_fp32 and sum(plain) >= _WORTH_SAYING:
+        if held.total() >= 0.95 * in_fp32 and sum(plain) >= _MIN_BYTES:
             parts = ", ".join(f"{purpose} {format_size(size)}" for purpose, size in held.most_common())
-            total, plain_total = format_size(held.total()), format_size(in_fp32)
+            total = format_size(held.total())
+            plain_total = format_size(in_fp32)
             message = f"training holds {total}, and in fp32 it would hold about {plain_total}: {parts}."
             fix = Fix("To save memory, store the weights and the optimiser's state in 16 bits too.", ALL_IN_BF16)
             yield Fault(calls[0], message, fix, "note")

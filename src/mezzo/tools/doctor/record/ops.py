@@ -12,12 +12,12 @@ from torch._C import DispatchKey
 
 from mezzo.kernels.operands import HALF, map_arguments, tensors_in, widen
 from mezzo.tools.doctor.record.sites import Region, Site
-from mezzo.tools.doctor.record.traces import WHOLE, Trace, index_for, layout_of, view_like
+from mezzo.tools.doctor.record.traces import MAX_UNSAMPLED, Trace, index_for, layout_of, view_like
 
 if TYPE_CHECKING:
     from mezzo.tools.doctor.record.loops import Progress
 
-_MOST_REDONE = 2**26
+_MAX_REDONE = 2**26
 
 _ELEMENTWISE = "_to_copy copy fill masked_fill where rsub floor_divide log_sigmoid_forward hardtanh_ leaky_relu"
 _MOVES = """
@@ -26,10 +26,10 @@ _MOVES = """
     slice_scatter select_scatter index_fill diag_embed pixel_shuffle pixel_unshuffle max_pool2d_with_indices
 """
 # These compute, but each result still stems from a few operand elements, or from one row.
-_NEAR = "index_put _index_put_impl index_add scatter scatter_add _softmax _log_softmax amax amin max min"
-_PRODUCTS = "linear mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution mkldnn_rnn_layer"
+_PASSES_ERRORS = "index_put _index_put_impl index_add scatter scatter_add _softmax _log_softmax amax amin max min"
+_MATMULS = "linear mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution mkldnn_rnn_layer"
 _OWN_REPEATABLE = "linear convolution convolution_backward gelu gelu_backward"
-_BLANKS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
+_UNINITIALIZED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 _FILLS = "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye zero fill"
 _OVERWRITES = "copy zero fill uniform normal bernoulli exponential random"
 # Batch norm updates these, though its schema does not say so.
@@ -47,7 +47,7 @@ class Signature:
     composite: bool
     """It only calls other ops. Autograd takes such an op apart, except in inference mode."""
     view: bool
-    listwise: bool
+    foreach: bool
     """It does the same to each tensor of a list."""
     skips_version: bool
     """Its kernel counts its own writes, which it cannot do from under a mode."""
@@ -55,10 +55,10 @@ class Signature:
     elementwise: bool
     moves: bool
     """It copies values and computes none."""
-    near: bool
+    passes_errors: bool
     """An operand's error reaches the result whole, with no long sum to average it."""
-    product: bool
-    blank: bool
+    matmul: bool
+    uninitialized: bool
     fills: bool
     overwrites: bool
     random: bool
@@ -68,10 +68,11 @@ class Signature:
 
 @functools.cache
 def signature_of(func: Any) -> Signature:
-    schema, tags = func._schema, func.tags
+    schema = func._schema
+    tags = func.tags
     full = schema.name.partition("::")[2]
     fused = full.startswith(("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach"))
-    listwise = func.namespace == "aten" and (fused or full.startswith("_foreach_"))
+    foreach = func.namespace == "aten" and (fused or full.startswith("_foreach_"))
     name = full.removeprefix("_foreach_").removesuffix("_")
     written = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     if "batch_norm" in name and "backward" not in name and "no_" not in name:
@@ -79,9 +80,11 @@ def signature_of(func: Any) -> Signature:
     elementwise = (
         torch.Tag.pointwise in tags
         or name in _ELEMENTWISE.split()
-        or (listwise and name not in ("norm", "max", "powsum"))
+        or (foreach and name not in ("norm", "max", "powsum"))
     )
-    moves, blank, seeded = name in _MOVES.split(), name in _BLANKS.split(), torch.Tag.nondeterministic_seeded in tags
+    moves = name in _MOVES.split()
+    uninitialized = name in _UNINITIALIZED.split()
+    seeded = torch.Tag.nondeterministic_seeded in tags
     is_known = func.namespace == "aten" or (func.namespace == "mezzo" and name in _OWN_REPEATABLE.split())
     return Signature(
         name=name,
@@ -91,18 +94,18 @@ def signature_of(func: Any) -> Signature:
         and not any(_has_kernel(func, key) for key in (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.MPS)),
         view=(func.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view")
         and name not in ("lift_fresh", "set"),
-        listwise=listwise,
-        skips_version=listwise and not fused and full.endswith("_"),
+        foreach=foreach,
+        skips_version=foreach and not fused and full.endswith("_"),
         refuses_numbers=not elementwise and bool(schema.arguments) and str(schema.arguments[0].type) == "Tensor",
         elementwise=elementwise,
         moves=moves,
-        near=elementwise or moves or name in _NEAR.split(),
-        product=name in _PRODUCTS.split(),
-        blank=blank,
+        passes_errors=elementwise or moves or name in _PASSES_ERRORS.split(),
+        matmul=name in _MATMULS.split(),
+        uninitialized=uninitialized,
         fills=name in _FILLS.split(),
         overwrites=name in _OVERWRITES.split() or "out" in written,
         random=seeded and "attention" not in name and "rnn" not in name,
-        repeatable=is_known and not (blank or seeded or name in ("lift_fresh", "set")),
+        repeatable=is_known and not (uninitialized or seeded or name in ("lift_fresh", "set")),
     )
 
 
@@ -121,8 +124,9 @@ class Operand:
     written: bool = False
 
     def error(self, shape: torch.Size | None = None) -> Tensor | None:
-        """What its twin differs by, if that is known. With `shape`, at the sample of a result of that shape."""
-        drift, tensor = self.trace.drift, self.live
+        """What its reference differs by, if that is known. With `shape`, at the sample of a result of that shape."""
+        drift = self.trace.drift
+        tensor = self.live
         if drift is None or tensor.dtype is not self.trace.dtype:
             return None
         if drift.layout is None:
@@ -134,15 +138,17 @@ class Operand:
         is_same_sample = shape == tensor.shape and drift.layout == layout_of(tensor, sampled=True)
         return drift.error if is_same_sample else None
 
-    def twin(self, shape: torch.Size | None) -> Tensor:
-        """Its twin where that is known, and otherwise its own values, widened. `shape` is as for `error`."""
-        actual, error = widen(take(self.tensor, shape)), self.error(shape)
+    def reference(self, shape: torch.Size | None) -> Tensor:
+        """Its reference where that is known, and otherwise its own values, widened. `shape` is as for `error`."""
+        actual = widen(take(self.tensor, shape))
+        error = self.error(shape)
         return actual if error is None else actual + error
 
     def pair(self) -> tuple[Tensor, Tensor] | None:
-        """Its values and their twins: all of them, or some whole rows of a large tensor."""
+        """Its values and their references: all of them, or some whole rows of a large tensor."""
         for shape in (None, self.tensor.shape)[: 1 + (self.tensor.ndim > 0)]:
-            if (error := self.error(shape)) is not None:
+            error = self.error(shape)
+            if error is not None:
                 actual = widen(take(self.tensor, shape))
                 return actual, actual + error
         return None
@@ -157,7 +163,7 @@ class Result:
     before: Operand | None = None
     """The operand that it was written over."""
     actual: Tensor | None = None
-    twin: Tensor | None = None
+    reference: Tensor | None = None
     """Both in fp32, whole or sampled alike, where the op was followed."""
     progress: "Progress | None" = None
 
@@ -185,7 +191,7 @@ class Op:
     @functools.cached_property
     def read(self) -> list[Operand]:
         """The operands whose values matter to the result."""
-        if self.signature.blank or self.name.endswith("_like") or self.name.startswith(("new_", "lift_fresh")):
+        if self.signature.uninitialized or self.name.endswith("_like") or self.name.startswith(("new_", "lift_fresh")):
             return []
         return [o for o in self.operands if not o.written] if self.signature.overwrites else self.operands
 
@@ -205,7 +211,7 @@ class Op:
 
     def is_due(self) -> bool:
         """Whether this is a visit on which to run checks that read every element."""
-        return self.site.looking if self._largest() <= WHOLE else self.site.looking_hard
+        return self.site.checks_small_ops if self._largest() <= MAX_UNSAMPLED else self.site.checks_large_ops
 
     def _largest(self) -> int:
         tensors = [operand.tensor for operand in self.operands] + [result.tensor for result in self.results]
@@ -214,21 +220,24 @@ class Op:
     @functools.cached_property
     def wide(self) -> list[Tensor] | None:
         """The results from the same operands in fp32, or None if the op cannot be redone."""
-        return None if self._largest() > _MOST_REDONE else self.redo(lambda operand: widen(operand.tensor))
+        return None if self._largest() > _MAX_REDONE else self.redo(lambda operand: widen(operand.tensor))
 
     def redo(self, replace: Callable[[Operand], Tensor]) -> list[Tensor] | None:
         """Run the op on other operands. Returns what it wrote to, then whatever else it returned."""
         if not (self.signature.repeatable and self.kept):
             return None
-        remaining, written = iter(self.operands), []
+        remaining = iter(self.operands)
+        written = []
 
-        def stand_in(_: Tensor) -> Tensor:
-            tensor = replace(operand := next(remaining))
+        def substitute(_: Tensor) -> Tensor:
+            operand = next(remaining)
+            tensor = replace(operand)
             if operand.written:
-                written.append(tensor := tensor.clone() if tensor is operand.tensor else tensor)
+                tensor = tensor.clone() if tensor is operand.tensor else tensor
+                written.append(tensor)
             return tensor
 
-        args, kwargs = map_arguments(stand_in, self.args, self.kwargs)
+        args, kwargs = map_arguments(substitute, self.args, self.kwargs)
         args = tuple(map(_widen_dtype, args))
         kwargs = {name: _widen_dtype(value) for name, value in kwargs.items()}
         if "dtype" in self.signature.arguments and not self.operands and self.argument("dtype") is None:
@@ -247,8 +256,8 @@ def outputs(written: list[Tensor], returned: Any) -> list[Tensor]:
 
 
 def argument(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, default: Any) -> Any:
-    if name in signature.arguments and (position := signature.arguments.index(name)) < len(args):
-        return args[position]
+    if name in signature.arguments[: len(args)]:
+        return args[signature.arguments.index(name)]
     return kwargs.get(name, default)
 
 
@@ -262,8 +271,10 @@ def take(tensor: Tensor, shape: torch.Size | None) -> Tensor:
 def rms(tensor: Tensor) -> float:
     """Squares of the largest or the least fp32 values leave its range, so those are scaled first."""
     norm = torch.linalg.vector_norm(tensor).item()
-    if not 1e-15 < norm < math.inf and 0 < (peak := tensor.abs().max().item()) < math.inf:
-        norm = peak * torch.linalg.vector_norm(tensor / peak).item()
+    if not 1e-15 < norm < math.inf:
+        peak = tensor.abs().max().item()
+        if 0 < peak < math.inf:
+            norm = peak * torch.linalg.vector_norm(tensor / peak).item()
     return float(norm) / math.sqrt(tensor.numel())
 
 

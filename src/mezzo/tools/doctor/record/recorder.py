@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.tools.doctor.record import lineage, loops
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
-from mezzo.tools.doctor.record.references import Twins
+from mezzo.tools.doctor.record.references import References
 from mezzo.tools.doctor.record.sites import Regions, Site, Sites
-from mezzo.tools.doctor.record.traces import WHOLE, Source, Trace, Traces
+from mezzo.tools.doctor.record.traces import MAX_UNSAMPLED, Source, Trace, Traces
 
 _READABLE = frozenset(
     {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -32,14 +32,15 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.sites, self.traces = Sites(), Traces()
+        self.sites = Sites()
+        self.traces = Traces()
         self.regions = Regions(self.sites)
         self.listeners: list[Callable[[Op], None]] = []
         self.failure_listeners: list[Callable[[Op, Exception], None]] = []
         self.time = 0
         self.half_ops = 0
         self.unexamined: dict[str, Exception] = {}
-        self._twins = Twins()
+        self._references = References()
         self._lock = threading.RLock()
         self._process: int | None = os.getpid()
 
@@ -56,7 +57,7 @@ class Recorder(TorchDispatchMode):
         self._process = None
 
     @contextmanager
-    def aside(self, what: str) -> Iterator[None]:
+    def bookkeeping(self, what: str) -> Iterator[None]:
         """Work of the doctor's own, between ops."""
         with torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
             yield
@@ -83,7 +84,8 @@ class Recorder(TorchDispatchMode):
                 with self._lock:
                     self.trace_of(args[0])
             return func(*args, **kwargs)
-        if signature.listwise and len(items := _items(args, kwargs)) > 1:
+        items = _items(args, kwargs) if signature.foreach else []
+        if len(items) > 1:
             # One tensor at a time gives the same values, and needs a copy of only that one.
             returned = [self._run(func, signature, *item) for item in items]
             return None if returned[0] is None else [tensor for some in returned for tensor in some]
@@ -101,7 +103,8 @@ class Recorder(TorchDispatchMode):
     def trace_of(self, tensor: Tensor) -> Trace:
         trace = self.traces.of(tensor)
         if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not tensor._is_view()):
-            trace.weight, trace.source = True, Source.LEARNED
+            trace.weight = True
+            trace.source = Source.LEARNED
         return trace
 
     def _run(self, func: Any, signature: Signature, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -131,14 +134,15 @@ class Recorder(TorchDispatchMode):
         op = Op(func, signature, args, kwargs, site, self.regions.innermost, operands)
         if site.count == 1:
             device = tensors[0].device.type if tensors else str(kwargs.get("device"))
-            site.tensors, site.autocast = len(tensors), device if op.region and op.region.lowering(device) else None
+            site.tensors = len(tensors)
+            site.autocast = device if op.region and op.region.lowering(device) else None
         for tensor in written:
             # In `x.add_(x)` only the first is written, and in `add(x, y, out=x)` only the last.
             matches = [operand for operand in operands if operand.live is tensor]
             matches[-1 if "out" in signature.written else 0].written = True
         if written and len(op.read) + len(written) > len(operands):
             op.kept = any(o.tensor.dtype in HALF or o.trace.drift is not None for o in operands) and (
-                signature.elementwise or op.is_due() or all(t.numel() <= WHOLE for t in written)
+                signature.elementwise or op.is_due() or all(t.numel() <= MAX_UNSAMPLED for t in written)
             )
             for operand in op.read if op.kept else ():
                 if any(operand.live is tensor for tensor in written):
@@ -168,8 +172,8 @@ class Recorder(TorchDispatchMode):
         if op.results:
             op.site.dtype = op.results[0].tensor.dtype
             self.half_ops += op.site.dtype in HALF
-        self._twins.follow(op)
-        loops.count_laps(op)
+        self._references.follow(op)
+        loops.count_iterations(op)
         for result in op.results:
             self.traces.put(result.tensor, result.trace)
         for listener in self.listeners:
@@ -180,8 +184,10 @@ class _Guard:
     """Holds the lock, keeps other modes out, and swallows the doctor's own errors."""
 
     def __init__(self, recorder: Recorder, what: str) -> None:
-        self._recorder, self._what = recorder, what
-        self._plain, self._undispatched = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._recorder = recorder
+        self._what = what
+        self._plain = torch._C.DisableTorchFunction()
+        self._undispatched = torch._C._DisableTorchDispatch()
 
     def __enter__(self) -> None:
         self._plain.__enter__()

@@ -1,6 +1,6 @@
-"""Twins: what each 16-bit tensor would hold had the arithmetic that led to it been done in fp32.
+"""References: what each 16-bit tensor would hold had the arithmetic that led to it been done in fp32.
 
-A twin goes on through elementwise ops and lookups, also in fp32, and starts afresh at every product or long sum. So
+A reference goes on through elementwise ops and lookups, also in fp32, and starts afresh at every matmul or long sum. So
 it shows what a few nearby lines lose, and not the slow parting of two runs of a deep network, which is ordinary.
 """
 
@@ -14,52 +14,61 @@ from mezzo.kernels.operands import HALF, widen
 from mezzo.tools.doctor.record.lineage import covers_memory
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, rms, take
 from mezzo.tools.doctor.record.sites import Phase, Site, calling_frame
-from mezzo.tools.doctor.record.traces import WHOLE, WHOLE_TABLE, Drift, Rounding, Source, layout_of, view_like
+from mezzo.tools.doctor.record.traces import (
+    MAX_UNSAMPLED,
+    MAX_UNSAMPLED_TABLE,
+    Drift,
+    Rounding,
+    Source,
+    layout_of,
+    view_like,
+)
 from mezzo.tools.script import expressions
 
 UNIFORM_DRAWS = ("rand", "rand_like", "uniform")
 
 _PLAIN_DATA = (int, float, list, tuple, numpy.ndarray)
-_MOST_READ = 2**24
-_MOST_COUNTED = 2**16
+_MAX_READ = 2**24
+_MAX_COUNTED = 2**16
 _ADDS = ("add", "sub", "rsub", "cat", "stack", "where")
 _EXACT = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero", "eye")
 
 
-class Twins:
+class References:
     def __init__(self) -> None:
         self._roundings: dict[Site, Rounding] = {}
         self._dither = torch.Generator().manual_seed(0x6D657A7A6F)  # Not one that a script would use.
 
     def follow(self, op: Op) -> None:
-        """Give each result its twin and its drift, where the op rounds or an operand has drifted."""
-        results = [r for r in op.results if r.tensor.is_floating_point() and not r.trace.blank]
+        """Give each result its reference and its drift, where the op rounds or an operand has drifted."""
+        results = [r for r in op.results if r.tensor.is_floating_point() and not r.trace.uninitialized]
         drifting = [o for o in op.read if o.trace.drift is not None and _passes(op, o)]
         rounds = _may_round(op) and any(result.tensor.dtype in HALF for result in results)
-        twins = None
+        references = None
         if results and (rounds or drifting) and (op.site.phase is not Phase.BACKWARD or op.name == "add"):
-            twins = self._twins(op, results[0], drifting)
+            references = self._references(op, results[0], drifting)
         for result in results:
-            if twins is not None and (op.sampled is None or result.tensor.shape == op.sampled):
-                result.actual, result.twin = widen(take(result.tensor, op.sampled)), twins[result.position]
+            if references is not None and (op.sampled is None or result.tensor.shape == op.sampled):
+                result.actual = widen(take(result.tensor, op.sampled))
+                result.reference = references[result.position]
             result.trace.drift = self._drift(op, result, drifting)
 
-    def _twins(self, op: Op, first: Result, drifting: list[Operand]) -> list[Tensor] | None:
+    def _references(self, op: Op, first: Result, drifting: list[Operand]) -> list[Tensor] | None:
         if first.tensor.numel() > _limit(first):
             if not op.signature.elementwise and not _is_uniform(op):
                 return None
             op.sampled = first.tensor.shape
-        elif (read := max((o.tensor.numel() for o in op.operands), default=0)) > _limit(first) and (
-            read > _MOST_READ or not op.site.looking_hard
-        ):
-            return None
+        else:
+            read = max((o.tensor.numel() for o in op.operands), default=0)
+            if read > _limit(first) and (read > _MAX_READ or not op.site.checks_large_ops):
+                return None
         if _is_uniform(op):
-            return [self._undrawn(take(first.tensor, op.sampled))]
+            return [self._unrounded_draw(take(first.tensor, op.sampled))]
         if op.name == "lift_fresh":
             return _literal(first.tensor)
-        return op.redo(lambda o: o.twin(op.sampled) if o in drifting else widen(take(o.tensor, op.sampled)))
+        return op.redo(lambda o: o.reference(op.sampled) if o in drifting else widen(take(o.tensor, op.sampled)))
 
-    def _undrawn(self, drawn: Tensor) -> Tensor:
+    def _unrounded_draw(self, drawn: Tensor) -> Tensor:
         """A finer uniform draw that would round to each 16-bit one. Those that round up to 1 come out as 0."""
         step = torch.finfo(drawn.dtype).eps
         offset = torch.rand(drawn.shape, generator=self._dither, dtype=torch.float32).to(drawn.device)
@@ -70,13 +79,17 @@ class Twins:
         tensor = result.tensor
         rest = result.before.trace.drift if result.before is not None and not covers_memory(tensor) else None
         rest = rest if rest is not None and rest.layout is None else None
-        error, gap, size = None, 0.0, 0.0
-        if result.actual is not None and result.twin is not None:
-            error = (result.twin - result.actual).float()
-            if not math.isfinite(gap := rms(error)):
+        error = None
+        gap = 0.0
+        size = 0.0
+        if result.actual is not None and result.reference is not None:
+            error = (result.reference - result.actual).float()
+            gap = rms(error)
+            if not math.isfinite(gap):
                 gap = rms(error.nan_to_num_(0.0, 0.0, 0.0))
-            if gap and not math.isfinite(size := rms(result.twin)):
-                size = rms(result.twin.nan_to_num(0.0, 0.0, 0.0))
+            size = rms(result.reference) if gap else 0.0
+            if not math.isfinite(size):
+                size = rms(result.reference.nan_to_num(0.0, 0.0, 0.0))
         blame = self._blame(op, result, drifting, gap, size) if gap else None
         if rest is not None and len(rest.error) * tensor.element_size() == tensor.untyped_storage().nbytes():
             memory = rest.error.clone()
@@ -99,7 +112,8 @@ class Twins:
         """The operand's rounding, unless this op adds much more of its own. Of two alike, the later one."""
         drifts = [operand.trace.drift for operand in drifting if operand.trace.drift is not None]
         is_sum = op.name in _ADDS
-        inherited, share = None, 0.0
+        inherited = None
+        share = 0.0
         if drifts:
             largest = max(drift.gap if is_sum else drift.relative for drift in drifts)
             alike = [drift for drift in drifts if 2 * (drift.gap if is_sum else drift.relative) >= largest]
@@ -115,13 +129,13 @@ class Twins:
         if rounding is None or rounding.dtype is not dtype:
             rounding = self._roundings[op.site] = Rounding(op.site, dtype, result.trace.source)
         rounding.source = result.trace.source
-        if op.site.looking and rounding.source < Source.LEARNED:
+        if op.site.checks_small_ops and rounding.source < Source.LEARNED:
             _measure(rounding, result)
         return rounding
 
 
 def _passes(op: Op, operand: Operand) -> bool:
-    if op.signature.near or operand.written or operand.trace.source <= Source.COUNTED:
+    if op.signature.passes_errors or operand.written or operand.trace.source <= Source.COUNTED:
         return True
     return op.name in ("addmm", "baddbmm") and operand is op.operands[0] and operand.trace.source is not Source.LEARNED
 
@@ -138,32 +152,41 @@ def _is_uniform(op: Op) -> bool:
 
 def _literal(tensor: Tensor) -> list[Tensor] | None:
     """`torch.tensor(values, dtype=...)` rounds before any op runs, but the values are still in the caller's frame."""
+    frame = calling_frame()
     try:
-        values = expressions.first_argument(frame) if (frame := calling_frame()) else None
-        twin = torch.tensor(values, dtype=torch.float32) if isinstance(values, _PLAIN_DATA) else None
+        values = expressions.first_argument(frame) if frame else None
+        reference = torch.tensor(values, dtype=torch.float32) if isinstance(values, _PLAIN_DATA) else None
     except (LookupError, TypeError, ValueError, RuntimeError):
         return None
-    return [twin] if twin is not None and twin.shape == tensor.shape and twin.to(tensor).equal(tensor) else None
+    return (
+        [reference]
+        if reference is not None and reference.shape == tensor.shape and reference.to(tensor).equal(tensor)
+        else None
+    )
 
 
 def _limit(result: Result) -> int:
     draw = result.trace.draw
     is_draw = draw is not None and draw.site.op in UNIFORM_DRAWS and draw.site.dtype in HALF
-    return WHOLE_TABLE if result.trace.source is Source.COUNTED or is_draw else WHOLE
+    return MAX_UNSAMPLED_TABLE if result.trace.source is Source.COUNTED or is_draw else MAX_UNSAMPLED
 
 
 def _measure(rounding: Rounding, result: Result) -> None:
     assert result.actual is not None
-    assert result.twin is not None
-    finite = result.actual.isfinite() & result.twin.isfinite()
-    actual, twin = result.actual[finite][-_MOST_COUNTED:], result.twin[finite][-_MOST_COUNTED:]
-    if not len(twin):
+    assert result.reference is not None
+    finite = result.actual.isfinite() & result.reference.isfinite()
+    actual = result.actual[finite][-_MAX_COUNTED:]
+    reference = result.reference[finite][-_MAX_COUNTED:]
+    if not len(reference):
         return
-    if (shift := (twin - actual).abs().max().item()) > rounding.shift:
-        rounding.shift, rounding.peak = shift, twin.abs().max().item()
+    shift = (reference - actual).abs().max().item()
+    if shift > rounding.shift:
+        rounding.shift = shift
+        rounding.peak = reference.abs().max().item()
     if rounding.source is Source.COUNTED:
-        values = twin.unique()
-        before, after = len(values), len(actual.unique())
+        values = reference.unique()
+        before = len(values)
+        after = len(actual.unique())
         if before - after > rounding.distinct[0] - rounding.distinct[1]:
             rounding.distinct = before, after
             merged = (values.diff() == 1) & (values.to(rounding.dtype).diff() == 0)

@@ -60,12 +60,12 @@ class Site:
     """It is a difference whose value does not matter: it is added back, averaged into a loss, or only checked."""
 
     @property
-    def looking(self) -> bool:
+    def checks_small_ops(self) -> bool:
         """Costly checks run on the first eight visits, then four times per doubling, then once in every 256."""
         return self._is_chosen(min(256, 1 << max(0, self.count.bit_length() - 3)))
 
     @property
-    def looking_hard(self) -> bool:
+    def checks_large_ops(self) -> bool:
         """Large ops are redone on the first three visits, then once per doubling, then once in every 1024."""
         return self.count <= 3 or self._is_chosen(min(1024, 1 << self.count.bit_length() - 1))
 
@@ -115,7 +115,8 @@ class Sites:
     def of_frames(self, frames: Iterable[tuple[FrameType, int]], op: str, variant: object = None) -> Site:
         """`frames` are pairs of a frame and its instruction, innermost first."""
         node = torch._C._current_autograd_node()
-        path, calls = [], []
+        path = []
+        calls = []
         for frame, instruction in frames:
             code = frame.f_code
             if code is _ENGINE and node is not None:
@@ -127,7 +128,8 @@ class Sites:
         forward = None if node is None else self._forward_of(node._sequence_nr()) or self.backward_call
         # Code objects hash their whole contents, which is too slow for every op.
         key = (op, variant, module, forward, *[id(code) + (instruction << 56) for code, instruction in path])
-        if (site := self._known.get(key)) is None:
+        site = self._known.get(key)
+        if site is None:
             site = self._known[key] = self._make(op, path, module, forward, in_backward=node is not None)
         return site
 
@@ -161,7 +163,9 @@ class Sites:
         site.in_layer = any(code is _MODULE_CALL for code, _ in inner)
         site.casts_module = any(code is _MODULE_CAST for code in codes)
         if forward is not None and len(inner) == len(shown):
-            site.places, site.module, site.in_layer = forward.places, module or forward.module, forward.in_layer
+            site.places = forward.places
+            site.module = module or forward.module
+            site.in_layer = forward.in_layer
         elif forward is not None and self.backward_call is not None:
             site.places += self.backward_call.places
         if self.compiled is None and any(code.co_name == "compile_wrapper" for code in codes):
@@ -206,7 +210,7 @@ class Region:
         return [self, *(self.outer.outwards() if self.outer else ())]
 
     def lowering(self, device: str) -> "Region | None":
-        """The region that lowers products on `device` here, if any does."""
+        """The region that lowers matmuls on `device` here, if any does."""
         nearest = next((region for region in self.outwards() if region.device == device), None)
         return nearest if nearest is not None and nearest.enabled else None
 
@@ -231,12 +235,14 @@ class Regions:
         ]
 
     def _ask(self, original: Callable[[], bool]) -> bool:
-        if (autocast := _calling_autocast()) is not None:
+        autocast = _calling_autocast()
+        if autocast is not None:
             self._refused.add(autocast)
         return original()
 
     def _enter(self, original: Callable[[], int]) -> int:
-        if (autocast := _calling_autocast()) is not None:
+        autocast = _calling_autocast()
+        if autocast is not None:
             enabled = bool(autocast._enabled)
             asked = enabled or autocast in self._refused
             site = self._sites.here("autocast")

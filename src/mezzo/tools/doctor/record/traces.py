@@ -15,11 +15,11 @@ from torch import Tensor
 from mezzo.tools.doctor.record.sites import Site
 
 if TYPE_CHECKING:
-    from mezzo.tools.doctor.record.loops import Laps
+    from mezzo.tools.doctor.record.loops import Iterations
 
-WHOLE = 2**17
+MAX_UNSAMPLED = 2**17
 """Tensors of up to this many elements are followed whole."""
-WHOLE_TABLE = 2**22
+MAX_UNSAMPLED_TABLE = 2**22
 """And up to this many, tables of positions and 16-bit random draws, which are few, and where rare values matter."""
 _SAMPLE = 2**12
 _LONGEST_ROW = 2**16
@@ -36,7 +36,7 @@ class Source(enum.IntEnum):
     LEARNED = enum.auto()
 
 
-class Way(enum.Enum):
+class OriginKind(enum.Enum):
     MADE = enum.auto()
     CAST = enum.auto()
     AUTOCAST = enum.auto()
@@ -48,7 +48,7 @@ class Origin:
     """Where a tensor's dtype was decided."""
 
     site: Site
-    way: Way
+    kind: OriginKind
     time: int
     of_weights: bool = False
     wider: "Origin | None" = None
@@ -81,9 +81,9 @@ class Rounding:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Drift:
-    """What must be added to a tensor to get its twin, which is the same arithmetic done in fp32.
+    """What must be added to a tensor to get its reference, which is the same arithmetic done in fp32.
 
-    Keeping the difference and not the twin makes a write that no op shows, as through NumPy, harmless.
+    Keeping the difference and not the reference makes a write that no op shows, as through NumPy, harmless.
     """
 
     error: Tensor
@@ -91,7 +91,7 @@ class Drift:
     """The one view that `error` covers, whole or sampled. None if it covers the memory element by element."""
     gap: float
     size: float
-    """The root mean squares of the error and of the twin."""
+    """The root mean squares of the error and of the reference."""
     blame: Rounding
     """The rounding that put in most of the error."""
 
@@ -109,12 +109,12 @@ class Trace:
     origin: Origin | None = None
     source: Source = Source.DATA
     weight: bool = False
-    blank: bool = False
+    uninitialized: bool = False
     draw: Draw | None = None
     difference: "tuple[Site, weakref.ref[Trace]] | None" = None
     """If it is a difference or the size of one: where that was taken, and what was subtracted."""
     drift: Drift | None = None
-    laps: "Laps | None" = None
+    iterations: "Iterations | None" = None
     marks: dict[object, Any] = dataclasses.field(default_factory=dict)
     """Whatever detectors attach, each under its own key."""
 
@@ -147,11 +147,14 @@ class Traces:
 
     def put(self, tensor: Tensor, trace: Trace) -> None:
         while self._dead:  # The callbacks only queue, since the collector may run them in the middle of this.
-            if (entry := self._live.get(key := self._dead.pop())) is not None and entry[0]() is None:
+            key = self._dead.pop()
+            entry = self._live.get(key)
+            if entry is not None and entry[0]() is None:
                 del self._live[key]
                 self._error_bytes -= self._drifting.pop(key, 0)
         storage = tensor.untyped_storage()
-        key, dead = id(storage), self._dead
+        key = id(storage)
+        dead = self._dead
         self._live[key] = weakref.ref(storage, lambda _: dead.append(key)), trace
         self._error_bytes -= self._drifting.pop(key, 0)
         if trace.drift is not None:
@@ -165,7 +168,8 @@ class Traces:
     def __iter__(self) -> Iterator[tuple[Any, Trace]]:
         """Each live storage with its trace."""
         for reference, trace in list(self._live.values()):
-            if (storage := reference()) is not None:
+            storage = reference()
+            if storage is not None:
                 yield storage, trace
 
 
