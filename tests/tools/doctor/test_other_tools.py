@@ -13,6 +13,7 @@ def shifted(x):
     return (x * 1.1 - x.mean()).exp()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed torch.jit.trace.")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_function_with_a_constant():
     def program():

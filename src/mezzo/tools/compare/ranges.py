@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from mezzo._torch.accessors import is_functorch_wrapper
 from mezzo.engine.preparing import inner_model
 from mezzo.engine.region import outside_regions
 from mezzo.names import numbered, plain_name
@@ -110,6 +111,6 @@ def _is_measurable(tensor: Tensor) -> bool:
         and tensor.is_floating_point()
         and tensor.element_size() > 1
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and not (tensor.is_nested or tensor.is_meta or is_functorch_wrapper(tensor))
         and tensor.numel() > 0
     )

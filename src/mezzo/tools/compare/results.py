@@ -13,7 +13,7 @@ import torch
 from mezzo.errors import one_line
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
-from mezzo.tools.memory.sizes import format_size
+from mezzo.tools.memory.sizes import format_size, format_table
 
 Train = Callable[[Runtime, int], Iterable[SupportsFloat]]
 
@@ -215,21 +215,14 @@ def extent(verdict: Verdict, device: str) -> str:
 
 
 def as_text(verdict: Verdict, title: str, device: str) -> str:
-    labels = [shortened(one_line(row.label), _LABEL_WIDTH) for row in verdict.rows]
-    figures = [cells(row, verdict) for row in verdict.rows if row.run.finished]
-    widths = [max(map(len, column)) for column in zip(HEADINGS[1:-1], *figures, strict=True)]
-    margin = max(map(len, [HEADINGS[0], *labels]))
-
-    def aligned(texts: list[str]) -> str:
-        return "  ".join(text.rjust(width) for text, width in zip(texts, widths, strict=True))
-
-    lines = [f"{one_line(title)}: {extent(verdict, device)}", f"{HEADINGS[0]:<{margin}}  {aligned([*HEADINGS[1:-1]])}"]
-    for label, row in zip(labels, verdict.rows, strict=True):
+    rows = [(HEADINGS[0], list(HEADINGS[1:-1]), "")]
+    for row in verdict.rows:
+        label = shortened(one_line(row.label), _LABEL_WIDTH)
         if row.run.finished:
-            text = f"{aligned(cells(row, verdict))}  {', '.join([standing(row, verdict), *remarks(row)])}"
+            rows.append((label, cells(row, verdict), ", ".join([standing(row, verdict), *remarks(row)])))
         else:
-            text = f"{row.run.status}: {shortened(one_line(row.run.detail), 300)}"
-        lines.append(f"{label:<{margin}}  {text}")
+            rows.append((label, [], f"{row.run.status}: {shortened(one_line(row.run.detail), 300)}"))
+    lines = [f"{one_line(title)}: {extent(verdict, device)}", *format_table(rows)]
     choice = f"Recommended: {one_line(verdict.best.label)}." if verdict.best else "No recommendation."
     advice = textwrap.wrap(f"{choice} {verdict.reason}", _LINE_WIDTH, break_on_hyphens=False, break_long_words=False)
     return "\n".join([*lines, "", seed_summary(verdict), *advice])

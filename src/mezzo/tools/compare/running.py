@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo  # Every optimiser imports it, and it is no part of a run's memory.
 from torch import Tensor
 
 from mezzo import hardware
+from mezzo._torch.accessors import load_compiler
 from mezzo._torch.compiler import never_traced
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
@@ -164,6 +164,7 @@ def warm_up(policy: Policy, device: torch.device) -> None:
 
     Every preset does so. One that did not would be charged for PyTorch's own code, and the others would seem smaller.
     """
+    load_compiler()  # Every optimiser imports it.
     if device.type == "cpu":
         with suppress(MezzoError):  # The run itself meets the same refusal, and reports it.
             rt = Runtime(policy.replace(keep_fp32=()), device, "single")

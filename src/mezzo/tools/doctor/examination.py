@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from mezzo._torch import accessors, patch_points, tracing
 from mezzo.errors import UsageError
 from mezzo.tools.doctor.detector import Detector
 from mezzo.tools.doctor.detectors import every_detector
@@ -58,7 +59,9 @@ class Examination:
         self._record.listeners = self._overriding("see")
         self._record.failure_listeners = self._overriding("see_failure")
         self._steps = self._backward_depth = 0
-        self._has_children = self._is_eager = False
+        self._has_children = False
+        self._is_eager = False
+        self._patches = self._make_patches()
         self._undo = ExitStack()
         self.has_run = False
 
@@ -82,21 +85,22 @@ class Examination:
             self._conclude(ending)
 
     def _switch_on(self) -> None:
-        patches = [*self._patches(), *self._record.regions.patches()]
-        self._undo.enter_context(applied(patches + [patch for d in self._detectors for patch in d.patches()]))
+        self._undo.enter_context(applied(self._patches))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
-        if "torch._dynamo" in sys.modules:
+        if accessors.is_compiler_loaded():
             self._stop_compiling()
         self._undo.enter_context(self._record)
 
-    def _patches(self) -> list[Patch]:
+    def _make_patches(self) -> list[Patch]:
         return [
-            around(torch.autograd, "_engine_run_backward", self._backward),
+            around(*patch_points.backward_entry(), self._backward),
             around(torch, "compile", self._compile),
-            around(torch.jit._trace, "_check_trace", _unwatched),
+            *(around(*check, _unwatched) for check in patch_points.trace_checks()),
             around(threading.Thread, "_bootstrap_inner", self._in_thread),
             around(multiprocessing.process.BaseProcess, "start", self._start_process),
+            *self._record.regions.patches(),
+            *(patch for detector in self._detectors for patch in detector.patches()),
         ]
 
     def _overriding(self, method: str) -> list[Any]:
@@ -141,7 +145,7 @@ class Examination:
             self._undo.callback(stance.__exit__, None, None, None)
 
     def _in_thread(self, original: Callable[..., Any], thread: threading.Thread) -> None:
-        with self._record.entered():
+        with self._record.entered_in_thread():
             original(thread)
 
     def _start_process(self, original: Callable[..., Any], process: Any) -> None:
@@ -183,5 +187,5 @@ class Examination:
 
 def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """TorchScript compares a graph's constants as tensors, and under a mode they turn into numbers."""
-    with torch._C._DisableTorchDispatch():
+    with tracing.without_dispatch_modes():
         return original(*args, **kwargs)

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from mezzo._torch import ops, tracing
+from mezzo._torch.ops import OpOverload
 from mezzo._torch.shared_setting import SharedSetting
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
@@ -34,7 +34,7 @@ _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(tracing.DispatchMode):
     """Make one with `dry_running`, and enter it around the code to be counted."""
 
     def __init__(self) -> None:
@@ -73,10 +73,11 @@ class DryRun(TorchDispatchMode):
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # A subclass first turns the op into ops on plain tensors.
         kwargs = kwargs or {}
-        if _is_composite(op):  # These arrive whole only where autograd is skipped, as inside a subclass.
+        # Composite ops arrive whole only where autograd is skipped, as inside a subclass.
+        if op.namespace == "aten" and ops.is_composite(op, "CPU"):
             with self:
                 return op.decompose(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with tracing.without_torch_function():
             operands = tensors_in(args, kwargs)
             if any(operand.layout is not torch.strided for operand in operands):
                 raise _untraceable(f"{op} takes a sparse tensor")
@@ -94,20 +95,20 @@ class DryRun(TorchDispatchMode):
         if op is aten.index.Tensor:
             args = (args[0], [index for given in args[1] for index in self._positions(given)])
         computable = all(map(self.has_values, operands)) and kwargs.get("device") in (None, CPU)
-        if op is aten._unique2.default and not computable:
+        if op is ops.UNIQUE and not computable:
             # mezzo's 16-bit embedding calls this. At the worst, every token is distinct.
             return args[0].new_empty(args[0].numel()), torch.empty_like(args[0], dtype=torch.int64), torch.empty(0)
         if op is aten._foreach_norm.Scalar and not computable and len(operands) > 1:
             # A large model's gradients come in thousands of chunks, and one unknown number will do for all.
             chunk = [next(operand for operand in operands if not self.has_values(operand))]
             return self._run(op, (chunk, *args[1:]), kwargs, chunk) * len(operands)
-        if not op._schema.returns:
+        if not ops.has_results(op):
             return op(*args, **kwargs) if computable else self._skip_writes(op, args, kwargs)
         result = self._shapes.result(op, args, kwargs)
         if computable and (result is None or all(map(_is_small, result.outputs))):
             return op(*args, **kwargs)
         if result is None:
-            if op is aten._local_scalar_dense.default and not self._in_forward:
+            if op is ops.ITEM and not self._in_forward:
                 return torch.ones((), dtype=args[0].dtype).item()
             raise _untraceable(f"{op} needs the values of a tensor")
         self._skip_writes(op, args, kwargs)
@@ -118,7 +119,7 @@ class DryRun(TorchDispatchMode):
             if output.operand is None:
                 return self._new(output)
             operand = operands[output.operand]
-            if not op._schema.is_mutable:  # A view that its schema does not declare.
+            if not ops.written_arguments(op):  # A view that its schema does not declare.
                 return operand.as_strided(output.shape, output.strides)
             return operand if operand.shape == output.shape else operand.set_(self._new(output))  # type: ignore[call-overload]
 
@@ -132,7 +133,7 @@ class DryRun(TorchDispatchMode):
         return tensor
 
     def _skip_writes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-        for place, name in _written_arguments(op):
+        for name, place in ops.written_arguments(op).items():
             for tensor in tensors_in((args[place] if place < len(args) else kwargs.get(name),), {}):
                 self.forget_values(tensor)
 
@@ -169,7 +170,7 @@ def _idle_step_kernels(_: None) -> Callable[[], None]:
     run = dispatch.run
 
     def run_unless_dry(works: Iterable[Work]) -> None:
-        if not any(isinstance(mode, DryRun) for mode in _get_current_dispatch_mode_stack()):
+        if not any(isinstance(mode, DryRun) for mode in tracing.dispatch_modes()):
             run(works)
 
     dispatch.run = run_unless_dry
@@ -202,21 +203,8 @@ class _DirectReads(TorchFunctionMode):
 
 
 @functools.cache
-def _is_composite(op: OpOverload) -> bool:
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return op.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
-
-
-@functools.cache
 def _touches_no_values(op: OpOverload) -> bool:
-    is_view = op.is_view and op is not aten.lift_fresh.default
-    return is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"
-
-
-@functools.cache
-def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
-    return [(place, item.name) for place, item in arguments if item.alias_info and item.alias_info.is_write]
+    return (ops.is_view(op) and op is not aten.lift_fresh.default) or op.namespace == "profiler"
 
 
 def _stays_on_meta(operands: list[Tensor], kwargs: Kwargs) -> bool:
@@ -231,7 +219,7 @@ def _is_small(output: Output) -> bool:
 
 
 def _untraceable(cause: str) -> UsageError:
-    cause = cause.replace(str(aten._local_scalar_dense.default), "item(), or an `if` on a tensor,")
+    cause = cause.replace(str(ops.ITEM), "item(), or an `if` on a tensor,")
     return UsageError(
         f"Cannot predict memory: {cause}{_users_line()}, and a prediction has only the shapes of dense tensors. "
         "For the prediction, replace that line with one whose shapes are fixed at their largest."

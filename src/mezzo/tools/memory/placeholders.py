@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
-from torch.utils import _pytree as pytree
 
+from mezzo._torch import tracing
+from mezzo._torch.ops import OpOverload
 from mezzo.kernels.operands import Args, Kwargs, map_arguments, tensors_in
 
 CPU = torch.device("cpu")
@@ -38,7 +37,7 @@ class Output(NamedTuple):
 class Result(NamedTuple):
     leaves: list[Any]
     """An `Output` for each tensor, and anything else as it is."""
-    structure: pytree.TreeSpec
+    structure: tracing.TreeSpec
 
     @property
     def outputs(self) -> list[Output]:
@@ -49,7 +48,7 @@ class Shapes:
     """What an op would return, worked out on fake tensors and cached, since layers repeat."""
 
     def __init__(self) -> None:
-        self._fake = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+        self._fake = tracing.fake_tensor_mode()
         self._known: dict[Hashable, Result | None] = {}
 
     def result(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Result | None:
@@ -64,12 +63,7 @@ class Shapes:
             args, kwargs = map_arguments(_fake_like, args, kwargs | ({"device": CPU} if "device" in kwargs else {}))
             try:
                 returned = op(*args, **kwargs)
-            except (
-                fake_tensor.DataDependentOutputException,
-                fake_tensor.DynamicOutputShapeException,
-                fake_tensor.UnsupportedOperatorException,
-                NotImplementedError,
-            ):
+            except tracing.FAKE_TENSOR_ERRORS:
                 return None
         operands = {operand.untyped_storage(): place for place, operand in enumerate(tensors_in(args, kwargs))}
 
@@ -77,7 +71,7 @@ class Shapes:
             storage = tensor.untyped_storage()
             return Output(tensor.shape, tensor.stride(), tensor.dtype, storage.nbytes(), operands.get(storage))
 
-        leaves, structure = pytree.tree_flatten(returned)
+        leaves, structure = tracing.tree_flatten(returned)
         if any(isinstance(leaf, Tensor) and leaf.layout is not torch.strided for leaf in leaves):
             return None
         return Result([output(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)

@@ -18,7 +18,7 @@ from mezzo.runtime import Runtime
 from mezzo.tools.memory.dry_run import dry_running
 from mezzo.tools.memory.placeholders import CPU
 from mezzo.tools.memory.simulation import Footprint, Simulation, Workload
-from mezzo.tools.memory.sizes import format_size, parse_size
+from mezzo.tools.memory.sizes import format_size, format_table, parse_size
 from mezzo.training import random_state
 from mezzo.training.arguments import as_list, check_release
 
@@ -40,13 +40,9 @@ _OPTIONAL = ("ema", "messages")
 class Prediction(Mapping[str, Footprint]):
     """Maps each precision's name to its footprint. One that cannot run here is in the table only, with the reason."""
 
-    def __init__(
-        self, rows: Mapping[str, Footprint | str], parameters: int, batch: int, budget: int | None, ranks: str = ""
-    ) -> None:
-        self._ranks = ranks
+    def __init__(self, title: str, rows: Mapping[str, Footprint | str], budget: int | None) -> None:
+        self._title = title
         self._rows = rows
-        self._parameters = parameters
-        self._batch = batch
         self._budget = budget
         self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
 
@@ -64,30 +60,19 @@ class Prediction(Mapping[str, Footprint]):
             field for field in _COLUMNS if field not in _OPTIONAL or any(getattr(r, field) for r in self.values())
         ]
         headings = [_COLUMNS[field] for field in fields]
-        cells = {name: [_cell(getattr(row, field)) for field in fields] for name, row in self.items()}
         if self._budget is not None:
             headings.append(f"batch in {format_size(self._budget)}")
-            for name, row in self.items():
-                cells[name].append(str(row.largest_batch or "none"))
-        widths = [max(map(len, column)) for column in zip(headings, *cells.values(), strict=True)]
-
-        def aligned(texts: list[str]) -> str:
-            return "  ".join(text.rjust(width) for text, width in zip(texts, widths, strict=True))
-
-        lines = {"precision": aligned(headings)}
+        rows = [("precision", headings, "")]
         for name, found in self._rows.items():
             if isinstance(found, str):
-                lines[name] = found
-            else:
-                lines[name] = aligned(cells[name]) + ("" if found.trains else "  inference")
-        margin = max(map(len, lines))
-        return "\n".join(
-            [
-                f"{self._parameters:,} parameters, a batch of {self._batch}{self._ranks}",
-                *(f"{name:<{margin}}  {text}" for name, text in lines.items()),
-                "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context.",
-            ]
-        )
+                rows.append((name, [], found))
+                continue
+            cells = [_cell(getattr(found, field)) for field in fields]
+            if self._budget is not None:
+                cells.append(str(found.largest_batch or "none"))
+            rows.append((name, cells, "" if found.trains else "inference"))
+        caveat = "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context."
+        return "\n".join([self._title, *format_table(rows), caveat])
 
 
 def _cell(size: int) -> str:
@@ -136,7 +121,8 @@ def predict_memory(
                     raise
                 rows[str(policy._bare())] = str(refusal)
     where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
-    return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
+    parameters = sum(p.numel() for p in workload.model.parameters())
+    return Prediction(f"{parameters:,} parameters, a batch of {batch_size}{where}", rows, budget)
 
 
 def _footprint(simulation: Simulation, batch_size: int, budget: int | None) -> Footprint:
@@ -171,7 +157,10 @@ def _built(model: object) -> nn.Module:
 
 
 def _largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, footprint: Footprint) -> int:
-    """Search from `batch`, which has this `footprint`. The answer and the size above it have both been traced."""
+    """Search from `batch`, which has this `footprint`. Memory is close to linear in the batch, so it is quick.
+
+    The answer and the size above it have both been measured.
+    """
     if footprint.weights + footprint.optimizer_state + footprint.ema > budget:
         return 0
     fits = 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mezzo._torch.accessors import own_tensors
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import gathered_narrow, lay_out
 from mezzo.errors import UsageError
@@ -97,10 +98,7 @@ class Simulation:
             self._step(batch_size)
         most = {use.name.lower(): tracker.most[use] for use in Use if use is not Use.TEMPORARIES}
         alone = Footprint(**most, peak=tracker.peak, trains=self._update is not None)
-        workload = self._workload
-        return _per_rank(
-            alone, self._model, self._rt.policy, workload.strategy, workload.ranks, workload.accumulate > 1
-        )
+        return _per_rank(alone, self._model, self._rt.policy, self._workload)
 
     def _step(self, batch_size: int) -> None:
         for _ in range(self._micro_batches if self._update else 1):
@@ -119,11 +117,11 @@ def _label_gradient(tracker: MemoryTracker, parameter: Tensor) -> None:
 
 
 def _placeholder_copy(model: nn.Module, dry_run: DryRun) -> nn.Module:
+    """A copy whose weights are placeholders, so that the user's own model is never run or changed."""
     replacements: dict[int, Any] = {}
     with dry_run, torch.no_grad():
         for prefix, module in model.named_modules():
-            members = itertools.chain(module._parameters.items(), module._buffers.items(), vars(module).items())
-            for name, tensor in members:
+            for name, tensor in itertools.chain(own_tensors(module).items(), vars(module).items()):
                 if nn.parameter.is_lazy(tensor):
                     raise UsageError(f"{prefix}.{name} is lazy and has no shape yet. Call the model once first.")
                 if isinstance(tensor, Tensor) and id(tensor) not in replacements:
@@ -140,25 +138,23 @@ def _replacement(tensor: Tensor, dry_run: DryRun) -> Tensor:
     duplicate = tensor.detach().to(CPU, copy=True)
     if not isinstance(tensor, nn.Parameter):
         return duplicate
-    dry_run.forget_values(
-        duplicate
-    )  # Those of small weights too, or what can be traced would depend on a model's size.
+    # Those of small weights too, or what can be traced would depend on a model's size.
+    dry_run.forget_values(duplicate)
     return nn.Parameter(duplicate, tensor.requires_grad)
 
 
-def _per_rank(
-    alone: Footprint, model: nn.Module, policy: Policy, strategy: Strategy, ranks: int, accumulates: bool
-) -> Footprint:
-    """`model` is prepared under `policy`."""
-    if strategy is Strategy.SINGLE:
+def _per_rank(alone: Footprint, model: nn.Module, policy: Policy, workload: Workload) -> Footprint:
+    """Each rank's footprint, computed from one process's and not simulated. `model` is prepared under `policy`."""
+    if workload.strategy is Strategy.SINGLE:
         return alone
+    accumulates = workload.accumulate > 1
     trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad and alone.trains]
-    if strategy is Strategy.DDP:
+    if workload.strategy is Strategy.DDP:
         # Without accumulation, a gradient is freed as soon as it is in its bucket.
         gradients = alone.gradients if accumulates else max((p.nbytes for p in trained), default=0)
         each = dataclasses.replace(alone, gradients=gradients, messages=_count(trained) * policy.reduce.itemsize)
     else:
-        each = _sharded(alone, model, trained, policy, ranks, accumulates)
+        each = _sharded(alone, model, trained, policy, workload.ranks, accumulates)
     passing = alone.peak - _held(alone) - (alone.cast_copies - each.cast_copies)
     return dataclasses.replace(each, peak=_held(each) + max(each.activations + each.cast_copies, passing))
 

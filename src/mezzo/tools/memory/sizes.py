@@ -1,7 +1,8 @@
-"""Amounts of memory, read from text and written as text."""
+"""Amounts of memory as text, and the tables that show them."""
 
 import re
 import reprlib
+from collections.abc import Sequence
 from fractions import Fraction
 
 from mezzo.errors import UsageError
@@ -33,3 +34,13 @@ def format_size(size: int) -> str:
         return f"{size} B"
     power = min((size.bit_length() - 1) // 10, len(_PREFIXES))
     return f"{size / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB"
+
+
+def format_table(rows: Sequence[tuple[str, Sequence[str], str]]) -> list[str]:
+    """A line for each row of a label, its figures and a remark. A row with no figures has the remark in their place."""
+    margin = max(len(label) for label, _, _ in rows)
+    widths = [max(map(len, column)) for column in zip(*(figures for _, figures, _ in rows if figures), strict=True)]
+    return [
+        "  ".join([label.ljust(margin), *map(str.rjust, figures, widths), remark]).rstrip()
+        for label, figures, remark in rows
+    ]

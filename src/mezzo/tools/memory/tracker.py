@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from mezzo._torch.accessors import inner_tensors, storage_key
+from mezzo._torch.ops import TO_COPY, OpOverload
 
 
 class Use(enum.Enum):
@@ -41,29 +42,29 @@ class MemoryTracker:
         self._entries: dict[int, _Entry] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return _key(tensor) in self._entries
+        return storage_key(tensor) in self._entries
 
     def record(self, op: OpOverload, operands: list[Tensor], results: list[Tensor]) -> None:
-        new = {_key(result): result for result in results if result not in self}
+        new = {storage_key(result): result for result in results if result not in self}
         if new:
             use = self._use_of_result(op, operands)
             for result in new.values():
                 self._add(result, use)
 
     def _use_of_result(self, op: OpOverload, operands: list[Tensor]) -> Use:
-        entries = (self._entries.get(_key(operand)) for operand in operands)
+        entries = (self._entries.get(storage_key(operand)) for operand in operands)
         sources = {entry and entry.use for entry in entries}
         if self.default_use is Use.ACTIVATIONS and sources and sources <= {Use.WEIGHTS, Use.CAST_COPIES}:
             return Use.CAST_COPIES
-        if op is torch.ops.aten._to_copy.default and sources == {Use.GRADIENTS}:
+        if op is TO_COPY and sources == {Use.GRADIENTS}:
             return Use.GRADIENTS
         return self.default_use
 
     def _add(self, tensor: Tensor, use: Use) -> None:
         storage = tensor.untyped_storage()
-        key = _key(tensor)
-        self._entries[key] = entry = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
-        self._count(use, entry.size)
+        key = storage_key(tensor)
+        self._entries[key] = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
+        self._count(use, storage.nbytes())
 
     def _remove(self, key: int) -> None:
         entry = self._entries.pop(key)
@@ -78,10 +79,11 @@ class MemoryTracker:
 
     def label(self, tensors: Iterable[Tensor], use: Use) -> None:
         for tensor in tensors:
-            if hasattr(tensor, "__tensor_flatten__"):  # A quantised weight, say, which wraps plain tensors.
-                self.label((getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]), use)
+            inner = inner_tensors(tensor)
+            if inner is not None:
+                self.label(inner, use)
             elif tensor in self:
-                self._move(self._entries[_key(tensor)], use)
+                self._move(self._entries[storage_key(tensor)], use)
 
     def relabel(self, old: Use, new: Use) -> None:
         for entry in list(self._entries.values()):
@@ -96,7 +98,3 @@ class MemoryTracker:
     def forget_peaks(self) -> None:
         self.peak = self._total
         self.most = self._held.copy()
-
-
-def _key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from mezzo._torch.accessors import MODULE_TABLES
 from mezzo.tools.script.places import Place
 
 Located = ast.expr | ast.stmt
@@ -98,7 +99,7 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
         case ast.Attribute(owner, name):
             value = value_of(owner, frame)
             members = inspect.getattr_static(value, "__dict__", None) and vars(value)
-            for table in (members, *((members or {}).get(key) for key in ("_parameters", "_buffers", "_modules"))):
+            for table in (members, *((members or {}).get(key) for key in MODULE_TABLES)):
                 if table and name in table:
                     return table[name]
     raise LookupError

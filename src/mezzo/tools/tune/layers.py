@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterator, Sequence
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from mezzo._torch.accessors import DROPOUT, own_children
 from mezzo.names import plain_name
 
 # These pass values on and round nothing.
-_INERT = (nn.Identity, nn.Flatten, nn.Unflatten, nn.modules.dropout._DropoutNd, nn.ReLU)
+_INERT = (nn.Identity, nn.Flatten, nn.Unflatten, DROPOUT, nn.ReLU)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
@@ -53,9 +54,9 @@ def find_layer_groups(model: nn.Module) -> list[LayerGroup]:
 
 
 def _parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
-    children = [(key, child) for key, child in module._modules.items() if child is not None]
+    children = own_children(module)
     own: list[Tensor] = list(module.parameters(recurse=False))
-    has_weighted_child = any(next(child.parameters(), None) is not None for _, child in children)
+    has_weighted_child = any(next(child.parameters(), None) is not None for child in children.values())
     if name and is_parametrized(module):  # Its weight is computed from several, which must agree in dtype.
         yield name, list(module.parameters())
         return
@@ -66,7 +67,7 @@ def _parts(module: nn.Module, name: str) -> Iterator[tuple[str, list[Tensor]]]:
     prefix = f"{name}." if name else ""
     for key, weight in module.named_parameters(recurse=False):
         yield prefix + key, [weight]
-    for key, child in children:
+    for key, child in children.items():
         yield from _parts(child, prefix + key)
 
 

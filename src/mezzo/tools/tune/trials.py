@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch.accessors import drop_parameters
 from mezzo.engine import loss_scale
 from mezzo.engine.carry import disown_parts
 from mezzo.engine.keep import find_kept
@@ -144,7 +145,7 @@ class Trials:
             output = output.detach().clone() if isinstance(output, Tensor) else output
             outcome = _Outcome(output, gradients, self._now() - start)
         for module in model.modules():  # A prepared model is a cycle, which would hold its weights until a collection.
-            module._parameters.clear()
+            drop_parameters(module)
         self.after_run()
         return outcome
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
+from mezzo._torch import accessors, patch_points
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.kernels.operands import tensors_in
 from mezzo.tools.doctor import fixes
@@ -212,7 +212,7 @@ class ScalerMisuse(Detector):
     def patches(self) -> list[Patch]:
         names = ("scale", "unscale_", "step", "update", "get_scale")
         calls = [around(GradScaler, name, functools.partial(self._call, name)) for name in names]
-        return [*calls, around(BackwardCFunction, "apply", self._custom_backward)]
+        return [*calls, around(*patch_points.custom_backward_entry(), self._custom_backward)]
 
     def see_backward(self, call: Site) -> None:
         self._flow.last["backward"] = call
@@ -240,10 +240,12 @@ class ScalerMisuse(Detector):
     def _call(self, name: str, original: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         if not (self.record.is_on and scaler.is_enabled()):
             return original(scaler, *args, **kwargs)
+        if name == "scale":
+            patch_points.check_custom_backward_entry()
         with self.record.bookkeeping(name):
             self._has_scaler = True
             self._flow.last[name] = self.record.sites.here(name)
-            self._flow.scale = scaler._init_scale if scaler._scale is None else scaler._scale.item()
+            self._flow.scale = patch_points.loss_scale(scaler)
             self._flow.has_read_gradients &= name != "update"
         self._open_calls.append(name)
         try:
@@ -272,7 +274,8 @@ class ScalerMisuse(Detector):
         returned = original(node, *grads)
         if self._has_scaler and self.record.is_on:
             with self.record.bookkeeping("a custom backward"):
-                self._see_returned(node._get_user_fn(), tensors_in(grads, {}), tensors_in((returned,), {}))
+                backward = accessors.custom_backward(node)
+                self._see_returned(backward, tensors_in(grads, {}), tensors_in((returned,), {}))
         return returned
 
     def _see_returned(self, backward: Any, incoming: list[Tensor], returned: list[Tensor]) -> None:

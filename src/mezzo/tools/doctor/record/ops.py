@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 
+from mezzo._torch import ops
 from mezzo.kernels.operands import HALF, map_arguments, tensors_in, widen
 from mezzo.tools.doctor.record.sites import Region, Site
 from mezzo.tools.doctor.record.traces import MAX_UNSAMPLED, Trace, index_for, layout_of, view_like
@@ -67,16 +67,16 @@ class Signature:
 
 
 @functools.cache
-def signature_of(func: Any) -> Signature:
-    schema = func._schema
+def signature_of(func: ops.OpOverload) -> Signature:
+    arguments = ops.argument_names(func)
     tags = func.tags
-    full = schema.name.partition("::")[2]
+    full = ops.name_of(func)
     fused = full.startswith(("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach"))
     foreach = func.namespace == "aten" and (fused or full.startswith("_foreach_"))
     name = full.removeprefix("_foreach_").removesuffix("_")
-    written = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    written = list(ops.written_arguments(func))
     if "batch_norm" in name and "backward" not in name and "no_" not in name:
-        written += [a.name for a in schema.arguments if a.name in _STATISTICS and a.name not in written]
+        written += [item for item in arguments if item in _STATISTICS and item not in written]
     elementwise = (
         torch.Tag.pointwise in tags
         or name in _ELEMENTWISE.split()
@@ -88,15 +88,13 @@ def signature_of(func: Any) -> Signature:
     is_known = func.namespace == "aten" or (func.namespace == "mezzo" and name in _OWN_REPEATABLE.split())
     return Signature(
         name=name,
-        arguments=tuple(argument.name for argument in schema.arguments),
+        arguments=arguments,
         written=tuple(written),
-        composite=_has_kernel(func, DispatchKey.CompositeImplicitAutograd)
-        and not any(_has_kernel(func, key) for key in (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.MPS)),
-        view=(func.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view")
-        and name not in ("lift_fresh", "set"),
+        composite=ops.is_composite(func, "CPU", "CUDA", "MPS"),
+        view=(ops.is_view(func) or name == "_unsafe_view") and name not in ("lift_fresh", "set"),
         foreach=foreach,
         skips_version=foreach and not fused and full.endswith("_"),
-        refuses_numbers=not elementwise and bool(schema.arguments) and str(schema.arguments[0].type) == "Tensor",
+        refuses_numbers=not elementwise and ops.takes_tensor_first(func),
         elementwise=elementwise,
         moves=moves,
         passes_errors=elementwise or moves or name in _PASSES_ERRORS.split(),
@@ -106,12 +104,6 @@ def signature_of(func: Any) -> Signature:
         overwrites=name in _OVERWRITES.split() or "out" in written,
         random=seeded and "attention" not in name and "rnn" not in name,
         repeatable=is_known and not (uninitialized or seeded or name in ("lift_fresh", "set")),
-    )
-
-
-def _has_kernel(func: Any, key: DispatchKey) -> bool:
-    return torch._C._dispatch_has_kernel(func.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        func.name(), key
     )
 
 
@@ -170,7 +162,7 @@ class Result:
 
 @dataclasses.dataclass(eq=False)
 class Op:
-    func: Any
+    func: ops.OpOverload
     signature: Signature
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mezzo._torch import accessors, tracing
+from mezzo._torch.ops import OpOverload, call_composite
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.tools.doctor.record import lineage, loops
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
@@ -22,13 +22,10 @@ _READABLE = frozenset(
     {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 )
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(tracing.EagerDispatchMode):
     """A fault in its own work never reaches the script: the op is left unexamined, and the report says so."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,10 +41,6 @@ class Recorder(TorchDispatchMode):
         self._lock = threading.RLock()
         self._process: int | None = os.getpid()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled under the doctor, and skipping would import the compiler.
-
     @property
     def is_on(self) -> bool:
         """It is off in a forked data worker, and in a thread that outlives the examination."""
@@ -59,12 +52,12 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def bookkeeping(self, what: str) -> Iterator[None]:
         """Work of the doctor's own, between ops."""
-        with torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
+        with tracing.without_autocast(), torch.no_grad(), _Guard(self, what):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         signature = signature_of(func)
         if signature.refuses_numbers and type(args[0]) in _NUMBERS:
@@ -72,13 +65,13 @@ class Recorder(TorchDispatchMode):
             args = (torch.tensor(args[0], dtype=_NUMBERS[type(args[0])], device="cpu"), *args[1:])
         if signature.skips_version:
             torch.autograd.graph.increment_version(args[0])
-        if not self.is_on or _is_tracing(types):
+        if not self.is_on or tracing.is_tracing(types):
             return func(*args, **kwargs)
         if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # The subclass turns the op into plain ones, which come back here.
         if signature.composite:
-            with self.entered():
-                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            with self.entered_in_thread():
+                return call_composite(func, *args, **kwargs)
         if signature.view:
             if type(args[0]) is nn.Parameter and is_readable(args[0]):
                 with self._lock:
@@ -91,18 +84,9 @@ class Recorder(TorchDispatchMode):
             return None if returned[0] is None else [tensor for some in returned for tensor in some]
         return self._run(func, signature, args, kwargs)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Enter in this thread alone. The mode's own `with` also sets flags for the whole process."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
     def trace_of(self, tensor: Tensor) -> Trace:
         trace = self.traces.of(tensor)
-        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not tensor._is_view()):
+        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not accessors.is_view(tensor)):
             trace.weight = True
             trace.source = Source.LEARNED
         return trace
@@ -186,8 +170,8 @@ class _Guard:
     def __init__(self, recorder: Recorder, what: str) -> None:
         self._recorder = recorder
         self._what = what
-        self._plain = torch._C.DisableTorchFunction()
-        self._undispatched = torch._C._DisableTorchDispatch()
+        self._plain = tracing.without_torch_function()
+        self._undispatched = tracing.without_dispatch_modes()
 
     def __enter__(self) -> None:
         self._plain.__enter__()
@@ -203,21 +187,14 @@ class _Guard:
         return isinstance(error, Exception)
 
 
-def _is_tracing(types: Sequence[type]) -> bool:
-    """Export and DTensor run ops on tensors that have no values, under modes of their own."""
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACERS)):
-        return True
-    return any(hasattr(kind, "_mode_key") for kind in types)
-
-
 def is_readable(tensor: Tensor) -> bool:
     """Whether it is a dense tensor with memory of its own kind, in a dtype that has arithmetic."""
     return (
         tensor.dtype in _READABLE
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
+        and not (tensor.is_meta or tensor.is_nested)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and torch._C._has_storage(tensor)
+        and accessors.has_storage(tensor)
         and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
     )
 

@@ -14,14 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from mezzo._torch import accessors, patch_points
 from mezzo.names import plain_name
 from mezzo.tools.run.state import STEP_CODE
 from mezzo.tools.script.patches import Patch, around
 from mezzo.tools.script.places import Owner, Place, owner_of
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-_MODULE_CAST = nn.Module._apply.__code__
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 # Only these parts of PyTorch hold arithmetic of their own. The rest pass a call on to one op.
 _TORCH_ARITHMETIC = ("optim", "distributions", "utils")
 # Enough for the autograd nodes of one step of the largest models.
@@ -98,6 +96,9 @@ class Site:
 
 class Sites:
     def __init__(self) -> None:
+        self._module_call = patch_points.module_call().code
+        self._module_cast = patch_points.module_cast().code
+        self._backward_entry = patch_points.backward_entry().code
         self._known: dict[tuple[Any, ...], Site] = {}
         self._codes: dict[int, CodeType] = {}  # Keeps the ids in the keys from being used again.
         self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
@@ -114,18 +115,18 @@ class Sites:
 
     def of_frames(self, frames: Iterable[tuple[FrameType, int]], op: str, variant: object = None) -> Site:
         """`frames` are pairs of a frame and its instruction, innermost first."""
-        node = torch._C._current_autograd_node()
+        node = accessors.current_node()
         path = []
         calls = []
         for frame, instruction in frames:
             code = frame.f_code
-            if code is _ENGINE and node is not None:
+            if code is self._backward_entry and node is not None:
                 break
             path.append((code, instruction))
-            if code is _MODULE_CALL:
+            if code is self._module_call:
                 calls.append(frame)
         module = self._name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None
-        forward = None if node is None else self._forward_of(node._sequence_nr()) or self.backward_call
+        forward = None if node is None else self._forward_of(accessors.sequence_number(node)) or self.backward_call
         # Code objects hash their whole contents, which is too slow for every op.
         key = (op, variant, module, forward, *[id(code) + (instruction << 56) for code, instruction in path])
         site = self._known.get(key)
@@ -135,7 +136,7 @@ class Sites:
 
     def link_to_node(self, site: Site) -> None:
         """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
-        latest = torch._C._autograd._get_sequence_nr() - 1
+        latest = accessors.latest_sequence_number()
         # Views and custom functions make nodes too, and those go to the op that follows them.
         for number in range(latest, max(-1, latest - 64), -1):
             if self._forward_of(number) is not None:
@@ -160,15 +161,15 @@ class Sites:
             phase = Phase.STEP if any(c is STEP_CODE for c in codes) and not torch.is_grad_enabled() else Phase.FORWARD
         inner = list(itertools.takewhile(lambda entry: owner_of(entry[0].co_filename) is Owner.TORCH, shown))
         site = Site(op, places, module, phase, len(self._known), forward)
-        site.in_layer = any(code is _MODULE_CALL for code, _ in inner)
-        site.casts_module = any(code is _MODULE_CAST for code in codes)
+        site.in_layer = any(code is self._module_call for code, _ in inner)
+        site.casts_module = any(code is self._module_cast for code in codes)
         if forward is not None and len(inner) == len(shown):
             site.places = forward.places
             site.module = module or forward.module
             site.in_layer = forward.in_layer
         elif forward is not None and self.backward_call is not None:
             site.places += self.backward_call.places
-        if self.compiled is None and any(code.co_name == "compile_wrapper" for code in codes):
+        if self.compiled is None and any(map(accessors.is_compiled_call, codes)):
             self.compiled = site
         return site
 
@@ -178,7 +179,7 @@ class Sites:
         except TypeError:  # A module that defines equality cannot be a key.
             return type(module).__name__
         if names is None or id(module) not in names:
-            title = type(getattr(root, "_orig_mod", root)).__name__
+            title = type(accessors.uncompiled(root)).__name__
             names = {id(member): plain_name(name) for name, member in root.named_modules(prefix=title)}
             names.setdefault(id(module), type(module).__name__)
             self._names[root] = names
@@ -229,9 +230,9 @@ class Regions:
 
     def patches(self) -> list[Patch]:
         return [
-            around(torch, "autocast_increment_nesting", self._enter),
-            around(torch, "autocast_decrement_nesting", self._leave),
-            around(torch.cuda.amp.common, "amp_definitely_not_available", self._ask),
+            around(*patch_points.autocast_entry(), self._enter),
+            around(*patch_points.autocast_exit(), self._leave),
+            around(*patch_points.autocast_cuda_check(), self._ask),
         ]
 
     def _ask(self, original: Callable[[], bool]) -> bool:
@@ -243,10 +244,10 @@ class Regions:
     def _enter(self, original: Callable[[], int]) -> int:
         autocast = _calling_autocast()
         if autocast is not None:
-            enabled = bool(autocast._enabled)
+            device, dtype, enabled = patch_points.autocast_settings(autocast)
             asked = enabled or autocast in self._refused
             site = self._sites.here("autocast")
-            region = Region(site, autocast.device, autocast.fast_dtype, asked, enabled, self.innermost)
+            region = Region(site, device, dtype, asked, enabled, self.innermost)
             self.by_thread[threading.get_ident()] = region
         return original()
 
@@ -260,5 +261,4 @@ def _calling_autocast() -> Any:
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mezzo."):
         frame = frame.f_back
-    caller = frame.f_locals.get("self") if frame.f_code.co_name in ("__init__", "__enter__", "__exit__") else None
-    return caller if isinstance(caller, torch.autocast) else None
+    return patch_points.autocast_in(frame)

@@ -1,0 +1,55 @@
+"""What an operator's schema and kernels say about it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload as OpOverload
+
+ITEM = torch.ops.aten._local_scalar_dense.default
+TO_COPY = torch.ops.aten._to_copy.default
+UNIQUE = torch.ops.aten._unique2.default
+
+
+def name_of(op: OpOverload) -> str:
+    """Without its namespace and overload: `add_` for `aten::add_.Tensor`."""
+    return op._schema.name.partition("::")[2]
+
+
+def argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> dict[str, int]:
+    """The name and position of each argument that the schema marks as written to."""
+    arguments = enumerate(op._schema.arguments)
+    return {item.name: position for position, item in arguments if item.alias_info and item.alias_info.is_write}
+
+
+def takes_tensor_first(op: OpOverload) -> bool:
+    return any(str(argument.type) == "Tensor" for argument in op._schema.arguments[:1])
+
+
+def has_results(op: OpOverload) -> bool:
+    return bool(op._schema.returns)
+
+
+def is_view(op: OpOverload) -> bool:
+    """Whether it only makes a view, or changes a tensor's shape in place."""
+    return op.is_view or torch.Tag.inplace_view in op.tags
+
+
+@functools.cache
+def is_composite(op: OpOverload, *backends: str) -> bool:
+    """Whether it only calls other ops, and has no kernel of its own for any of `backends`, such as "CPU"."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, backends))
+
+
+def call_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run its C++ composite kernel. `op.decompose` would prefer one written in Python, which may round otherwise."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
