@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._device import DeviceContext
 
 DROPOUT = nn.modules.dropout._DropoutNd
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -61,6 +62,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def is_compiled_call(code: CodeType) -> bool:
     """Whether this is the wrapper that `torch.compile` puts around a function."""
     return code.co_name == "compile_wrapper"
+
+
+def is_default_device_call(code: CodeType) -> bool:
+    """Whether this is the function through which `torch.set_default_device` passes every call."""
+    return code is DeviceContext.__torch_function__.__code__
 
 
 def is_compiler_loaded() -> bool:

@@ -1,4 +1,4 @@
-"""What an operator's schema and kernels say about it."""
+"""What an operator's schema says about it, and how its kernels behave."""
 
 import functools
 from typing import Any
@@ -53,3 +53,10 @@ def is_composite(op: OpOverload, *backends: str) -> bool:
 def call_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run its C++ composite kernel. `op.decompose` would prefer one written in Python, which may round otherwise."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def cpu_draws_round_down() -> bool:
+    """Whether a 16-bit uniform draw is a multiple of half its eps, as in torch 2.11, and not an fp32 draw rounded."""
+    draws = torch.rand(256, dtype=torch.bfloat16, device="cpu", generator=torch.Generator().manual_seed(0))
+    return not (draws.float() * 256).frac().any()

@@ -257,6 +257,23 @@ def test_threads_are_examined():
     assert len(report.findings) == 1
 
 
+def test_nodes_that_two_threads_number_alike_keep_their_own_lines():
+    def doubled():
+        x = ones(4, FP16)
+        return (x + x).sum()
+
+    def steep():
+        x = torch.full((4,), 1e-5, dtype=FP16, requires_grad=True)
+        return x.log().sum()  # blamed
+
+    def program():
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            losses = [first.submit(doubled).result(), second.submit(steep).result()]
+        sum(losses).backward()
+
+    assert_blames(examine(program), "overflow", steep)
+
+
 def test_a_thread_may_outlive_the_examination():
     with ThreadPoolExecutor(1) as pool:
         report = examine(lambda: pool.submit(torch.ones, 2).result())

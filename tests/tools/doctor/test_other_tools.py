@@ -6,7 +6,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.tools.doctor.support import assert_silent
+import mezzo
+from mezzo._torch import patch_points
+from tests.tools.doctor.support import BF16, assert_blames, assert_silent, examine, ones
 
 
 def shifted(x):
@@ -52,3 +54,31 @@ def test_a_foreach_step_still_outdates_a_graph():
             loss.backward()
 
     assert_silent(program)
+
+
+def test_a_default_device_hides_no_fault():
+    def program():
+        with torch.device("cpu"):
+            weight = ones(8, BF16)
+            optimizer = torch.optim.SGD([weight], lr=1e-4)
+            for _ in range(8):
+                weight.grad = torch.ones_like(weight)
+                optimizer.step()  # blamed
+
+    assert "_device.py" not in assert_blames(examine(program), "lost-update", program)
+
+
+@pytest.mark.parametrize("name", ["_engine_run_backward", "_call_impl", "autocast_increment_nesting"])
+def test_a_function_that_pytorch_no_longer_calls_is_refused(name, monkeypatch):
+    names_used_by = patch_points._names_used_by
+    monkeypatch.setattr(patch_points, "_names_used_by", lambda module: names_used_by(module) - {name})
+    with pytest.raises(mezzo.MezzoError, match=f"no longer calls .*{name}"), mezzo.diagnose():
+        pytest.fail("The block ran unexamined.")
+
+
+def test_a_custom_backward_that_bypasses_the_patch_is_refused(monkeypatch):
+    unused = patch_points.PatchPoint(torch.autograd.function.BackwardCFunction, "apply_jvp")
+    monkeypatch.setattr(patch_points, "custom_backward_entry", lambda: unused)
+    patch_points.check_custom_backward_entry.cache_clear()
+    with pytest.raises(mezzo.MezzoError, match="no longer calls BackwardCFunction"), mezzo.diagnose(quiet=True):
+        torch.amp.GradScaler("cpu").scale(ones().sum())

@@ -58,7 +58,7 @@ class Examination:
         self._detectors = [kind(self._record) for kind in every_detector()]
         self._record.listeners = self._overriding("see")
         self._record.failure_listeners = self._overriding("see_failure")
-        self._steps = self._backward_depth = 0
+        self._steps = 0
         self._has_children = False
         self._is_eager = False
         self._patches = self._make_patches()
@@ -109,16 +109,18 @@ class Examination:
         ]
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._record.is_on and not self._backward_depth:
+        sites = self._record.sites
+        if self._record.is_on and not sites.backward_depth:
             with self._record.bookkeeping("backward"):
-                call = self._record.sites.backward_call = self._record.sites.here("backward")
+                sites.backward_call = sites.here("backward")
                 for detector in self._detectors:
-                    detector.see_backward(call)
-        self._backward_depth += 1
+                    detector.see_backward(sites.backward_call)
+        sites.backward_depth += 1
         try:
-            return original(*args, **kwargs)
+            with self._record.regions.carried_into_backward():
+                return original(*args, **kwargs)
         finally:
-            self._backward_depth -= 1
+            sites.backward_depth -= 1
 
     def _before_step(self, *_: Any) -> None:
         if self._record.is_on and self._steps == self._max_steps:

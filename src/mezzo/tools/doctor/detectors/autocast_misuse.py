@@ -109,7 +109,8 @@ class AutocastMisuse(Detector):
 
     def _lost_in_thread(self, op: Op) -> Fault | None:
         device = op.operands[0].tensor.device.type
-        for region in filter(None, (other.lowering(device) for other in self.record.regions.by_thread.values())):
+        innermost = self.record.regions.innermost_of_each_thread()
+        for region in filter(None, (other.lowering(device) for other in innermost)):
             message = "autocast holds only in the thread that entered it, so operands of two dtypes meet in this one."
             fix = Fix("Enter it in the thread too.", f'with torch.autocast("{device}", {region.dtype}):')
             return Fault(op.site, message, fix, "error", cause=region.site, damage=op.site)
@@ -118,6 +119,8 @@ class AutocastMisuse(Detector):
 
 def _wrong_device(op: Op, region: Region, own: Region | None, failed: bool) -> Fault | None:
     """`own` is the nearest region for the op's device, and lies outside `region`."""
+    if own is not None and region.opener is own.opener and region.site.forward is not None:
+        return None  # A checkpoint restores forward's autocast for the tensors' device, and then for the CPU.
     first = op.operands[0].tensor
     if region.asked and own is None and (failed or first.dtype not in HALF):
         effect = "it does nothing, and " + ("operands of two dtypes meet" if failed else "matmuls run in fp32")

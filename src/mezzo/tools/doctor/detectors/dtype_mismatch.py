@@ -16,10 +16,10 @@ from mezzo.tools.doctor.findings import Fault
 from mezzo.tools.doctor.fixes import Fix
 from mezzo.tools.doctor.record.ops import Op
 from mezzo.tools.doctor.record.recorder import Recorder, is_readable
-from mezzo.tools.doctor.record.sites import Phase, Site
+from mezzo.tools.doctor.record.sites import Phase, Site, is_plumbing
 from mezzo.tools.doctor.record.traces import OriginKind, Source, Trace
 from mezzo.tools.script import expressions
-from mezzo.tools.script.places import Owner, Place, owner_of
+from mezzo.tools.script.places import Place
 from mezzo.tools.script.running import chain, traceback_entries
 
 _ABOUT_DTYPES = re.compile(r"dtype|[Ss]calar ?[Tt]ype|Half|BFloat16|\bFloat|Double|float(16|32|64)|[Ii]ndices")
@@ -61,7 +61,7 @@ class DtypeMismatch(Detector):
             return None
         site = self.record.sites.of_frames(frames, "call")
         for frame, instruction in frames:
-            if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING:
+            if not is_plumbing(frame.f_code):
                 traces = [self.record.trace_of(t) for t in _tensors_at(frame, instruction) if is_readable(t)]
                 fault = self._explain(site, traces, error)
                 if fault is not None:

@@ -1,7 +1,7 @@
-"""References: what each 16-bit tensor would hold had the arithmetic that led to it been done in fp32.
+"""fp32 references: what each 16-bit tensor would hold had the arithmetic that led to it been done in fp32.
 
 A reference goes on through elementwise ops and lookups, also in fp32, and starts afresh at every matmul or long sum. So
-it shows what a few nearby lines lose, and not the slow parting of two runs of a deep network, which is ordinary.
+it shows what a few nearby lines lose, and not the slow divergence of two runs of a deep network, which is ordinary.
 """
 
 import math
@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from mezzo._torch.ops import cpu_draws_round_down
 from mezzo.kernels.operands import HALF, widen
 from mezzo.tools.doctor.record.lineage import covers_memory
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, rms, take
@@ -72,6 +73,8 @@ class References:
         """A finer uniform draw that would round to each 16-bit one. Those that round up to 1 come out as 0."""
         step = torch.finfo(drawn.dtype).eps
         offset = torch.rand(drawn.shape, generator=self._dither, dtype=torch.float32).to(drawn.device)
+        if drawn.is_cpu and cpu_draws_round_down():
+            return drawn.float() + step / 2 * offset.clamp(min=1e-3)
         spacing = step * torch.exp2(torch.floor(torch.log2(drawn.float())))
         return torch.where(drawn == 0, 1 - step / 4 * (offset + 1e-3), drawn.float() + spacing * (offset - 0.5))
 
@@ -155,14 +158,12 @@ def _literal(tensor: Tensor) -> list[Tensor] | None:
     frame = calling_frame()
     try:
         values = expressions.first_argument(frame) if frame else None
-        reference = torch.tensor(values, dtype=torch.float32) if isinstance(values, _PLAIN_DATA) else None
+        if not isinstance(values, _PLAIN_DATA):
+            return None
+        reference = torch.tensor(values, dtype=torch.float32, device=tensor.device)
     except (LookupError, TypeError, ValueError, RuntimeError):
         return None
-    return (
-        [reference]
-        if reference is not None and reference.shape == tensor.shape and reference.to(tensor).equal(tensor)
-        else None
-    )
+    return [reference] if reference.shape == tensor.shape and reference.to(tensor).equal(tensor) else None
 
 
 def _limit(result: Result) -> int:

@@ -6,7 +6,9 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
@@ -94,6 +96,15 @@ class Site:
         return bool(self.places) and PurePath(self.places[0].file).parent.parts[-2:] == ("torch", "optim")
 
 
+@dataclasses.dataclass
+class _Numbering:
+    """The latest autograd nodes that one thread has made, since PyTorch numbers each thread's apart."""
+
+    nodes: dict[int, tuple[int, Site, int]] = dataclasses.field(default_factory=dict)
+    """A ring of each node's number, its site, and when the two were linked."""
+    latest: int = -1
+
+
 class Sites:
     def __init__(self) -> None:
         self._module_call = patch_points.module_call().code
@@ -102,7 +113,9 @@ class Sites:
         self._known: dict[tuple[Any, ...], Site] = {}
         self._codes: dict[int, CodeType] = {}  # Keeps the ids in the keys from being used again.
         self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
-        self._nodes: list[tuple[int, Site] | None] = [None] * _NODES
+        self._numberings: defaultdict[int, _Numbering] = defaultdict(_Numbering)
+        self._links = 0
+        self.backward_depth = 0
         self.backward_call: Site | None = None
         self.compiled: Site | None = None
         """The first site that lay inside `torch.compile`."""
@@ -126,7 +139,7 @@ class Sites:
             if code is self._module_call:
                 calls.append(frame)
         module = self._name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None
-        forward = None if node is None else self._forward_of(accessors.sequence_number(node)) or self.backward_call
+        forward = None if node is None else self._forward_of(node) or self.backward_call
         # Code objects hash their whole contents, which is too slow for every op.
         key = (op, variant, module, forward, *[id(code) + (instruction << 56) for code, instruction in path])
         site = self._known.get(key)
@@ -136,23 +149,38 @@ class Sites:
 
     def link_to_node(self, site: Site) -> None:
         """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
+        self._links += 1
         latest = accessors.latest_sequence_number()
+        numbering = self._numberings[threading.get_ident()]
+        linked = numbering.latest if numbering.latest <= latest else -1  # A new thread may take an old one's id.
         # Views and custom functions make nodes too, and those go to the op that follows them.
-        for number in range(latest, max(-1, latest - 64), -1):
-            if self._forward_of(number) is not None:
-                break
-            self._nodes[number % _NODES] = number, site
+        for number in range(max(linked, latest - 64) + 1, latest + 1):
+            numbering.nodes[number % _NODES] = number, site, self._links
+        numbering.latest = latest
 
-    def _forward_of(self, number: int) -> Site | None:
-        entry = self._nodes[number % _NODES]
-        return entry[1] if entry is not None and entry[0] == number else None
+    def _forward_of(self, node: Any) -> Site | None:
+        """A node does not say which thread made it, and on CUDA autograd's own thread makes nodes too."""
+        number = accessors.sequence_number(node)
+        entries = (numbering.nodes.get(number % _NODES) for numbering in list(self._numberings.values()))
+        found = [entry for entry in entries if entry is not None and entry[0] == number]
+        if len(found) < 2:
+            return found[0][1] if found else None
+
+        def likelihood(entry: tuple[int, Site, int]) -> tuple[bool, bool, int]:
+            _, site, time = entry
+            is_named_alike = node.name().lower().startswith(site.op.replace("_", "") + "backward")
+            # Only a reentrant checkpoint's inner backward pass runs the nodes of a recomputation.
+            fits_pass = (site.phase is Phase.RECOMPUTATION) == (self.backward_depth > 1)
+            return is_named_alike, fits_pass, time
+
+        return max(found, key=likelihood)[1]
 
     def _make(
         self, op: str, path: list[tuple[CodeType, int]], module: str | None, forward: Site | None, in_backward: bool
     ) -> Site:
         codes = [code for code, _ in path]
         self._codes.update((id(code), code) for code in codes)
-        shown = [entry for entry in path if owner_of(entry[0].co_filename) is not Owner.PLUMBING]
+        shown = [entry for entry in path if not is_plumbing(entry[0])]
         shown = [entry for entry in shown if entry[0] is not STEP_CODE]
         places = tuple(Place.at(code, at) for code, at in shown)
         if in_backward:
@@ -192,9 +220,14 @@ def _stack(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
         frame = frame.f_back
 
 
+def is_plumbing(code: CodeType) -> bool:
+    """Whether this code only passes a call on."""
+    return owner_of(code.co_filename) is Owner.PLUMBING or accessors.is_default_device_call(code)
+
+
 def calling_frame() -> FrameType | None:
     frames = (frame for frame, _ in _stack(sys._getframe()))
-    return next((frame for frame in frames if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING), None)
+    return next((frame for frame in frames if not is_plumbing(frame.f_code)), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -206,6 +239,8 @@ class Region:
     """Whether the script wanted it on. PyTorch turns it off for a device that is missing."""
     enabled: bool
     outer: "Region | None"
+    opener: CodeType
+    """The function that entered it."""
 
     def outwards(self) -> list["Region"]:
         return [self, *(self.outer.outwards() if self.outer else ())]
@@ -217,16 +252,37 @@ class Region:
 
 
 class Regions:
-    """The patches are of functions that `torch.autocast` calls, since TorchScript compiles the class's own source."""
+    """The autocast regions that are open. Autocast's own switches read as off from inside an op."""
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
-        self._refused: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.by_thread: dict[int, Region] = {}
+        self._asked: weakref.WeakSet[torch.autocast] = weakref.WeakSet()
+        self._entered: dict[int, list[Region]] = {}
+        self._backward_calls: list[tuple[int, Region | None]] = []
 
     @property
     def innermost(self) -> Region | None:
-        return self.by_thread.get(threading.get_ident())
+        """As with autocast, a region holds in its own thread, and in a backward pass that is started inside it."""
+        thread = threading.get_ident()
+        if thread in self._entered:
+            return self._entered[thread][-1]
+        calls = list(self._backward_calls)
+        if not calls or accessors.current_node() is None:
+            return None
+        # On CUDA this is autograd's thread, which started no pass itself.
+        return ([call for call in calls if call[0] == thread] or calls)[-1][1]
+
+    def innermost_of_each_thread(self) -> list[Region]:
+        return [region for regions in list(self._entered.values()) for region in regions[-1:]]
+
+    @contextmanager
+    def carried_into_backward(self) -> Iterator[None]:
+        call = threading.get_ident(), self.innermost
+        self._backward_calls.append(call)
+        try:
+            yield
+        finally:
+            self._backward_calls.remove(call)
 
     def patches(self) -> list[Patch]:
         return [
@@ -236,29 +292,32 @@ class Regions:
         ]
 
     def _ask(self, original: Callable[[], bool]) -> bool:
-        autocast = _calling_autocast()
+        autocast = patch_points.autocast_in(_outside_mezzo(sys._getframe()))
         if autocast is not None:
-            self._refused.add(autocast)
+            self._asked.add(autocast)
         return original()
 
     def _enter(self, original: Callable[[], int]) -> int:
-        autocast = _calling_autocast()
+        frame = _outside_mezzo(sys._getframe())
+        autocast = patch_points.autocast_in(frame)
         if autocast is not None:
             device, dtype, enabled = patch_points.autocast_settings(autocast)
-            asked = enabled or autocast in self._refused
-            site = self._sites.here("autocast")
-            region = Region(site, device, dtype, asked, enabled, self.innermost)
-            self.by_thread[threading.get_ident()] = region
+            asked = enabled or autocast in self._asked
+            opener = _outside_mezzo(frame.f_back or frame).f_code
+            region = Region(self._sites.here("autocast"), device, dtype, asked, enabled, self.innermost, opener)
+            self._entered.setdefault(threading.get_ident(), []).append(region)
         return original()
 
     def _leave(self, original: Callable[[], int]) -> int:
-        if _calling_autocast() is not None and (region := self.by_thread.pop(threading.get_ident(), None)):
-            self.by_thread.update({threading.get_ident(): region.outer} if region.outer else {})
+        thread = threading.get_ident()
+        if thread in self._entered and patch_points.autocast_in(_outside_mezzo(sys._getframe())) is not None:
+            self._entered[thread].pop()
+            if not self._entered[thread]:
+                del self._entered[thread]
         return original()
 
 
-def _calling_autocast() -> Any:
-    frame = sys._getframe()
+def _outside_mezzo(frame: FrameType) -> FrameType:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("mezzo."):
         frame = frame.f_back
-    return patch_points.autocast_in(frame)
+    return frame
