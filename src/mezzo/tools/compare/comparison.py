@@ -30,7 +30,7 @@ REFERENCE = PRESETS["fp32"]
 
 
 class Comparison:
-    """Prints as a table, with the recommendation and its reason."""
+    """What `mezzo.compare` returns. It prints as a table, with the recommendation and its reason."""
 
     def __init__(self, title: str, device: str, entries: Sequence[Entry], fp32_runs: Sequence[Run]) -> None:
         self._title = title
@@ -39,11 +39,22 @@ class Comparison:
 
     @property
     def recommended(self) -> Policy | None:
-        """The policy to give to `Runtime`, or None if fp32 did not finish on two seeds."""
+        """The fastest policy within fp32's spread over seeds, or None if fp32 did not finish on two seeds.
+
+        Example:
+            >>> rt = mezzo.Runtime(mezzo.compare(train).recommended)  # doctest: +SKIP
+        """
         return self._verdict.best.policy if self._verdict.best else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page if `path` ends in .html, and JSON otherwise."""
+        """Write the comparison as a web page or as JSON.
+
+        Args:
+            path: The file to write. It is a page if its name ends in .html or .htm, and JSON otherwise.
+
+        Example:
+            >>> mezzo.compare(train).save("compare.html")  # doctest: +SKIP
+        """
         if not isinstance(path, str | os.PathLike) or Path(path).is_dir():
             raise UsageError(f"save takes the file to write, not {path!r}. Try compare.json or compare.html.")
         if Path(path).suffix.lower() in (".html", ".htm"):
@@ -102,10 +113,30 @@ def compare(
     seeds: int = 3,
     device: str | torch.device = "auto",
 ) -> Comparison:
-    """Run `train(rt, seed)` in each preset, each in a process of its own. Print the result for a table.
+    """Train one model in several presets, each in a process of its own, and recommend one.
 
-    `train` builds its model and data, uses `rt.prepare` and `rt.updater`, and returns or yields a loss for each step.
-    fp32 runs on `seeds` seeds, and its spread over them is what the others are judged by.
+    Args:
+        train: `train(rt, seed)` builds its model and data, uses `rt.prepare` and `rt.updater`, and returns or yields a
+            loss for each step. It must pickle, with whatever it refers to.
+        presets: Names, policy files or policies. The default is every preset that trains, less `tf32` and `fp8` on a
+            device with no native support for them. fp32 always runs.
+        seeds: How many seeds fp32 runs on, 2 or more. A preset must end within fp32's spread over them.
+        device: Where to run.
+
+    Returns:
+        A `Comparison`, which prints as a table.
+
+    Example:
+        >>> def train(rt, seed):
+        ...     model = torch.nn.Linear(8, 1)
+        ...     model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters()))
+        ...     update = rt.updater(optimizer)
+        ...     for _ in range(20):
+        ...         loss = model(torch.randn(32, 8, device=rt.device)).square().mean()
+        ...         update(loss)
+        ...         yield loss
+        >>> comparison = mezzo.compare(train, ["bf16"], seeds=2)  # doctest: +SKIP
+        >>> print(comparison)  # doctest: +SKIP
     """
     _check_function(train)
     return Experiment.checked(presets, seeds, device).run(train, getattr(train, "__name__", "train"), log.info)

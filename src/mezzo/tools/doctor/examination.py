@@ -34,9 +34,24 @@ class Terminated(BaseException):
 
 @contextmanager
 def diagnose(*, steps: int | None = None, quiet: bool = False) -> Iterator[Report]:
-    """Examine the code in a `with` block, as `mezzo doctor` does a script. The report is filled when the block ends.
+    """Find the precision faults of the code in a `with` block, as `mezzo doctor` does for a script.
 
-    `steps` leaves the block after that many optimiser steps. Unless `quiet`, the report is printed to standard error.
+    Build and cast the model inside the block, so that those lines can be named. An exception passes through.
+
+    Args:
+        steps: Leave the block after this many optimiser steps.
+        quiet: Do not print the report to standard error.
+
+    Returns:
+        A context manager that gives a `Report`, which is filled when the block ends.
+
+    Example:
+        >>> with mezzo.diagnose(quiet=True) as report:
+        ...     count = torch.zeros((), dtype=torch.bfloat16)
+        ...     for _ in range(400):
+        ...         count += 1
+        >>> report.faults[0].kind
+        'lossy-accumulation'
     """
     report = Report()
     examination = Examination(report, steps)

@@ -45,7 +45,23 @@ class Excerpt:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One fault at one line of the user's. These six fields are public, and are what the JSON file holds."""
+    """One fault at one line of the user's code. The JSON report holds these six attributes.
+
+    Attributes:
+        kind: Such as "overflow" or "lost-update".
+        severity: "error" for a crash, an infinity or a NaN, "warning" for a wrong finite result, or "note" for advice.
+        file: The file to change.
+        line: The line in it, counted from 1.
+        message: What went wrong and by how much, with the other lines that are involved.
+        fix: Advice, followed by code to paste where there is any.
+
+    Example:
+        >>> with mezzo.diagnose(quiet=True) as report:
+        ...     squares = torch.full((4,), 300.0, dtype=torch.float16).square()
+        >>> finding = report.findings[0]
+        >>> finding.kind, finding.severity, finding.line
+        ('overflow', 'error', 2)
+    """
 
     kind: str
     severity: Severity

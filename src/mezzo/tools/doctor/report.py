@@ -24,19 +24,48 @@ _LONGEST_SOURCE = 200
 
 
 class Report:
-    """`findings` holds everything, most important first. `faults` leaves out the notes. `str` gives the text."""
+    """What `mezzo.diagnose` found. It prints as the text that `mezzo doctor` gives.
+
+    Attributes:
+        findings: Every `Finding`, most important first.
+
+    Example:
+        >>> with mezzo.diagnose(quiet=True) as report:
+        ...     squares = torch.full((4,), 300.0, dtype=torch.float16).square()
+        >>> print(report)  # doctest: +ELLIPSIS
+        1. error: overflow at ...
+    """
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._notices: list[str] = ["The examination has not ended yet."]
-        self._ops = self._steps = 0
+        self._ops = 0
+        self._steps = 0
 
     @property
     def faults(self) -> list[Finding]:
+        """The findings that are errors or warnings, without the notes.
+
+        Example:
+            >>> with mezzo.diagnose(quiet=True) as report:
+            ...     squares = torch.ones(4, dtype=torch.float16).square()
+            >>> assert not report.faults, report
+        """
         return [finding for finding in self.findings if finding.severity != "note"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the findings as JSON."""
+        """Write the findings as JSON, as `mezzo doctor --json` does.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> import tempfile
+            >>> with mezzo.diagnose(quiet=True) as report:
+            ...     squares = torch.full((4,), 300.0, dtype=torch.float16).square()
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     report.save(f"{folder}/report.json")
+        """
         findings = [{name: getattr(finding, name) for name in _FIELDS} for finding in self.findings]
         files.write_text(Path(path), json.dumps({"findings": findings}, indent=2) + "\n")
 

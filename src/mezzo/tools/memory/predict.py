@@ -38,7 +38,16 @@ _OPTIONAL = ("ema", "messages")
 
 
 class Prediction(Mapping[str, Footprint]):
-    """Maps each precision's name to its footprint. One that cannot run here is in the table only, with the reason."""
+    """Maps each precision's name to its `Footprint`, and prints as a table.
+
+    A preset that refuses the job has no entry, and its row in the table gives the reason.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 256, bias=False)
+        >>> prediction = mezzo.predict_memory(model, lambda m, size: m(torch.ones(size, 256)).sum(), precision="fp32")
+        >>> list(prediction)
+        ['fp32']
+    """
 
     def __init__(self, title: str, rows: Mapping[str, Footprint | str], budget: int | None) -> None:
         self._title = title
@@ -94,12 +103,31 @@ def predict_memory(
     strategy: str = "auto",
     ranks: int = 1,
 ) -> Prediction:
-    """Predict a training step's memory in each precision, without allocating it. Print the result for a table.
+    """Predict a training step's memory in each precision, without allocating it.
 
-    `model` may be real, on the meta device, or a function that builds one. `loss(model, batch_size)` makes a batch
-    and returns its loss. `optimizer` makes one from parameters, or is None for inference. `fit` is a budget such as
-    "24GiB", for which the largest batch is found. `result["bf16"].peak` and the other columns are in bytes.
-    With several `ranks`, they are each rank's under `strategy`, and so is the batch.
+    Args:
+        model: A module, real or on the meta device, or a function that builds one. It is not changed.
+        loss: `loss(model, batch_size)` makes a batch on the CPU and returns its loss. It must call the model that it
+            is given, which is a copy.
+        batch_size: The examples in a micro-batch, on each rank.
+        optimizer: A class or function that makes an optimiser from parameters, or None for inference.
+        precision: One precision or a list, each as `Runtime` takes it. The default is every preset.
+        accumulate: The micro-batches in a step, as for `Runtime.updater`.
+        release_gradients: As for `Runtime.updater`.
+        ema: Count a moving average of the weights too.
+        fit: A budget in bytes, or as text such as "24GiB", for which to find the largest batch.
+        strategy: "ddp" or "fsdp", for several ranks.
+        ranks: The number of processes. Every size is that of one of them.
+
+    Returns:
+        A `Prediction`, which maps each precision's name to its `Footprint` and prints as a table.
+
+    Example:
+        >>> def loss(model, batch_size):
+        ...     return model(torch.zeros(batch_size, 4096)).mean()
+        >>> prediction = mezzo.predict_memory(lambda: torch.nn.Linear(4096, 4096, bias=False), loss, precision="fp32")
+        >>> prediction["fp32"].weights // 2**20
+        64
     """
     _check(loss, optimizer, batch_size=batch_size, accumulate=accumulate, ranks=ranks)
     chosen = Strategy.parse(strategy, ranks)

@@ -25,7 +25,26 @@ from mezzo.tools.memory.tracker import MemoryTracker, Use
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Bytes. Each part is at its own largest, and they do not all peak at once, so `peak` is not their sum."""
+    """The bytes that a step holds. Each part is at its own largest, so `peak` is not their sum.
+
+    Attributes:
+        weights: Parameters and buffers.
+        gradients: With accumulation, their fp32 sums. With released gradients, the most that exist at once.
+        optimizer_state: All else that lasts from step to step.
+        ema: The moving average.
+        cast_copies: What forward makes from the weights alone.
+        activations: All else that forward makes, the batch included.
+        messages: Under DDP, the gradients' buckets. Under FSDP, gathered weights and gradients being reduced.
+        peak: The most held at once, with the temporaries of backward and the step.
+        trains: False for inference.
+        largest_batch: The largest that fits the budget. It is 0 if none does, and None if no budget was given.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 256, bias=False)
+        >>> prediction = mezzo.predict_memory(model, lambda m, size: m(torch.ones(size, 256)).sum(), precision="fp32")
+        >>> prediction["fp32"].gradients == 256 * 256 * 4
+        True
+    """
 
     weights: int
     gradients: int
@@ -34,11 +53,9 @@ class Footprint:
     cast_copies: int
     activations: int
     messages: int = 0
-    """Under DDP, the gradients' buckets. Under FSDP, gathered weights and gradients on their way to other ranks."""
     peak: int
     trains: bool
     largest_batch: int | None = None
-    """None if no budget was given, and 0 if not even one example fits."""
 
 
 @dataclasses.dataclass(frozen=True)

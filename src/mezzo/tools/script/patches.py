@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mezzo._torch.compiler import compile_only_callees
+from mezzo.errors import MezzoError
 
 _INHERITED = object()
 
@@ -36,7 +37,14 @@ def around(owner: Any, name: str, call: Callable[..., Any]) -> Patch:
 
 def with_arguments(owner: Any, name: str, **changes: Callable[[Any], Any]) -> Patch:
     """Pass each named argument of a function through its change, if the caller gives it."""
-    names = list(inspect.signature(getattr(owner, name)).parameters)
+    parameters = inspect.signature(getattr(owner, name)).parameters
+    names = list(parameters)
+    missing = [key for key in changes if key not in names]
+    if missing and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        raise MezzoError(
+            f"{owner.__name__}.{name} no longer takes `{missing[0]}`, which mezzo needs to change. "
+            "Upgrade mezzo, or install an earlier torch."
+        )
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         changed = [changes[key](value) if key in changes else value for key, value in zip(names, args, strict=False)]

@@ -35,11 +35,28 @@ def tune(
     gradients: bool = False,
     error: Callable[[Any, Any], Any] | None = None,
 ) -> Policy:
-    """Return a policy that keeps as little as it can in fp32 and is within `tolerance` of fp32. Print it to see why.
+    """Find the fewest weights that must stay in fp32 for a model to be within `tolerance` of fp32.
 
-    `run(model)` returns a tensor, and `run` may be a list of such functions, one for each calibration batch. They are
-    given a copy of the model. The error is relative in the L2 norm, or is `error(output, reference)`. With
-    `gradients`, `run` returns a loss, whose gradients must be within the tolerance too.
+    Args:
+        model: The model. It is not changed.
+        run: `run(model)` returns a tensor, such as the logits. It is given a prepared copy, so it must use its
+            argument. Give a list of such functions for several calibration batches.
+        precision: The 16-bit preset or policy to start from.
+        tolerance: The error allowed on the worst batch. It is relative, in the L2 norm, unless `error` is given.
+        gradients: Tune for training. `run` then returns a loss, whose gradients must meet the tolerance too.
+        error: `error(output, reference)` returns a number, in place of the L2 error. `run` may then return anything.
+
+    Returns:
+        A policy whose `keep_fp32` names those layers. Print it to see why each is kept. If nothing short of fp32
+        meets the tolerance, a warning says so and this is the closest policy that was found.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Linear(64, 2))
+        >>> model[1].weight.data *= 1e6  # Its output will not fit in fp16.
+        >>> batch = torch.randn(32, 8)
+        >>> policy = mezzo.tune(model, lambda model: model(batch), precision="fp16-true", tolerance=0.01)
+        >>> policy.keep_fp32
+        ('1',)
     """
     runs: list[Any] = list(run) if isinstance(run, (list, tuple)) else [run]
     _check(model, runs, tolerance, error)
