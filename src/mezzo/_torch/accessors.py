@@ -40,9 +40,10 @@ def inner_tensors(tensor: Any) -> list[Tensor] | None:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
-def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Its own parameters and buffers, under every name that they have."""
-    return {**module._parameters, **module._buffers}
+    members = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in members.items() if tensor is not None}
 
 
 def own_children(module: nn.Module) -> dict[str, nn.Module]:

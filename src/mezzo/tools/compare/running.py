@@ -43,7 +43,8 @@ class Observer:
     def __init__(self, peak: Peak) -> None:
         self.peak = peak
         self.ranges = Ranges()
-        self.steps = self.skipped = 0
+        self.steps = 0
+        self.skipped = 0
         self.unmatched: list[str] = []
         self.scales_penalty = False
         """Then a loss is not finite whenever the loss scale is too high, which the updater mends."""

@@ -39,7 +39,8 @@ class DtypeMismatch(Detector):
 
     def see_failure(self, op: Op, error: Exception) -> None:
         traces = [operand.trace for operand in op.operands if operand.tensor.ndim or len(op.operands) <= 2]
-        vars(error)[_SEEN] = fault = self._explain(op.site, traces, error)
+        fault = self._explain(op.site, traces, error)
+        vars(error)[_SEEN] = fault
         # Libraries try an op to learn whether it works. A user's own handler more likely hides the fault.
         if fault is not None and op.site.library is None and len({trace.dtype for trace in traces}) > 1:
             self._caught[op.site] = fault

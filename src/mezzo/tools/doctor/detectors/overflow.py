@@ -72,7 +72,8 @@ class Overflow(Detector):
 
     def see_backward(self, call: Site) -> None:
         self._streak = self._current_streak()
-        self._scale = self._scaled_overflow = None
+        self._scale = None
+        self._scaled_overflow = None
 
     def see(self, op: Op) -> None:
         if self._scale is None and op.site.phase is Phase.BACKWARD:
