@@ -1,37 +1,143 @@
-"""One run of the user's function in this process, and how it ended."""
+"""One run of the user's function in this process, under a runtime that times its steps and measures its layers."""
 
 import math
 import random
 import reprlib
+import statistics
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo  # Every optimiser imports it, and it is no part of a run's memory.
 from torch import Tensor
 
 from mezzo import hardware
+from mezzo._torch.accessors import load_compiler
+from mezzo._torch.compiler import never_traced
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
 from mezzo.kernels.cpu.attention import dropout_as_in_fp32
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
-from mezzo.tools.compare.observing import ObservedRuntime, Observer
 from mezzo.tools.compare.peak import Peak
-from mezzo.tools.compare.records import Run, Status, Train, Trial
+from mezzo.tools.compare.ranges import Ranges
+from mezzo.tools.compare.results import Run, Status, Train, Trial
 from mezzo.training.skips import SKIP_LIMIT
+from mezzo.training.updater import Step, Updater
 
 # A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
 EXPLOSION = 10
+# These pay for compiling, for the optimiser's state and for growing the heap.
+WARM_UP_STEPS = 3
+EARLY_MEASURED_STEPS = (1, 4, 16)
+MEASURED_EVERY = 48
+
+
+class Observer:
+    """Keeps the steps on which ranges are measured out of the time and the peak."""
+
+    def __init__(self, peak: Peak) -> None:
+        self.peak = peak
+        self.ranges = Ranges()
+        self.steps = 0
+        self.skipped = 0
+        self.unmatched: list[str] = []
+        self.scales_penalty = False
+        """Then a loss is not finite whenever the loss scale is too high, which the updater mends."""
+        self.measuring = False
+        self._seconds: list[float] = []
+        self._step_began = 0.0
+        self._clock: Updater | None = None
+        self._instruments = ExitStack()
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The median, which an evaluation now and then does not move."""
+        return statistics.median(self._seconds) if self._seconds else None
+
+    def begin_step(self) -> None:
+        step = self.steps + 1
+        if not self.measuring and (step in EARLY_MEASURED_STEPS or step % MEASURED_EVERY == 0):
+            self.measuring = True
+            self._instruments.enter_context(self.peak.paused())
+            self._instruments.enter_context(self.ranges.measuring())
+        self._step_began = perf_counter()
+
+    def see(self, updater: Updater, outcome: Step) -> None:
+        if not (outcome.stepped or outcome.skipped):
+            return
+        self.skipped += outcome.skipped
+        self.ranges.settle(outcome.skipped)
+        self._clock = self._clock or updater  # With several, as in a GAN, the first one counts the steps.
+        if updater is self._clock:
+            self.steps += 1
+            # A skipped step is quicker than a real one.
+            if self.steps > WARM_UP_STEPS and not (self.measuring or outcome.skipped):
+                self._seconds.append(perf_counter() - self._step_began)
+            self.stop_measuring()
+            self.begin_step()
+
+    def stop_measuring(self) -> None:
+        self._instruments.close()
+        self.measuring = False
+
+
+class ObservedRuntime(Runtime):
+    def __init__(self, trial: Trial, observer: Observer) -> None:
+        super().__init__(trial.policy, trial.device, "single")
+        self._observer = observer
+
+    def prepare(self, /, *objects: Any, **options: Any) -> Any:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "keep_fp32")
+            prepared = super().prepare(*objects, **options)
+        messages = (str(warning.message) for warning in caught)
+        self._observer.unmatched += [message for message in messages if message.startswith("keep_fp32")]
+        for model in self._models:
+            self._observer.ranges.add(model)
+        return prepared
+
+    def updater(self, *arguments: Any, **options: Any) -> Updater:
+        updater = _ObservedUpdater(super().updater(*arguments, **options), self._observer)
+        if not self._observer.steps:
+            self._observer.begin_step()
+        return updater
+
+
+class _ObservedUpdater(Updater):
+    def __init__(self, plain: Updater, observer: Observer) -> None:
+        vars(self).update(vars(plain))
+        self._observer = observer
+
+    @never_traced
+    def __call__(self, loss: Tensor, weight: float | Tensor = 1, retain_graph: bool = False) -> Step:
+        watched = self._observer.measuring and isinstance(loss, Tensor) and loss.requires_grad
+        with self._observer.ranges.backward_of(loss) if watched else nullcontext():
+            outcome = super().__call__(loss, weight, retain_graph)
+        self._observer.see(self, outcome)
+        return outcome
+
+    @never_traced
+    def grad(self, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+        self._observer.scales_penalty = self._policy.scale_loss
+        return super().grad(*arguments, **options)
+
+    @never_traced
+    def flush(self) -> Step:
+        outcome = super().flush()
+        self._observer.see(self, outcome)
+        return outcome
 
 
 @dropout_as_in_fp32()
 def run_here(train: Train, trial: Trial) -> Run:
     warm_up(trial.policy, trial.device)
-    run, observer = Run(seed=trial.seed, emulated=_is_emulated(trial)), Observer(Peak(trial.device))
+    run = Run(seed=trial.seed, emulated=_is_emulated(trial))
+    observer = Observer(Peak(trial.device))
     try:
         rt = ObservedRuntime(trial, observer)
         random.seed(trial.seed)
@@ -46,9 +152,11 @@ def run_here(train: Train, trial: Trial) -> Run:
         record_error(run, error, stuck=observer.skipped >= SKIP_LIMIT - 1)
     finally:
         observer.stop_measuring()
-    run.step_seconds, run.peak_bytes = observer.step_seconds, observer.peak.read() or None
+    run.step_seconds = observer.step_seconds
+    run.peak_bytes = observer.peak.read() or None
     run.unmatched = observer.unmatched
-    run.skipped_steps, run.layers = observer.skipped, list(observer.ranges.layers.values())
+    run.skipped_steps = observer.skipped
+    run.layers = list(observer.ranges.layers.values())
     return run
 
 
@@ -57,6 +165,7 @@ def warm_up(policy: Policy, device: torch.device) -> None:
 
     Every preset does so. One that did not would be charged for PyTorch's own code, and the others would seem smaller.
     """
+    load_compiler()  # Every optimiser imports it.
     if device.type == "cpu":
         with suppress(MezzoError):  # The run itself meets the same refusal, and reports it.
             rt = Runtime(policy.replace(keep_fp32=()), device, "single")
@@ -69,13 +178,17 @@ def record_error(run: Run, error: BaseException, stuck: bool = False) -> None:
     message = " ".join(str(error).split())
     run.traceback = "".join(traceback.format_exception(error))
     if is_out_of_memory(error):
-        run.status, run.detail = Status.OUT_OF_MEMORY, message or "Python could not allocate."
+        run.status = Status.OUT_OF_MEMORY
+        run.detail = message or "Python could not allocate."
     elif isinstance(error, UsageError):
-        run.status, run.detail = Status.REFUSED, message
+        run.status = Status.REFUSED
+        run.detail = message
     elif isinstance(error, MezzoError):
-        run.status, run.detail = Status.DIVERGED if stuck else Status.FAILED, message
+        run.status = Status.DIVERGED if stuck else Status.FAILED
+        run.detail = message
     else:
-        run.status, run.detail = Status.FAILED, f"{type(error).__name__}: {message}"
+        run.status = Status.FAILED
+        run.detail = f"{type(error).__name__}: {message}"
 
 
 def _numbers(losses: Any) -> Iterator[float]:
@@ -96,13 +209,17 @@ def _check_outcome(run: Run, observer: Observer) -> None:
     if not math.isfinite(run.losses[-1]):
         first = next((layer.name for layer in observer.ranges.layers.values() if not layer.finite), None)
         where = "" if first is None else f" The first layer seen to overflow is {first}."
-        run.status, run.detail = Status.DIVERGED, f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
+        run.status = Status.DIVERGED
+        run.detail = f"The loss is {run.losses[-1]} at step {len(run.losses)}.{where}"
     elif not observer.steps:
         raise UsageError("train took no step through its runtime. Make update = rt.updater(optimizer), and call it.")
-    elif run.final_loss > EXPLOSION * max(abs(start := next(filter(math.isfinite, run.losses))), 1):
-        run.status, run.detail = Status.DIVERGED, f"The loss rose from {start:.4g} to {run.final_loss:.4g}."
+    else:
+        start = next(filter(math.isfinite, run.losses))
+        if run.final_loss > EXPLOSION * max(abs(start), 1):
+            run.status = Status.DIVERGED
+            run.detail = f"The loss rose from {start:.4g} to {run.final_loss:.4g}."
 
 
 def _is_emulated(trial: Trial) -> bool:
-    products = Format.FP8 if trial.policy.fp8 else Format.of(trial.policy.compute, trial.policy.tf32)
-    return products not in hardware.native_formats(trial.device)
+    matmul_format = Format.FP8 if trial.policy.fp8 else Format.of(trial.policy.compute, trial.policy.tf32)
+    return matmul_format not in hardware.native_formats(trial.device)

@@ -11,11 +11,11 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from mezzo._torch import accessors, patch_points, tracing
 from mezzo.errors import UsageError
 from mezzo.tools.doctor.detector import Detector
 from mezzo.tools.doctor.detectors import every_detector
-from mezzo.tools.doctor.findings import Fault
-from mezzo.tools.doctor.ranking import gather
+from mezzo.tools.doctor.findings import Fault, gather
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.report import Report
 from mezzo.tools.run.state import step_depth
@@ -24,7 +24,7 @@ from mezzo.tools.script.patches import Patch, applied, around
 _one_at_a_time = threading.Lock()
 
 
-class Enough(BaseException):
+class StepLimitReached(BaseException):
     """The steps that were asked for are done. It is no `Exception`, so that a script's handlers let it pass."""
 
 
@@ -34,9 +34,24 @@ class Terminated(BaseException):
 
 @contextmanager
 def diagnose(*, steps: int | None = None, quiet: bool = False) -> Iterator[Report]:
-    """Examine the code in a `with` block, as `mezzo doctor` does a script. The report is filled when the block ends.
+    """Find the precision faults of the code in a `with` block, as `mezzo doctor` does for a script.
 
-    `steps` leaves the block after that many optimiser steps. Unless `quiet`, the report is printed to standard error.
+    Build and cast the model inside the block, so that those lines can be named. An exception passes through.
+
+    Args:
+        steps: Leave the block after this many optimiser steps.
+        quiet: Do not print the report to standard error.
+
+    Returns:
+        A context manager that gives a `Report`, which is filled when the block ends.
+
+    Example:
+        >>> with mezzo.diagnose(quiet=True) as report:
+        ...     count = torch.zeros((), dtype=torch.bfloat16)
+        ...     for _ in range(400):
+        ...         count += 1
+        >>> report.faults[0].kind
+        'lossy-accumulation'
     """
     report = Report()
     examination = Examination(report, steps)
@@ -52,13 +67,16 @@ class Examination:
     def __init__(self, report: Report, steps: int | None) -> None:
         if steps is not None and (type(steps) is not int or steps < 1):
             raise UsageError(f"steps must be a whole number of at least 1, not {steps!r:.40}.")
-        self._report, self._most_steps = report, steps
+        self._report = report
+        self._max_steps = steps
         self._record = Recorder()
         self._detectors = [kind(self._record) for kind in every_detector()]
         self._record.listeners = self._overriding("see")
         self._record.failure_listeners = self._overriding("see_failure")
-        self._steps = self._backward_depth = 0
-        self._has_children = self._is_eager = False
+        self._steps = 0
+        self._has_children = False
+        self._is_eager = False
+        self._patches = self._make_patches()
         self._undo = ExitStack()
         self.has_run = False
 
@@ -74,7 +92,7 @@ class Examination:
                 yield
         except BaseException as error:
             ending = error
-            if not isinstance(error, Enough):
+            if not isinstance(error, StepLimitReached):
                 raise
         finally:
             _one_at_a_time.release()
@@ -82,21 +100,22 @@ class Examination:
             self._conclude(ending)
 
     def _switch_on(self) -> None:
-        patches = [*self._patches(), *self._record.regions.patches()]
-        self._undo.enter_context(applied(patches + [patch for d in self._detectors for patch in d.patches()]))
+        self._undo.enter_context(applied(self._patches))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
-        if "torch._dynamo" in sys.modules:
+        if accessors.is_compiler_loaded():
             self._stop_compiling()
         self._undo.enter_context(self._record)
 
-    def _patches(self) -> list[Patch]:
+    def _make_patches(self) -> list[Patch]:
         return [
-            around(torch.autograd, "_engine_run_backward", self._backward),
+            around(*patch_points.backward_entry(), self._backward),
             around(torch, "compile", self._compile),
-            around(torch.jit._trace, "_check_trace", _unwatched),
+            *(around(*check, _unwatched) for check in patch_points.trace_checks()),
             around(threading.Thread, "_bootstrap_inner", self._in_thread),
             around(multiprocessing.process.BaseProcess, "start", self._start_process),
+            *self._record.regions.patches(),
+            *(patch for detector in self._detectors for patch in detector.patches()),
         ]
 
     def _overriding(self, method: str) -> list[Any]:
@@ -105,24 +124,26 @@ class Examination:
         ]
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._record.is_on and not self._backward_depth:
-            with self._record.aside("backward"):
-                call = self._record.sites.backward_call = self._record.sites.here("backward")
+        sites = self._record.sites
+        if self._record.is_on and not sites.backward_depth:
+            with self._record.bookkeeping("backward"):
+                sites.backward_call = sites.here("backward")
                 for detector in self._detectors:
-                    detector.see_backward(call)
-        self._backward_depth += 1
+                    detector.see_backward(sites.backward_call)
+        sites.backward_depth += 1
         try:
-            return original(*args, **kwargs)
+            with self._record.regions.carried_into_backward():
+                return original(*args, **kwargs)
         finally:
-            self._backward_depth -= 1
+            sites.backward_depth -= 1
 
     def _before_step(self, *_: Any) -> None:
-        if self._record.is_on and self._steps == self._most_steps:
-            raise Enough
+        if self._record.is_on and self._steps == self._max_steps:
+            raise StepLimitReached
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._record.is_on and step_depth() <= 1:
-            with self._record.aside("step"):
+            with self._record.bookkeeping("step"):
                 call = self._record.sites.here("step")
                 for detector in self._detectors:
                     detector.see_step(optimizer, call)
@@ -141,7 +162,7 @@ class Examination:
             self._undo.callback(stance.__exit__, None, None, None)
 
     def _in_thread(self, original: Callable[..., Any], thread: threading.Thread) -> None:
-        with self._record.entered():
+        with self._record.entered_in_thread():
             original(thread)
 
     def _start_process(self, original: Callable[..., Any], process: Any) -> None:
@@ -152,14 +173,15 @@ class Examination:
         crash = ending if isinstance(ending, Exception) else None
         faults: list[tuple[str, Fault]] = []
         for detector in self._detectors:
-            with self._record.aside(detector.kind):
+            with self._record.bookkeeping(detector.kind):
                 faults += [(detector.kind, fault) for fault in detector.faults(crash)]
         self._report.fill(gather(faults), self._notices(ending), self._record.time, self._steps)
         self.has_run = True
 
     def _notices(self, ending: BaseException | None) -> list[str]:
-        record, notices = self._record, []
-        if isinstance(ending, Enough):
+        record = self._record
+        notices = []
+        if isinstance(ending, StepLimitReached):
             notices.append("Stopped at the number of steps that was asked for.")
         elif isinstance(ending, (KeyboardInterrupt, Terminated)):
             notices.append("Interrupted. This is what was seen so far.")
@@ -182,5 +204,5 @@ class Examination:
 
 def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """TorchScript compares a graph's constants as tensors, and under a mode they turn into numbers."""
-    with torch._C._DisableTorchDispatch():
+    with tracing.without_dispatch_modes():
         return original(*args, **kwargs)

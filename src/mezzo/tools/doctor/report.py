@@ -19,33 +19,66 @@ from mezzo.tools.script.places import short_path
 _FIELDS = ("kind", "severity", "file", "line", "message", "fix")
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _WIDTH = 100
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 _LONGEST_SOURCE = 200
 
 
 class Report:
-    """`findings` holds everything, most important first. `faults` leaves out the notes. `str` gives the text."""
+    """What `mezzo.diagnose` found. It prints as the text that `mezzo doctor` gives.
+
+    Attributes:
+        findings: Every `Finding`, most important first.
+
+    Example:
+        >>> with mezzo.diagnose(quiet=True) as report:
+        ...     squares = torch.full((4,), 300.0, dtype=torch.float16).square()
+        >>> print(report)  # doctest: +ELLIPSIS
+        1. error: overflow at ...
+    """
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._notices: list[str] = ["The examination has not ended yet."]
-        self._ops = self._steps = 0
+        self._ops = 0
+        self._steps = 0
 
     @property
     def faults(self) -> list[Finding]:
+        """The findings that are errors or warnings, without the notes.
+
+        Example:
+            >>> with mezzo.diagnose(quiet=True) as report:
+            ...     squares = torch.ones(4, dtype=torch.float16).square()
+            >>> assert not report.faults, report
+        """
         return [finding for finding in self.findings if finding.severity != "note"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the findings as JSON."""
+        """Write the findings as JSON, as `mezzo doctor --json` does.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> import tempfile
+            >>> with mezzo.diagnose(quiet=True) as report:
+            ...     squares = torch.full((4,), 300.0, dtype=torch.float16).square()
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     report.save(f"{folder}/report.json")
+        """
         findings = [{name: getattr(finding, name) for name in _FIELDS} for finding in self.findings]
         files.write_text(Path(path), json.dumps({"findings": findings}, indent=2) + "\n")
 
     def fill(self, findings: Sequence[Finding], notices: Sequence[str], ops: int, steps: int) -> None:
-        self.findings, self._notices, self._ops, self._steps = list(findings), list(notices), ops, steps
+        self.findings = list(findings)
+        self._notices = list(notices)
+        self._ops = ops
+        self._steps = steps
 
     def show(self, stream: TextIO) -> None:
         """In colour if `stream` is a terminal."""
-        text, encoding = self._text(), getattr(stream, "encoding", None) or "utf-8"
+        text = self._text()
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         if text.plain.encode(encoding, "replace").decode(encoding) != text.plain:
             text = Text(text.plain.encode(encoding, "backslashreplace").decode(encoding))
         Console(file=stream, force_jupyter=False, soft_wrap=True, highlight=False).print(Text("\n") + text)
@@ -56,7 +89,7 @@ class Report:
     __repr__ = __str__
 
     def _text(self) -> Text:
-        shown = self.findings[:_MOST_SHOWN]
+        shown = self.findings[:_MAX_SHOWN]
         blocks = [_block(number, finding) for number, finding in enumerate(shown, start=1)]
         counts = collections.Counter(finding.severity for finding in self.findings)
         found = [_count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
@@ -94,7 +127,8 @@ def _source(excerpt: Excerpt) -> list[Text]:
     indent = len(excerpt.source) - len(excerpt.source.lstrip())
     start, end = (max(0, column - indent) for column in excerpt.columns)
     lines = [_text(f"{excerpt.line:>8} | ", "dim") + _text(source)] if source else []
-    before, marked = _text(source[:start]).cell_len, _text(source[start:end]).cell_len
+    before = _text(source[:start]).cell_len
+    marked = _text(source[start:end]).cell_len
     if marked and end - start < len(source):
         lines.append(_text(" " * 8 + " | ", "dim") + _text(" " * before + "^" * marked, "red"))
     return lines

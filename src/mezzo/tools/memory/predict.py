@@ -1,9 +1,9 @@
-"""`mezzo.predict_memory`: from its arguments to a row for each precision."""
+"""`mezzo.predict_memory`: from its arguments to a table with a row for each precision."""
 
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,76 @@ from mezzo.errors import UsageError
 from mezzo.policy import PRESETS, Policy
 from mezzo.runtime import Runtime
 from mezzo.tools.memory.dry_run import dry_running
-from mezzo.tools.memory.rehearsal import Rehearsal, Workload
-from mezzo.tools.memory.report import Footprint, Prediction
-from mezzo.tools.memory.search import largest_batch
-from mezzo.tools.memory.shapes import CPU
-from mezzo.tools.memory.sizes import parse_size
+from mezzo.tools.memory.placeholders import CPU
+from mezzo.tools.memory.simulation import Footprint, Simulation, Workload
+from mezzo.tools.memory.sizes import format_size, format_table, parse_size
 from mezzo.training import random_state
 from mezzo.training.arguments import as_list, check_release
 
 Precision = str | os.PathLike[str] | torch.dtype | Policy
+
+_COLUMNS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer_state": "optimiser",
+    "ema": "average",
+    "cast_copies": "cast copies",
+    "activations": "activations",
+    "messages": "messages",
+    "peak": "peak",
+}
+_OPTIONAL = ("ema", "messages")
+
+
+class Prediction(Mapping[str, Footprint]):
+    """Maps each precision's name to its `Footprint`, and prints as a table.
+
+    A preset that refuses the job has no entry, and its row in the table gives the reason.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 256, bias=False)
+        >>> prediction = mezzo.predict_memory(model, lambda m, size: m(torch.ones(size, 256)).sum(), precision="fp32")
+        >>> list(prediction)
+        ['fp32']
+    """
+
+    def __init__(self, title: str, rows: Mapping[str, Footprint | str], budget: int | None) -> None:
+        self._title = title
+        self._rows = rows
+        self._budget = budget
+        self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
+
+    def __getitem__(self, name: str) -> Footprint:
+        return self._footprints[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._footprints)
+
+    def __len__(self) -> int:
+        return len(self._footprints)
+
+    def __repr__(self) -> str:
+        fields = [
+            field for field in _COLUMNS if field not in _OPTIONAL or any(getattr(r, field) for r in self.values())
+        ]
+        headings = [_COLUMNS[field] for field in fields]
+        if self._budget is not None:
+            headings.append(f"batch in {format_size(self._budget)}")
+        rows = [("precision", headings, "")]
+        for name, found in self._rows.items():
+            if isinstance(found, str):
+                rows.append((name, [], found))
+                continue
+            cells = [_cell(getattr(found, field)) for field in fields]
+            if self._budget is not None:
+                cells.append(str(found.largest_batch or "none"))
+            rows.append((name, cells, "" if found.trains else "inference"))
+        caveat = "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context."
+        return "\n".join([self._title, *format_table(rows), caveat])
+
+
+def _cell(size: int) -> str:
+    return format_size(size) if size else "-"
 
 
 @never_traced
@@ -42,12 +103,31 @@ def predict_memory(
     strategy: str = "auto",
     ranks: int = 1,
 ) -> Prediction:
-    """Predict a training step's memory in each precision, without allocating it. Print the result for a table.
+    """Predict a training step's memory in each precision, without allocating it.
 
-    `model` may be real, on the meta device, or a function that builds one. `loss(model, batch_size)` makes a batch
-    and returns its loss. `optimizer` makes one from parameters, or is None for inference. `fit` is a budget such as
-    "24GiB", for which the largest batch is found. `result["bf16"].peak` and the other columns are in bytes.
-    With several `ranks`, they are each rank's under `strategy`, and so is the batch.
+    Args:
+        model: A module, real or on the meta device, or a function that builds one. It is not changed.
+        loss: `loss(model, batch_size)` makes a batch on the CPU and returns its loss. It must call the model that it
+            is given, which is a copy.
+        batch_size: The examples in a micro-batch, on each rank.
+        optimizer: A class or function that makes an optimiser from parameters, or None for inference.
+        precision: One precision or a list, each as `Runtime` takes it. The default is every preset.
+        accumulate: The micro-batches in a step, as for `Runtime.updater`.
+        release_gradients: As for `Runtime.updater`.
+        ema: Count a moving average of the weights too.
+        fit: A budget in bytes, or as text such as "24GiB", for which to find the largest batch.
+        strategy: "ddp" or "fsdp", for several ranks.
+        ranks: The number of processes. Every size is that of one of them.
+
+    Returns:
+        A `Prediction`, which maps each precision's name to its `Footprint` and prints as a table.
+
+    Example:
+        >>> def loss(model, batch_size):
+        ...     return model(torch.zeros(batch_size, 4096)).mean()
+        >>> prediction = mezzo.predict_memory(lambda: torch.nn.Linear(4096, 4096, bias=False), loss, precision="fp32")
+        >>> prediction["fp32"].weights // 2**20
+        64
     """
     _check(loss, optimizer, batch_size=batch_size, accumulate=accumulate, ranks=ranks)
     chosen = Strategy.parse(strategy, ranks)
@@ -62,19 +142,20 @@ def predict_memory(
         workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
-                rows[str(policy._bare())] = _footprint(Rehearsal(workload, policy, dry_run), batch_size, budget)
+                rows[str(policy._bare())] = _footprint(Simulation(workload, policy, dry_run), batch_size, budget)
             except UsageError as refusal:
                 # A cause that already stops the first preset, fp32, lies in the model or the arguments.
                 if asked or not rows:
                     raise
                 rows[str(policy._bare())] = str(refusal)
     where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
-    return Prediction(rows, sum(p.numel() for p in workload.model.parameters()), batch_size, budget, where)
+    parameters = sum(p.numel() for p in workload.model.parameters())
+    return Prediction(f"{parameters:,} parameters, a batch of {batch_size}{where}", rows, budget)
 
 
-def _footprint(rehearsal: Rehearsal, batch_size: int, budget: int | None) -> Footprint:
-    footprint = rehearsal.measure(batch_size)
-    largest = None if budget is None else largest_batch(rehearsal.measure, budget, batch_size, footprint)
+def _footprint(simulation: Simulation, batch_size: int, budget: int | None) -> Footprint:
+    footprint = simulation.measure(batch_size)
+    largest = None if budget is None else _largest_batch(simulation.measure, budget, batch_size, footprint)
     return dataclasses.replace(footprint, largest_batch=largest)
 
 
@@ -101,3 +182,34 @@ def _built(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(f"predict_memory takes a module or a function that builds one, not a {type(model).__name__}.")
     return model
+
+
+def _largest_batch(measure: Callable[[int], Footprint], budget: int, batch: int, footprint: Footprint) -> int:
+    """Search from `batch`, which has this `footprint`. Memory is close to linear in the batch, so it is quick.
+
+    The answer and the size above it have both been measured.
+    """
+    if footprint.weights + footprint.optimizer_state + footprint.ema > budget:
+        return 0
+    fits = 0
+    too_large = None
+    per_example = footprint.activations / batch
+    while True:
+        if footprint.peak <= budget:
+            fits = batch
+        else:
+            too_large = batch
+        if too_large == fits + 1:
+            return fits
+        guess = max(fits + 1, batch + int((budget - footprint.peak) // max(per_example, 1)))
+        guess = guess if too_large is None else min(guess, too_large - 1)
+        found = measure(guess)
+        if too_large is None and guess >= 2 * batch and found.activations <= footprint.activations:
+            raise UsageError(
+                f"The loss takes no more memory for a batch of {guess} than of {batch}, so none is the largest. "
+                "Make it build a batch of the size that it is given."
+            )
+        # While gradients set the peak it hardly grows, and its slope would throw the next guess far too high.
+        per_example = max((found.peak - footprint.peak) / (guess - batch), found.activations / guess / 2)
+        batch = guess
+        footprint = found

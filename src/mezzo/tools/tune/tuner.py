@@ -4,6 +4,8 @@ import dataclasses
 import math
 import numbers
 import os
+import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,16 +15,15 @@ from torch import nn
 from mezzo import plan
 from mezzo.engine.keep import find_kept, own_list
 from mezzo.engine.preparing import inner_model
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError, log, one_line
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy, Tuning
-from mezzo.tools.tune.globs import Globs
-from mezzo.tools.tune.progress import Progress
-from mezzo.tools.tune.search import Group, Search, describe
+from mezzo.tools.tune.layers import Globs, LayerGroup, find_layer_groups
+from mezzo.tools.tune.search import Search, Subset, describe
 from mezzo.tools.tune.trials import Trials
-from mezzo.tools.tune.units import Unit, find_units
 
-_NEXT_TO_NOTHING = 0.05
+_MIN_USEFUL_SHARE = 0.05
+_QUIET_SECONDS = 10
 
 
 def tune(
@@ -34,11 +35,28 @@ def tune(
     gradients: bool = False,
     error: Callable[[Any, Any], Any] | None = None,
 ) -> Policy:
-    """Return a policy that keeps as little as it can in fp32 and is within `tolerance` of fp32. Print it to see why.
+    """Find the fewest weights that must stay in fp32 for a model to be within `tolerance` of fp32.
 
-    `run(model)` returns a tensor, and `run` may be a list of such functions, one for each calibration batch. They are
-    given a copy of the model. The error is relative in the L2 norm, or is `error(output, reference)`. With
-    `gradients`, `run` returns a loss, whose gradients must be within the tolerance too.
+    Args:
+        model: The model. It is not changed.
+        run: `run(model)` returns a tensor, such as the logits. It is given a prepared copy, so it must use its
+            argument. Give a list of such functions for several calibration batches.
+        precision: The 16-bit preset or policy to start from.
+        tolerance: The error allowed on the worst batch. It is relative, in the L2 norm, unless `error` is given.
+        gradients: Tune for training. `run` then returns a loss, whose gradients must meet the tolerance too.
+        error: `error(output, reference)` returns a number, in place of the L2 error. `run` may then return anything.
+
+    Returns:
+        A policy whose `keep_fp32` names those layers. Print it to see why each is kept. If nothing short of fp32
+        meets the tolerance, a warning says so and this is the closest policy that was found.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Linear(64, 2))
+        >>> model[1].weight.data *= 1e6  # Its output will not fit in fp16.
+        >>> batch = torch.randn(32, 8)
+        >>> policy = mezzo.tune(model, lambda model: model(batch), precision="fp16-true", tolerance=0.01)
+        >>> policy.keep_fp32
+        ('1',)
     """
     runs: list[Any] = list(run) if isinstance(run, (list, tuple)) else [run]
     _check(model, runs, tolerance, error)
@@ -46,46 +64,49 @@ def tune(
     trials = Trials(model, runs, gradients, error)
     base = _base_policy(precision, trials.device, gradients)
     find_kept(model, base.keep_fp32)  # Warns of a glob that matches nothing.
-    tolerance, units = float(tolerance), find_units(model)
-    globs = Globs(model, units)
+    tolerance = float(tolerance)
+    groups = find_layer_groups(model)
+    globs = Globs(model, groups)
 
-    def policy_for(kept: Collection[Unit]) -> Policy:
-        return base.replace(keep_fp32=dict.fromkeys([*base.keep_fp32, *globs.of(sorted(kept, key=units.index))]))
+    def policy_for(kept: Collection[LayerGroup]) -> Policy:
+        return base.replace(keep_fp32=dict.fromkeys([*base.keep_fp32, *globs.of(sorted(kept, key=groups.index))]))
 
-    search, progress = Search(trials, units, policy_for, tolerance), Progress(f"Tuning {base.name}")
-    trials.after_run = lambda: progress.show(trials.count, search.most_runs + 2)
+    search = Search(trials, groups, policy_for, tolerance)
+    progress = Progress(f"Tuning {base.name}")
+    trials.after_run = lambda: progress.show(trials.count, search.max_runs + 2)
     try:
         trials.take_references()
-        groups = search.run()
-        kept = sorted((unit for group in groups for unit in group.units), key=units.index)
+        subsets = search.run()
+        kept = sorted((group for subset in subsets for group in subset.groups), key=groups.index)
         policy = policy_for(kept)
         found = trials.judge(policy, tolerance)
-        fp32_seconds, seconds = trials.seconds(Policy.parse("fp32")), trials.seconds(policy)
+        fp32_seconds = trials.seconds(Policy.parse("fp32"))
+        seconds = trials.seconds(policy)
     finally:
         progress.clear()
     reasons = dict.fromkeys(base.keep_fp32, "you asked for it")
-    reasons |= {glob: _reason(covered, groups, tolerance) for glob, covered in globs.of(kept).items()}
+    reasons |= {glob: _reason(covered, subsets, tolerance) for glob, covered in globs.of(kept).items()}
     listed = (entry for module in model.modules() for entry in own_list(module))
     reasons |= {entry: Tuning.OWN_LIST for entry in listed if entry not in reasons}
     share = trials.share_in_16_bits(policy)
     tuning = Tuning(tuple(reasons.items()), found, tolerance, share, seconds, fp32_seconds, trials.count)
-    if found > tolerance or share < _NEXT_TO_NOTHING:
+    if found > tolerance or share < _MIN_USEFUL_SHARE:
         log.warning(
             f"{base.name} cannot meet a tolerance of {tolerance:g} short of fp32. The best policy found has "
             f"{describe(found)}, with {share:.1%} of the weights in 16 bits. Raise the tolerance, or use fp32. "
-            "If the model's own forward has a product that no layer holds, put that under autocast(enabled=False)."
+            "If the model's own forward has a matmul that no layer holds, put that under autocast(enabled=False)."
         )
     return dataclasses.replace(policy, tuning=tuning)
 
 
-def _reason(covered: list[Unit], groups: list[Group], tolerance: float) -> str:
-    """That of the worst group which the glob covers."""
-    group = max((group for group in groups if not set(group.units).isdisjoint(covered)), key=lambda g: g.alone)
-    others = " and the layers tried with it" if not set(group.units) <= set(covered) else ""
-    reason = group.reason or f"with only this{others} in 16 bits, there is {describe(group.alone)}"
-    if group.reason is None and group.alone <= tolerance:
+def _reason(covered: list[LayerGroup], subsets: list[Subset], tolerance: float) -> str:
+    """That of the worst subset which the glob covers."""
+    subset = max((subset for subset in subsets if not set(subset.groups).isdisjoint(covered)), key=lambda s: s.alone)
+    others = " and the layers tried with it" if not set(subset.groups) <= set(covered) else ""
+    reason = subset.reason or f"with only this{others} in 16 bits, there is {describe(subset.alone)}"
+    if subset.reason is None and subset.alone <= tolerance:
         reason += ", too much beside the rest"
-    tied = next((unit.names for unit in covered if len(unit.names) > 1), None)
+    tied = next((group.names for group in covered if len(group.names) > 1), None)
     return reason + (f"; {', '.join(tied[:-1])} and {tied[-1]} are tied" if tied else "")
 
 
@@ -115,3 +136,26 @@ def _check(model: object, runs: list[Any], tolerance: object, error: object) -> 
         raise UsageError(f"tolerance must be a number such as 0.01, not {tolerance!r:.40}.")
     if error is not None and not callable(error):
         raise UsageError(f"error must be a function of (output, reference), not {error!r:.40}.")
+
+
+class Progress:
+    """On standard error: one line that is rewritten on a terminal, and a few lines anywhere else."""
+
+    def __init__(self, title: str) -> None:
+        self._title = one_line(title)
+        self._stream = sys.stderr
+        self._last = time.monotonic()
+        self._width = 0
+
+    def show(self, runs: int, most: int) -> None:
+        line = f"{self._title}: run {runs} of at most {most}"
+        if self._stream.isatty():
+            self._width = len(line)
+            print(f"\r{line}", end="", file=self._stream, flush=True)
+        elif runs == 1 or time.monotonic() - self._last >= _QUIET_SECONDS:
+            self._last = time.monotonic()
+            print(line, file=self._stream, flush=True)
+
+    def clear(self) -> None:
+        if self._width:
+            print(f"\r{' ' * self._width}\r", end="", file=self._stream, flush=True)

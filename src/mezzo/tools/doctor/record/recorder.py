@@ -8,46 +8,38 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mezzo._torch import accessors, tracing
+from mezzo._torch.ops import OpOverload, call_composite
 from mezzo.kernels.operands import HALF, tensors_in
-from mezzo.tools.doctor.record import laps, lineage, samples
-from mezzo.tools.doctor.record.ops import Op, Operand, Result, argument, outputs
-from mezzo.tools.doctor.record.regions import Regions
-from mezzo.tools.doctor.record.signatures import Signature, signature_of
-from mezzo.tools.doctor.record.sites import Site, Sites
-from mezzo.tools.doctor.record.traces import Source, Trace, Traces
-from mezzo.tools.doctor.record.twins import Twins
+from mezzo.tools.doctor.record import lineage, loops
+from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
+from mezzo.tools.doctor.record.references import References
+from mezzo.tools.doctor.record.sites import Regions, Site, Sites
+from mezzo.tools.doctor.record.traces import MAX_UNSAMPLED, Source, Trace, Traces
 
 _READABLE = frozenset(
     {*HALF, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 )
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(tracing.EagerDispatchMode):
     """A fault in its own work never reaches the script: the op is left unexamined, and the report says so."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.sites, self.traces = Sites(), Traces()
+        self.sites = Sites()
+        self.traces = Traces()
         self.regions = Regions(self.sites)
         self.listeners: list[Callable[[Op], None]] = []
         self.failure_listeners: list[Callable[[Op, Exception], None]] = []
         self.time = 0
         self.half_ops = 0
         self.unexamined: dict[str, Exception] = {}
-        self._twins = Twins()
+        self._references = References()
         self._lock = threading.RLock()
         self._process: int | None = os.getpid()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled under the doctor, and skipping would import the compiler.
 
     @property
     def is_on(self) -> bool:
@@ -58,14 +50,14 @@ class Recorder(TorchDispatchMode):
         self._process = None
 
     @contextmanager
-    def aside(self, what: str) -> Iterator[None]:
+    def bookkeeping(self, what: str) -> Iterator[None]:
         """Work of the doctor's own, between ops."""
-        with torch._C._DisableAutocast(), torch.no_grad(), _Guard(self, what):
+        with tracing.without_autocast(), torch.no_grad(), _Guard(self, what):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         signature = signature_of(func)
         if signature.refuses_numbers and type(args[0]) in _NUMBERS:
@@ -73,37 +65,30 @@ class Recorder(TorchDispatchMode):
             args = (torch.tensor(args[0], dtype=_NUMBERS[type(args[0])], device="cpu"), *args[1:])
         if signature.skips_version:
             torch.autograd.graph.increment_version(args[0])
-        if not self.is_on or _is_tracing(types):
+        if not self.is_on or tracing.is_tracing(types):
             return func(*args, **kwargs)
         if any(kind is not Tensor and kind is not nn.Parameter for kind in types):
             return NotImplemented  # The subclass turns the op into plain ones, which come back here.
         if signature.composite:
-            with self.entered():
-                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            with self.entered_in_thread():
+                return call_composite(func, *args, **kwargs)
         if signature.view:
             if type(args[0]) is nn.Parameter and is_readable(args[0]):
                 with self._lock:
                     self.trace_of(args[0])
             return func(*args, **kwargs)
-        if signature.listwise and len(items := _items(args, kwargs)) > 1:
+        items = _items(args, kwargs) if signature.foreach else []
+        if len(items) > 1:
             # One tensor at a time gives the same values, and needs a copy of only that one.
             returned = [self._run(func, signature, *item) for item in items]
             return None if returned[0] is None else [tensor for some in returned for tensor in some]
         return self._run(func, signature, args, kwargs)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Enter in this thread alone. The mode's own `with` also sets flags for the whole process."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
     def trace_of(self, tensor: Tensor) -> Trace:
         trace = self.traces.of(tensor)
-        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not tensor._is_view()):
-            trace.weight, trace.source = True, Source.LEARNED
+        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not accessors.is_view(tensor)):
+            trace.weight = True
+            trace.source = Source.LEARNED
         return trace
 
     def _run(self, func: Any, signature: Signature, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,14 +118,15 @@ class Recorder(TorchDispatchMode):
         op = Op(func, signature, args, kwargs, site, self.regions.innermost, operands)
         if site.count == 1:
             device = tensors[0].device.type if tensors else str(kwargs.get("device"))
-            site.tensors, site.autocast = len(tensors), device if op.region and op.region.lowering(device) else None
+            site.tensors = len(tensors)
+            site.autocast = device if op.region and op.region.lowering(device) else None
         for tensor in written:
             # In `x.add_(x)` only the first is written, and in `add(x, y, out=x)` only the last.
             matches = [operand for operand in operands if operand.live is tensor]
             matches[-1 if "out" in signature.written else 0].written = True
         if written and len(op.read) + len(written) > len(operands):
             op.kept = any(o.tensor.dtype in HALF or o.trace.drift is not None for o in operands) and (
-                signature.elementwise or op.is_due() or all(t.numel() <= samples.WHOLE for t in written)
+                signature.elementwise or op.is_due() or all(t.numel() <= MAX_UNSAMPLED for t in written)
             )
             for operand in op.read if op.kept else ():
                 if any(operand.live is tensor for tensor in written):
@@ -170,8 +156,8 @@ class Recorder(TorchDispatchMode):
         if op.results:
             op.site.dtype = op.results[0].tensor.dtype
             self.half_ops += op.site.dtype in HALF
-        self._twins.follow(op)
-        laps.count_laps(op)
+        self._references.follow(op)
+        loops.count_iterations(op)
         for result in op.results:
             self.traces.put(result.tensor, result.trace)
         for listener in self.listeners:
@@ -182,8 +168,10 @@ class _Guard:
     """Holds the lock, keeps other modes out, and swallows the doctor's own errors."""
 
     def __init__(self, recorder: Recorder, what: str) -> None:
-        self._recorder, self._what = recorder, what
-        self._plain, self._undispatched = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._recorder = recorder
+        self._what = what
+        self._plain = tracing.without_torch_function()
+        self._undispatched = tracing.without_dispatch_modes()
 
     def __enter__(self) -> None:
         self._plain.__enter__()
@@ -199,21 +187,14 @@ class _Guard:
         return isinstance(error, Exception)
 
 
-def _is_tracing(types: Sequence[type]) -> bool:
-    """Export and DTensor run ops on tensors that have no values, under modes of their own."""
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACERS)):
-        return True
-    return any(hasattr(kind, "_mode_key") for kind in types)
-
-
 def is_readable(tensor: Tensor) -> bool:
     """Whether it is a dense tensor with memory of its own kind, in a dtype that has arithmetic."""
     return (
         tensor.dtype in _READABLE
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
+        and not (tensor.is_meta or tensor.is_nested)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and torch._C._has_storage(tensor)
+        and accessors.has_storage(tensor)
         and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
     )
 

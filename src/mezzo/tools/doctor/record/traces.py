@@ -1,10 +1,12 @@
-"""What is known of the values in each tensor's memory. Views share it, and it dies with the memory."""
+"""What is known of the values in each tensor's storage, and which elements of a large tensor are sampled."""
 
 import dataclasses
 import enum
+import functools
+import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,8 +15,14 @@ from torch import Tensor
 from mezzo.tools.doctor.record.sites import Site
 
 if TYPE_CHECKING:
-    from mezzo.tools.doctor.record.laps import Laps
+    from mezzo.tools.doctor.record.loops import Iterations
 
+MAX_UNSAMPLED = 2**17
+"""Tensors of up to this many elements are followed whole."""
+MAX_UNSAMPLED_TABLE = 2**22
+"""And up to this many, tables of positions and 16-bit random draws, which are few, and where rare values matter."""
+_SAMPLE = 2**12
+_LONGEST_ROW = 2**16
 _ERROR_BUDGET = 64 * 2**20
 
 
@@ -28,7 +36,7 @@ class Source(enum.IntEnum):
     LEARNED = enum.auto()
 
 
-class Way(enum.Enum):
+class OriginKind(enum.Enum):
     MADE = enum.auto()
     CAST = enum.auto()
     AUTOCAST = enum.auto()
@@ -40,7 +48,7 @@ class Origin:
     """Where a tensor's dtype was decided."""
 
     site: Site
-    way: Way
+    kind: OriginKind
     time: int
     of_weights: bool = False
     wider: "Origin | None" = None
@@ -73,9 +81,9 @@ class Rounding:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Drift:
-    """What must be added to a tensor to get its twin, which is the same arithmetic done in fp32.
+    """What must be added to a tensor to get its reference, which is the same arithmetic done in fp32.
 
-    Keeping the difference and not the twin makes a write that no op shows, as through NumPy, harmless.
+    Keeping the difference and not the reference makes a write that no op shows, as through NumPy, harmless.
     """
 
     error: Tensor
@@ -83,7 +91,7 @@ class Drift:
     """The one view that `error` covers, whole or sampled. None if it covers the memory element by element."""
     gap: float
     size: float
-    """The root mean squares of the error and of the twin."""
+    """The root mean squares of the error and of the reference."""
     blame: Rounding
     """The rounding that put in most of the error."""
 
@@ -101,12 +109,12 @@ class Trace:
     origin: Origin | None = None
     source: Source = Source.DATA
     weight: bool = False
-    blank: bool = False
+    uninitialized: bool = False
     draw: Draw | None = None
     difference: "tuple[Site, weakref.ref[Trace]] | None" = None
     """If it is a difference or the size of one: where that was taken, and what was subtracted."""
     drift: Drift | None = None
-    laps: "Laps | None" = None
+    iterations: "Iterations | None" = None
     marks: dict[object, Any] = dataclasses.field(default_factory=dict)
     """Whatever detectors attach, each under its own key."""
 
@@ -116,6 +124,8 @@ class Trace:
 
 
 class Traces:
+    """The trace of each storage. Views share it, and it is freed with the storage."""
+
     def __init__(self) -> None:
         self._live: dict[int, tuple[weakref.ref[Any], Trace]] = {}
         self._drifting: OrderedDict[int, int] = OrderedDict()
@@ -137,11 +147,14 @@ class Traces:
 
     def put(self, tensor: Tensor, trace: Trace) -> None:
         while self._dead:  # The callbacks only queue, since the collector may run them in the middle of this.
-            if (entry := self._live.get(key := self._dead.pop())) is not None and entry[0]() is None:
+            key = self._dead.pop()
+            entry = self._live.get(key)
+            if entry is not None and entry[0]() is None:
                 del self._live[key]
                 self._error_bytes -= self._drifting.pop(key, 0)
         storage = tensor.untyped_storage()
-        key, dead = id(storage), self._dead
+        key = id(storage)
+        dead = self._dead
         self._live[key] = weakref.ref(storage, lambda _: dead.append(key)), trace
         self._error_bytes -= self._drifting.pop(key, 0)
         if trace.drift is not None:
@@ -155,7 +168,8 @@ class Traces:
     def __iter__(self) -> Iterator[tuple[Any, Trace]]:
         """Each live storage with its trace."""
         for reference, trace in list(self._live.values()):
-            if (storage := reference()) is not None:
+            storage = reference()
+            if storage is not None:
                 yield storage, trace
 
 
@@ -164,3 +178,40 @@ def source_by_dtype(dtype: torch.dtype) -> Source:
     if dtype is torch.bool:
         return Source.CONSTANT
     return Source.COUNTED if dtype in (torch.int64, torch.int32) else Source.DATA
+
+
+def index_for(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Flat positions, as a matrix of whole rows where rows are short enough, so that a softmax can be judged.
+
+    They depend on the shape alone, so all ops sample the same elements.
+    """
+    return _index(math.prod(shape), shape[-1], device)
+
+
+@functools.lru_cache(maxsize=64)
+def _index(count: int, width: int, device: torch.device) -> Tensor:
+    if width > _LONGEST_ROW:
+        return _spread(count, _SAMPLE, device)
+    rows = _spread(count // width, max(2, _SAMPLE // width), device)
+    return rows[:, None] * width + torch.arange(width, device=device)
+
+
+def _spread(count: int, wanted: int, device: torch.device) -> Tensor:
+    """Steps of the golden ratio cover a range evenly, and fall in step with no axis of a tensor."""
+    picks = {int((number * 0.6180339887498949) % 1 * count) for number in range(1, wanted + 1)}
+    return torch.tensor(sorted(picks), device=device)
+
+
+def layout_of(tensor: Tensor, sampled: bool) -> tuple[Any, ...]:
+    if sampled and tensor.is_contiguous():
+        return sampled, tensor.storage_offset(), tensor.numel(), tensor.shape[-1]
+    return sampled, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All the memory that a tensor is a view of, as a vector."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def view_like(memory: Tensor, tensor: Tensor) -> Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from mezzo._torch.accessors import inner_tensors, storage_key
+from mezzo._torch.ops import TO_COPY, OpOverload
 
 
 class Use(enum.Enum):
@@ -29,7 +30,7 @@ class _Entry:
     watch: weakref.ref[Any]
 
 
-class Ledger:
+class MemoryTracker:
     """Follows storages rather than tensors, so that views and tied weights count once."""
 
     def __init__(self) -> None:
@@ -41,28 +42,29 @@ class Ledger:
         self._entries: dict[int, _Entry] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return _key(tensor) in self._entries
+        return storage_key(tensor) in self._entries
 
     def record(self, op: OpOverload, operands: list[Tensor], results: list[Tensor]) -> None:
-        new = {key: result for result in results if (key := _key(result)) not in self._entries}
+        new = {storage_key(result): result for result in results if result not in self}
         if new:
             use = self._use_of_result(op, operands)
             for result in new.values():
                 self._add(result, use)
 
     def _use_of_result(self, op: OpOverload, operands: list[Tensor]) -> Use:
-        entries = (self._entries.get(_key(operand)) for operand in operands)
+        entries = (self._entries.get(storage_key(operand)) for operand in operands)
         sources = {entry and entry.use for entry in entries}
         if self.default_use is Use.ACTIVATIONS and sources and sources <= {Use.WEIGHTS, Use.CAST_COPIES}:
             return Use.CAST_COPIES
-        if op is torch.ops.aten._to_copy.default and sources == {Use.GRADIENTS}:
+        if op is TO_COPY and sources == {Use.GRADIENTS}:
             return Use.GRADIENTS
         return self.default_use
 
     def _add(self, tensor: Tensor, use: Use) -> None:
-        storage, key = tensor.untyped_storage(), _key(tensor)
-        self._entries[key] = entry = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
-        self._count(use, entry.size)
+        storage = tensor.untyped_storage()
+        key = storage_key(tensor)
+        self._entries[key] = _Entry(storage.nbytes(), use, weakref.ref(storage, lambda _: self._remove(key)))
+        self._count(use, storage.nbytes())
 
     def _remove(self, key: int) -> None:
         entry = self._entries.pop(key)
@@ -77,10 +79,11 @@ class Ledger:
 
     def label(self, tensors: Iterable[Tensor], use: Use) -> None:
         for tensor in tensors:
-            if hasattr(tensor, "__tensor_flatten__"):  # A quantised weight, say, which wraps plain tensors.
-                self.label((getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]), use)
+            inner = inner_tensors(tensor)
+            if inner is not None:
+                self.label(inner, use)
             elif tensor in self:
-                self._move(self._entries[_key(tensor)], use)
+                self._move(self._entries[storage_key(tensor)], use)
 
     def relabel(self, old: Use, new: Use) -> None:
         for entry in list(self._entries.values()):
@@ -93,8 +96,5 @@ class Ledger:
         self._count(use, entry.size)
 
     def forget_peaks(self) -> None:
-        self.peak, self.most = self._total, self._held.copy()
-
-
-def _key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+        self.peak = self._total
+        self.most = self._held.copy()
