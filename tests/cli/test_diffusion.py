@@ -16,8 +16,8 @@ from sklearn.datasets import load_digits
 
 from mezzo import MezzoError
 from mezzo.recipes import find_recipe
-from mezzo.recipes.latent import digits
-from mezzo.recipes.latent.autoencoder import Autoencoder
+from mezzo.recipes.latent import data
+from mezzo.recipes.latent.models import Autoencoder
 from mezzo.recipes.loop import Trainer
 from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
 from tests.support import TRAINING_PRESETS
@@ -40,7 +40,7 @@ def fewer_digits():
 
 @pytest.fixture
 def train(cli, monkeypatch):
-    monkeypatch.setattr(digits, "load_digits", fewer_digits)
+    monkeypatch.setattr(data, "load_digits", fewer_digits)
 
     def train(recipe, *flags, out="run", **changes):
         values = tiny(recipe) | {"device": "cpu", "precision": "fp32", "steps": 4, "eval_every": 3} | changes

@@ -14,16 +14,16 @@ from tests.cli.inspection import assert_same_run, metrics, snapshot, summary
     ("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
 def test_it_learns_in_the_precision_asked_for(train, precision, dtype):
-    products = set()
+    matmul_dtypes = set()
 
     def record(module, inputs, output):
         if isinstance(module, torch.nn.Linear):
-            products.add(output.dtype)
+            matmul_dtypes.add(output.dtype)
 
     with torch.nn.modules.module.register_module_forward_hook(record):
         result = train("--precision", precision, "--steps", "62")
     assert result.code == 0
-    assert products == {dtype}
+    assert matmul_dtypes == {dtype}
     report, rows = summary("run"), metrics("run")
     assert (report["recipe"], report["precision"], report["steps"]) == ("gpt", precision, 62)
     assert report["val_loss"] == rows[-1]["val_loss"] < 0.6 * rows[0]["train_loss"]
@@ -168,7 +168,7 @@ def test_a_folder_has_one_trainer_at_a_time(train, resume):
     with RunFolder(Path("run")).create():
         assert train().refused("Another process")
     train()
-    with RunFolder(Path("run")).reopen():
+    with RunFolder(Path("run")).hold():
         assert resume("--steps", "20").refused("Another process")
 
 

@@ -1,14 +1,31 @@
-"""The table of commands. Each imports what it needs when it runs, so that --help loads no torch."""
+"""The commands and their flags. Each imports what it needs when it runs, so that --help loads no torch."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from mezzo.cli.compare import compare
-from mezzo.cli.info import info
-from mezzo.cli.memory import memory
-from mezzo.cli.sample import sample
-from mezzo.cli.scripts import doctor, run
-from mezzo.cli.train import train
-from mezzo.cli.tune import tune
+from mezzo.cli.terminal import leads, say, showing_progress, warn
+from mezzo.errors import UsageError
+from mezzo.recipes import RECIPES
+
+PRECISIONS = "A preset such as fp32, bf16 or fp16, or a policy's JSON file."
+
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help=f"One of: {', '.join(RECIPES)}.")]
+Data = Annotated[str | None, Option(metavar="PATH", help="A file or folder to learn from. Default: embedded data.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="TOML settings, or `original`. Flags win over it.")]
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps. Default: auto.")]
+Strategy = Annotated[
+    str | None, Option(metavar="NAME", help="ddp replicates the model on each process, and fsdp shards it.")
+]
+Seed = Annotated[int | None, Option(metavar="S", help="Seeds every random choice. Default: 0.")]
+ScriptName = Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")]
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="ARGS", help="All that follows is the script's.")]
+ScriptPrecision = Annotated[str | None, Option(metavar="P", help=f"{PRECISIONS} Default: the script's own.")]
+IsModule = Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with `python -m`.")]
 
 _REST_IS_THE_SCRIPTS = {"allow_interspersed_args": False}
 
@@ -19,11 +36,236 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(info)
-app.command()(train)
-app.command()(sample)
-app.command()(memory)
-app.command(context_settings=_REST_IS_THE_SCRIPTS)(run)
-app.command(context_settings=_REST_IS_THE_SCRIPTS)(doctor)
-app.command()(tune)
-app.command()(compare)
+
+
+class Measure(enum.StrEnum):
+    L2 = "l2"
+    TOP = "top"
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@app.command()
+def info() -> None:
+    """Show what this machine runs natively, and what `auto` picks."""
+    from importlib.metadata import version
+
+    import torch
+
+    from mezzo import Runtime, hardware
+
+    say(f"mezzo {version('mezzo')} on torch {torch.__version__}")
+    for device in hardware.devices():
+        native = ", ".join(name for name in hardware.Format if name in hardware.native_formats(device))
+        say(f"{device}: {hardware.device_name(device)}, with native {native}")
+    say(f"\n{Runtime()}")
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    data: Data = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")] = None,
+    precision: Annotated[str | None, Option(metavar="P", help=f"{PRECISIONS} Default: auto.")] = None,
+    device: Device = None,
+    strategy: Strategy = None,
+    steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
+    seed: Seed = None,
+    config: Config = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+) -> None:
+    """Train a recipe. Ctrl-C saves and exits."""
+    from mezzo.recipes import runs
+    from mezzo.recipes.loop import Stopped
+
+    out = out or Path("runs", recipe)
+    flags = given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
+    try:
+        with showing_progress() as display:
+            summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)
+    except Stopped as stopped:
+        whose = f" of the {stopped.stage}" if stopped.stage else ""
+        if leads():
+            warn(f"Stopped at step {stopped.step}{whose} and saved in {out}. Add --resume to continue.")
+        raise typer.Exit(128 + stopped.signal) from None
+    quality = summary["quality"]
+    say(
+        f"Finished {summary['steps']} steps in {summary['seconds']:.0f} s: val loss "
+        f"{_figure(summary['val_loss'])}, {quality['name']} {_figure(quality['value'])}. Saved in {out}."
+    )
+
+
+def _figure(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+@app.command()
+def sample(
+    run: Annotated[Path, Argument(metavar="DIR", help="A folder that `mezzo train` wrote.")],
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, or what to draw.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="The file to write. Pictures default to DIR/samples.")
+    ] = None,
+    precision: Annotated[str | None, Option(metavar="P", help=f"{PRECISIONS} Default: the run's.")] = None,
+    device: Device = None,
+    strategy: Strategy = None,
+    seed: Seed = None,
+    tokens: Annotated[int | None, Option(metavar="N", help="gpt: how many to generate. Default: 500.")] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="gpt, masked-diffusion: 0 always takes the likeliest token.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="gpt: draw from the K likeliest tokens, or all if 0. Default: 200.")
+    ] = None,
+    count: Annotated[int | None, Option(metavar="N", help="How many quizzes, images or clips.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Denoising steps. Default: the run's.")] = None,
+    guidance: Annotated[
+        float | None, Option(metavar="G", help="unet, video: how hard to follow the prompt. Default: the run's.")
+    ] = None,
+    sampler: Annotated[str | None, Option(metavar="NAME", help="unet: ddim or plms. Default: ddim.")] = None,
+    offload: Annotated[
+        bool, Option("--offload", help="unet, video: keep each model on the CPU outside its stage.")
+    ] = False,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="masked-diffusion: ARC tasks to solve, as a file or folder.")
+    ] = None,
+) -> None:
+    """Sample from a run's folder, in any precision."""
+    from mezzo.recipes import runs
+
+    flags = given(prompt=prompt, precision=precision, device=device, seed=seed, count=count, steps=steps, data=data)
+    flags |= given(strategy=strategy, tokens=tokens, temperature=temperature, top_k=top_k)
+    flags |= given(guidance=guidance, sampler=sampler, offload=offload or None)
+    say(runs.sample(run, flags, out))
+
+
+@app.command()
+def memory(
+    recipe: RecipeName,
+    data: Data = None,
+    precision: Annotated[
+        list[str] | None, Option(metavar="P", help=f"{PRECISIONS} May be repeated. Default: every preset.")
+    ] = None,
+    config: Config = None,
+    fit: Annotated[
+        str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
+    ] = None,
+    strategy: Strategy = None,
+    ranks: Annotated[int, Option(metavar="N", help="How many processes. The figures are each one's.")] = 1,
+) -> None:
+    """Predict a recipe's memory in each preset, without allocating it."""
+    from mezzo.recipes import runs
+    from mezzo.tools.memory.sizes import parse_size
+
+    budget = None if fit is None else parse_size(fit)
+    say(runs.size(recipe, config, given(data=data, strategy=strategy), precision or (), budget, ranks))
+
+
+@app.command(context_settings=_REST_IS_THE_SCRIPTS)
+def run(
+    context: typer.Context,
+    script: ScriptName,
+    arguments: ScriptArguments = None,
+    module: IsModule = False,
+    precision: ScriptPrecision = None,
+    device: Device = None,
+) -> None:
+    """Run an unmodified script on any device, in any precision. Exits with the script's own code."""
+    from mezzo.tools.script.running import Script
+
+    target = Script(script, arguments or (), module, owns_process=context.obj)
+    target.check()
+
+    from mezzo.tools.run import command
+    from mezzo.tools.run.table import Launch
+
+    terminal = sys.stderr  # The script may send standard error to a log.
+    raise typer.Exit(command.run(target, Launch(device, precision), lambda summary: say(summary, terminal)))
+
+
+@app.command(context_settings=_REST_IS_THE_SCRIPTS)
+def doctor(
+    context: typer.Context,
+    script: ScriptName,
+    arguments: ScriptArguments = None,
+    module: IsModule = False,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the findings there.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N optimiser steps.")] = None,
+    precision: ScriptPrecision = None,
+    device: Annotated[str | None, Option(metavar="D", help="Redirect CUDA there, as `mezzo run` does.")] = None,
+) -> None:
+    """Run an unmodified script and name its precision faults. Exits with 1 if it has any."""
+    from mezzo.tools.script.running import Script
+
+    target = Script(script, arguments or (), module, owns_process=context.obj)
+    target.check()
+    if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
+        raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
+
+    from mezzo.tools.doctor.command import examine
+    from mezzo.tools.run.table import Launch
+
+    launch = None if device is None and precision is None else Launch(device, precision)
+    raise typer.Exit(examine(target, json, steps, launch))
+
+
+@app.command()
+def tune(
+    model: Annotated[str, Argument(metavar="MODEL", help="A run's folder, or a transformers model's name or folder.")],
+    precision: Annotated[str, Option(metavar="P", help="The 16-bit preset to start from.")] = "bf16-true",
+    tolerance: Annotated[float, Option(metavar="T", min=0, help="The error allowed against fp32.")] = 0.01,
+    sample: Annotated[
+        Path | None, Option("--input", metavar="FILE", help="Typical text. For a run, its data if that has moved.")
+    ] = None,
+    gradients: Annotated[bool, Option("--gradients", help="Tune for training: the loss and its gradients.")] = False,
+    measure: Annotated[
+        Measure, Option(help="l2: the output's relative error. top: the share of likeliest tokens that change.")
+    ] = Measure.L2,
+    device: Annotated[str, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.")] = "auto",
+    out: Annotated[Path, Option(metavar="FILE", help="The policy file to write.")] = Path("policy.json"),
+) -> None:
+    """Find the layers that must stay in fp32, and write their policy. Exits with 1 if the tolerance is missed."""
+    if gradients and measure is Measure.TOP:
+        raise UsageError("--measure top compares predictions, and --gradients compares a loss. Leave one out.")
+
+    from mezzo.recipes import tuning
+
+    error = tuning.top_choice_error if measure is Measure.TOP else None
+    policy = tuning.tune(
+        model, sample, out, device=device, precision=precision, tolerance=tolerance, gradients=gradients, error=error
+    )
+    say(f"{policy}\nSaved in {out}. Use it as --precision {out}, or mezzo.Runtime({str(out)!r}).")
+    raise typer.Exit(int(policy.tuning is not None and policy.tuning.error > tolerance))
+
+
+@app.command()
+def compare(
+    recipe: RecipeName,
+    precision: Annotated[
+        list[str] | None,
+        Option(metavar="P", help="A preset or a policy's JSON file. May be repeated. Default: those that train here."),
+    ] = None,
+    data: Data = None,
+    config: Config = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps in each run. Default: 100.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="The seed that all presets share. Default: 0.")] = None,
+    seeds: Annotated[
+        int, Option(metavar="N", help="How many seeds fp32 runs on, for its spread. Default: 3.", show_default=False)
+    ] = 3,
+    device: Device = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the JSON and the page go. Default: runs/compare-RECIPE.")
+    ] = None,
+) -> None:
+    """Train a recipe briefly in several precisions, and recommend one."""
+    from mezzo.recipes import comparing
+
+    out = out or Path("runs", f"compare-{recipe}")
+    flags = given(data=data, steps=steps, seed=seed, device=device)
+    comparison = comparing.compare(recipe, out, config, flags, precision or None, seeds, warn)
+    say(str(comparison))
+    comparison.save(out / comparing.JSON)
+    comparison.save(out / comparing.PAGE)
+    say(f"Saved {out / comparing.JSON} and {out / comparing.PAGE}.")

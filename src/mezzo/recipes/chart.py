@@ -23,13 +23,15 @@ def draw(metrics: Path, title: str) -> bytes:
     axes.set_title(title, parse_math=False)
     axes.plot(*envelope(steps, train), color="#7aa6c2", linewidth=0.8, label="training")
     axes.plot(steps[evaluated], held_out[evaluated], "o-", color="#c8503c", markersize=4, label="held out")
-    if len(positive := train[train > 0]) and positive.max() > 30 * positive.min():
+    positive = train[train > 0]
+    if len(positive) and positive.max() > 30 * positive.min():
         axes.set_yscale("log")
     axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, loc="upper right")
-    figure.savefig(picture := io.BytesIO(), format="png", metadata={"Software": "mezzo"})
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", metadata={"Software": "mezzo"})
     return picture.getvalue()
 
 

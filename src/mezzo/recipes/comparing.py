@@ -23,7 +23,8 @@ from mezzo.tools.compare import Comparison
 from mezzo.tools.compare.contest import Contest
 
 STEPS = 100
-JSON, PAGE = "compare.json", "compare.html"
+JSON = "compare.json"
+PAGE = "compare.html"
 _EARLIER_WEIGHTS = "earlier.pt"
 
 

@@ -41,10 +41,12 @@ def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str,
         repr(values)  # Fails on a number too long to print, as the error that refuses it would.
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}. {_advice(text, str(error))}") from None
-    if (meant_for := values.pop("recipe", recipe)) != recipe:
+    meant_for = values.pop("recipe", recipe)
+    if meant_for != recipe:
         raise UsageError(f"{path} is for the recipe {reprlib.repr(meant_for)}, not {recipe!r}. Use another file.")
     for name in kind.PATHS:
-        if isinstance(value := values.get(name), str) and re.search(r"[\b\t\n\f\r]", value):
+        value = values.get(name)
+        if isinstance(value, str) and re.search(r"[\b\t\n\f\r]", value):
             log.warning("A backslash in %r in %s stands for a control character. %s", name, path, _WINDOWS_PATHS)
     return kind.anchor_paths(values, path.parent)
 

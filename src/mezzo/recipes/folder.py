@@ -1,4 +1,4 @@
-"""A run's folder: which files it holds, and who may write them."""
+"""A run's folder: which files it holds, who may write them, and reading its weights back."""
 
 import dataclasses
 import itertools
@@ -8,20 +8,24 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from torch import nn
 
-from mezzo import Policy, files
+from mezzo import Policy, Runtime, files
 from mezzo.distributed.world import World
 from mezzo.errors import UsageError
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import format_config, read_config
-from mezzo.recipes.recipe import Assets
+from mezzo.recipes.plot import LossPlot
+from mezzo.recipes.recipe import Assets, Evaluation
 from mezzo.recipes.settings import TrainSettings
+
+Model = TypeVar("Model", bound=nn.Module)
 
 FORMAT_VERSION = 1
 MANIFEST_LIMIT = 2**27  # Room for any tokenizer.
@@ -70,7 +74,7 @@ class RunFolder:
         """Hold the folder for a new run. One that fails before its first step leaves nothing behind."""
         self._refuse_if_taken()
         missing = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
-        with self._locked():
+        with self.hold():
             self._refuse_if_taken()  # Another run may have come and gone since the first look.
             try:
                 yield
@@ -86,10 +90,6 @@ class RunFolder:
                             folder.rmdir()
                 raise
 
-    def reopen(self) -> AbstractContextManager[None]:
-        """Hold the folder to continue its run."""
-        return self._locked()
-
     def _refuse_if_taken(self) -> None:
         if os.path.lexists(self.manifest):
             raise UsageError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
@@ -98,7 +98,8 @@ class RunFolder:
                 raise UsageError(f"A new run would overwrite {path}. Move it, or choose another --out.")
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def hold(self) -> Iterator[None]:
+        """Keep other processes from training in the folder."""
         # The system drops this lock when its process dies, so even `kill -9` leaves no stale one.
         lock = FileLock(self._lock)
         try:
@@ -141,7 +142,8 @@ class RunFolder:
                 "Check the path, or start one with `mezzo train` and no --resume."
             )
         fields = _read_json(self.manifest)
-        if (version := fields.pop("version", None)) != FORMAT_VERSION:
+        version = fields.pop("version", None)
+        if version != FORMAT_VERSION:
             raise UsageError(
                 f"{self.manifest} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
                 "Upgrade mezzo."
@@ -160,7 +162,8 @@ class RunFolder:
         return manifest, kind.parse(read_config(self.config, manifest.recipe, kind) | manifest.settings)
 
     def read_summary(self) -> dict[str, Any]:
-        match summary := _read_json(self.summary):
+        summary = _read_json(self.summary)
+        match summary:
             case {
                 "steps": int(),
                 "seconds": float(),
@@ -183,7 +186,8 @@ class RunFolder:
 def _read_json(path: Path) -> dict[str, Any]:
     text = files.read_text(path, "run file", MANIFEST_LIMIT)
     with suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(text), dict):
+        fields = json.loads(text)
+        if isinstance(fields, dict):
             return fields
     raise damaged(path)
 
@@ -201,3 +205,47 @@ def finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Journal:
+    """One JSON line a step, appended to those of the first `kept_steps` steps, and their plot."""
+
+    def __init__(self, folder: RunFolder, kept_steps: int, title: str) -> None:
+        folder.path.mkdir(exist_ok=True)
+        self._file = folder.metrics.open("a+b")
+        self._plot = LossPlot(folder.plot, folder.metrics, title)
+        # Lines past the checkpoint are about to be written again, and a kill may have torn the last.
+        self._file.seek(0)
+        kept_bytes = 0
+        with suppress(ValueError, LookupError, TypeError):
+            for line in self._file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > kept_steps:
+                    break
+                kept_bytes += len(line)
+        self._file.truncate(kept_bytes)
+
+    def record(self, row: Mapping[str, Any], evaluation: Evaluation | None, *, durably: bool, last: bool) -> None:
+        if evaluation:
+            row = {**row, "val_loss": evaluation.loss}
+        self._file.write(json.dumps(finite(row)).encode() + b"\n")
+        self._file.flush()
+        if durably:
+            os.fsync(self._file.fileno())
+        if evaluation or last:
+            self._plot.refresh(last=last)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def restore(rt: Runtime, model: Model, run: Path, *, averaged: bool = False, offload: bool = False) -> Model:
+    """Prepare `model` with the weights saved in `run`, or with their moving average."""
+    model = rt.prepare(model.eval(), offload=offload)
+    checkpoint = RunFolder(run).checkpoint
+    if averaged:
+        ema = rt.ema(model, 0, device="cpu")
+        rt.load(checkpoint, model=model, ema=ema)
+        model.load_state_dict(ema.state_dict()["weights"], strict=False)  # Buffers have no average.
+    else:
+        rt.load(checkpoint, model=model)
+    return model

@@ -22,6 +22,14 @@ def from_pretrained(kind: str, source: str, **options: Any) -> Any:
         raise UsageError(f"Cannot load {source}: {first_line(error)}. Give a hub name or a model's folder.") from error
 
 
+def complete_model(kind: str, source: str, family: str) -> Any:
+    """Refuses a model with missing weights, which transformers would fill at random."""
+    model, report = from_pretrained(kind, source, output_loading_info=True)
+    if report["missing_keys"]:
+        raise UsageError(f"{source} lacks the weight {min(report['missing_keys'])}. Use a complete {family}.")
+    return model
+
+
 def first_line(error: Exception) -> str:
     """Errors from transformers go on for paragraphs."""
     return str(error).strip().partition("\n")[0].rstrip(".")
@@ -29,8 +37,9 @@ def first_line(error: Exception) -> str:
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Callers check for missing weights themselves, and unused ones, such as a T5's decoder, are expected."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    """`complete_model` checks for missing weights, and unused ones, such as a T5's decoder, are expected."""
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()

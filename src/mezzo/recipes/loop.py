@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+import signal
 import statistics
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol, get_type_hints
 
 import torch
@@ -14,16 +17,44 @@ from torch import nn
 
 from mezzo import MezzoError, Runtime, files
 from mezzo.checkpoint.manifest import conforms
+from mezzo.distributed import joining
+from mezzo.distributed.world import ALONE, World
 from mezzo.errors import log
 from mezzo.recipes import find_recipe
-from mezzo.recipes.folder import RunFolder, damaged, write_json
-from mezzo.recipes.journal import Journal
-from mezzo.recipes.ranks import everyone
+from mezzo.recipes.folder import Journal, RunFolder, damaged, write_json
 from mezzo.recipes.recipe import Evaluation, Task
 from mezzo.recipes.settings import TrainSettings
-from mezzo.recipes.signals import deferred_stop
 
+# Wrappers such as `timeout` and `uv run` deliver one interruption twice in quick succession.
+ECHO_SECONDS = 1.0
 RECENT_STEPS = 50
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._time = 0.0
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal = number
+            self._time = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._time > ECHO_SECONDS:
+            raise KeyboardInterrupt  # Asked twice: leave now. The last checkpoint stays whole.
+
+
+@contextmanager
+def deferred_stop() -> Iterator[StopRequest]:
+    """Hold Ctrl-C and SIGTERM back until the loop reaches a point where it can save."""
+    request = StopRequest()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.signal(number, request.receive) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @dataclass
@@ -58,12 +89,18 @@ class Watcher(Protocol):
     def advance(self, progress: Progress, evaluation: Evaluation | None) -> None: ...
 
 
+@dataclass(eq=False)
 class Stopped(Exception):
     """A signal ended the run early, after its checkpoint was saved."""
 
-    def __init__(self, signal: int, stage: str | None, step: int) -> None:
-        super().__init__(signal, stage, step)
-        self.signal, self.stage, self.step = signal, stage, step
+    signal: int
+    stage: str | None
+    step: int
+
+
+def everyone() -> World:
+    """The processes that run this command."""
+    return joining.join(torch.device("cpu")) if joining.count_processes() > 1 else ALONE
 
 
 def adamw(model: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
@@ -81,8 +118,13 @@ class Trainer:
     def __init__(
         self, recipe: str, task: Task, settings: TrainSettings, rt: Runtime, folder: RunFolder, stage: str | None = None
     ) -> None:
-        self.recipe, self.task, self.settings, self.rt, self.folder = recipe, task, settings, rt, folder
-        self.stage, self.world = stage, everyone()
+        self.recipe = recipe
+        self.task = task
+        self.settings = settings
+        self.rt = rt
+        self.folder = folder
+        self.stage = stage
+        self.world = everyone()
         self.model, self.optimizer = rt.prepare(task.model, adamw(task.model, settings))
         self.update = rt.updater(
             self.optimizer,
@@ -97,7 +139,8 @@ class Trainer:
 
     def run(self, watcher: Watcher) -> None:
         """Train up to `settings.steps` and write the summary, or raise `Stopped`."""
-        settings, progress = self.settings, self.progress
+        settings = self.settings
+        progress = self.progress
         self.task.begin()
         parameters = sum(p.numel() for p in self.model.parameters())
         watcher.begin(self.rt, self.stage, parameters, progress.step, settings.steps)
@@ -109,17 +152,17 @@ class Trainer:
                 evaluation = self.evaluate(final) if final or progress.step % settings.eval_every == 0 else None
                 watcher.advance(progress, evaluation)
 
-                signal = self._agree_on(stop.signal)  # Read once: one that arrives after this line is seen next step.
-                saving = bool(final or signal or progress.step % settings.checkpoint_every == 0)
+                stopping = self._agree_on(stop.signal)  # Read once: a later signal is seen next step.
+                saving = bool(final or stopping or progress.step % settings.checkpoint_every == 0)
                 if journal:  # The log may run ahead of the checkpoint, never behind it.
-                    journal.record(row, evaluation, durably=saving, last=bool(final or signal))
+                    journal.record(row, evaluation, durably=saving, last=bool(final or stopping))
                 if saving:
                     self.save()
-                if signal and not final:
-                    raise Stopped(signal, self.stage, progress.step)
+                if stopping and not final:
+                    raise Stopped(stopping, self.stage, progress.step)
             self.summarize(evaluation or self.evaluate(final=True))
-        if self.stage and (signal := self._agree_on(stop.signal)):  # This stage is done, but the run is not.
-            raise Stopped(signal, self.stage, progress.step)
+        if self.stage and (stopping := self._agree_on(stop.signal)):  # This stage is done, but the run is not.
+            raise Stopped(stopping, self.stage, progress.step)
 
     def _journal(self) -> AbstractContextManager[Journal | None]:
         title = f"{self.stage or self.recipe} in {self.rt.policy.name}"
@@ -133,9 +176,11 @@ class Trainer:
         """Run one group of micro-batches. A group that the updater skips still counts as a step."""
         started = time.perf_counter()
         rate = float(self.optimizer.param_groups[0]["lr"])
-        first_batch, ranks = self.progress.batches, self.rt.world_size
+        first_batch = self.progress.batches
+        ranks = self.rt.world_size
         self.progress.batches += self.settings.accumulate * ranks
-        total, items = torch.zeros((), device=self.rt.device), 0
+        total = torch.zeros((), device=self.rt.device)
+        items = 0
         for batch in range(first_batch + self.rt.rank, self.progress.batches, ranks):
             with self.rt.autocast():
                 loss, weight = self.task.loss(self.forward, batch)

@@ -15,7 +15,9 @@ _SIGNATURE = b"Software\0mezzo"
 
 class LossPlot:
     def __init__(self, path: Path, metrics: Path, title: str) -> None:
-        self._path, self._metrics, self._title = path, metrics, title
+        self._path = path
+        self._metrics = metrics
+        self._title = title
         self._due = time.monotonic() + PAUSE_SECONDS
         self._given_up = False
 

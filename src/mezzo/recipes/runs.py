@@ -1,27 +1,31 @@
-"""Starting a run and resuming one: from flags and files to a recipe at work."""
+"""From flags and files to a recipe at work: starting a run, resuming one, sampling from it, and sizing it."""
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mezzo import MezzoError, Runtime
+from mezzo import MezzoError, Runtime, files, predict_memory
 from mezzo.errors import UsageError, is_out_of_memory
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import given_settings, read_config
 from mezzo.recipes.folder import Manifest, RunFolder, damaged
-from mezzo.recipes.loop import Trainer, Watcher
-from mezzo.recipes.ranks import everyone, may_restart, runtime
+from mezzo.recipes.loop import Trainer, Watcher, everyone
 from mezzo.recipes.recipe import Assets
 from mezzo.recipes.settings import TrainSettings
+
+PICTURE_SUFFIXES = (".png", ".gif", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".mp4", ".webm", ".svg", ".pdf")
 
 
 def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Train a new run in `out`, and return its summary. Of several processes, rank 0 alone holds and writes it."""
-    world, folder = everyone(), RunFolder(out)
+    world = everyone()
+    folder = RunFolder(out)
     with ExitStack() as holding, explain_memory_errors():
         with world.together():
             settings = find_recipe(name).train_settings.for_new_run(given_settings(name, config, flags))
@@ -42,13 +46,15 @@ def start(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], w
 
 def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], watcher: Watcher) -> dict[str, Any]:
     """Continue the run in `out` from its checkpoint, and return its summary."""
-    world, folder = everyone(), RunFolder(out)
-    if may_restart() and not world.exchange(os.path.lexists(folder.manifest))[0]:
+    world = everyone()
+    folder = RunFolder(out)
+    if _may_restart() and not world.exchange(os.path.lexists(folder.manifest))[0]:
         return start(name, out, config, flags, watcher)
     with ExitStack() as holding, explain_memory_errors():
         with world.together():
-            kind, manifest = find_recipe(name).train_settings, folder.read_manifest()
-            holding.enter_context(folder.reopen() if world.rank == 0 else nullcontext())
+            kind = find_recipe(name).train_settings
+            manifest = folder.read_manifest()
+            holding.enter_context(folder.hold() if world.rank == 0 else nullcontext())
             # A run that was killed before its first checkpoint begins again.
             saved = folder.checkpoint.exists()
             has_config = saved or folder.config.exists() or manifest.recipe != name
@@ -64,7 +70,8 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
                 )
             if saved:
                 trainer.load()
-            if settings.steps < (done := trainer.progress.step):
+            done = trainer.progress.step
+            if settings.steps < done:
                 raise UsageError(f"{out} has already trained for {done} steps. Set --steps to {done} or more.")
             if world.exchange(settings.steps == done and folder.summary.exists())[0]:
                 return folder.read_summary()
@@ -80,7 +87,7 @@ def resume(name: str, out: Path, config: Path | None, flags: Mapping[str, Any], 
 
 
 def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Assets | None) -> Trainer:
-    rt = runtime(settings.precision, settings.device, settings.strategy)
+    rt = _runtime(settings.precision, settings.device, settings.strategy)
     torch.manual_seed(settings.seed)
     task = find_recipe(name).task(settings, rt, folder.path, assets)
     if len(set(everyone().exchange(task.data_digest))) > 1:
@@ -88,14 +95,15 @@ def _trainer(name: str, settings: TrainSettings, folder: RunFolder, assets: Asse
             f"The ranks found different data in {settings.data}. Put the same at that path on each machine."
         )
     trainer = Trainer(name, task, settings, rt, folder)
-    if rt.rank:  # Or every rank would drop the same units.
+    if rt.rank:  # Or every rank would draw the same dropout masks.
         torch.manual_seed(settings.seed + rt.rank)
     return trainer
 
 
 def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watcher) -> None:
     """Train what is left of it, or just load it."""
-    if not (folder and (stage := main.task.earlier)):
+    stage = main.task.earlier
+    if not (folder and stage):
         return
     # Whether this trains or loads must leave no trace on the main model's draws, loss scale or statistics.
     with torch.random.fork_rng(devices=[]):
@@ -125,3 +133,73 @@ def explain_memory_errors() -> Iterator[None]:
         raise MezzoError(
             "Out of memory. Lower 'batch_size' and raise 'accumulate' to match, or choose a smaller model."
         ) from error
+
+
+def sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
+    """Sample from the checkpoint in `run` into `out`, and return what to print. A picture always gets a file."""
+    # Only errors raised on purpose are shared: after any other, the rest may be waiting in FSDP's messages.
+    with explain_memory_errors(), everyone().together(shares=MezzoError):
+        return _sample(run, flags, out)
+
+
+def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
+    folder = RunFolder(run)
+    manifest, trained = folder.read_trained()
+    recipe = find_recipe(manifest.recipe)
+    if foreign := sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)}):
+        raise UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {manifest.recipe}. Leave it out.")
+    settings = recipe.sample_settings.for_run(trained, flags)
+    is_picture = recipe.suffix in PICTURE_SUFFIXES
+    if out is not None:
+        _check_destination(out, folder)
+        if is_picture and out.suffix.lower() in {*PICTURE_SUFFIXES, ".txt", ".json"} - {recipe.suffix}:
+            raise UsageError(f"A sample of {manifest.recipe} is a {recipe.suffix} file. End --out with that.")
+    sharding = settings.strategy == "auto" and everyone().size > 1  # Replicas would only repeat each other's work.
+    rt = _runtime(settings.precision or trained.precision, settings.device, "fsdp" if sharding else settings.strategy)
+    result = recipe.sample(trained, settings, rt, run, manifest.assets)
+    if out is None and is_picture:
+        out = next(itertools.filterfalse(os.path.lexists, folder.sample_paths(recipe.suffix)))
+    if out is not None and rt.rank == 0:
+        files.write_bytes(out.resolve(), result.content)
+    return f"{result.text} Saved in {out}." if is_picture else result.text
+
+
+def _check_destination(out: Path, folder: RunFolder) -> None:
+    if out.exists() and not out.is_file():
+        raise UsageError(f"{out} is not a regular file. Give --out the path of a file to write.")
+    stages = (RunFolder(metrics.parent) for metrics in folder.path.glob(f"*/{folder.metrics.name}"))
+    if any(out.resolve().is_relative_to(path.resolve()) for run in (folder, *stages) for path in run.contents):
+        raise UsageError(f"{out} belongs to the run. Choose another --out.")
+
+
+def size(
+    name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None, ranks: int
+) -> str:
+    """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
+    recipe = find_recipe(name)
+    settings = recipe.train_settings.for_new_run(given_settings(name, config, flags))
+    blueprint = recipe.blueprint(settings)
+    prediction = predict_memory(
+        blueprint.build_model,
+        blueprint.loss,
+        batch_size=settings.batch_size,
+        precision=precisions,
+        accumulate=settings.accumulate,
+        ema=bool(settings.ema_decay),
+        fit=fit,
+        strategy=settings.strategy,
+        ranks=ranks,
+    )
+    return str(prediction)
+
+
+def _runtime(precision: str, device: str, strategy: str) -> Runtime:
+    rt = Runtime(precision, device, strategy)
+    if rt.world_size != everyone().size:
+        raise UsageError("With the strategy 'single', every process would write the same files. Use ddp or fsdp.")
+    return rt
+
+
+def _may_restart() -> bool:
+    """Whether torchrun repeats this command if it fails, so that one command has to both begin and continue a run."""
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

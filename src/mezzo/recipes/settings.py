@@ -24,8 +24,12 @@ def is_between(value: object, least: int, most: int) -> bool:
     return type(value) is int and least <= value <= most
 
 
-def _is_whole(value: object, least: int, bits: int = 31) -> bool:
-    return is_between(value, least, 2**bits - 1)
+def whole_number(least: int, most: int, *, optional: bool = False) -> Rule:
+    largest = f"2**{most.bit_length()} - 1" if most >= 2**31 - 1 else most
+    return Rule(
+        f"a whole number from {least} to {largest}",
+        lambda value: (optional and value is None) or is_between(value, least, most),
+    )
 
 
 def _is_real(value: Any, below: float = 1e30) -> bool:
@@ -41,9 +45,9 @@ def _is_betas(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(_is_real(beta, below=1) for beta in value)
 
 
-Count = Annotated[int, Rule("a whole number from 1 to 2**31 - 1", lambda value: _is_whole(value, 1))]
-Whole = Annotated[int, Rule("a whole number from 0 to 2**31 - 1", lambda value: _is_whole(value, 0))]
-Seed = Annotated[int, Rule("a whole number from 0 to 2**63 - 1", lambda value: _is_whole(value, 0, 63))]
+Count = Annotated[int, whole_number(1, 2**31 - 1)]
+Whole = Annotated[int, whole_number(0, 2**31 - 1)]
+Seed = Annotated[int, whole_number(0, 2**63 - 1)]
 Real = Annotated[float, Rule("a finite number, 0 or more", _is_real)]
 Positive = Annotated[float, Rule("a finite number above 0", lambda value: _is_real(value) and value > 0)]
 Ratio = Annotated[float, Rule("a number from 0 to 1", lambda value: _is_real(value) and value <= 1)]
@@ -63,7 +67,8 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             (rule,) = field.type.__metadata__  # type: ignore[union-attr]
-            if not rule.accepts(value := getattr(self, field.name)):
+            value = getattr(self, field.name)
+            if not rule.accepts(value):
                 raise UsageError(f"The setting {field.name!r} must be {rule.wanted}, not {reprlib.repr(value)}.")
 
     @classmethod
@@ -123,7 +128,8 @@ class TrainSettings(Settings):
         """Make absolute the paths that exist under `base`, so that a run can be resumed from anywhere."""
         anchored = dict(values)
         for name, is_there in cls.PATHS.items():
-            if _NAME.accepts(value := values.get(name)):
+            value = values.get(name)
+            if _NAME.accepts(value):
                 path = base / os.path.expanduser(str(value))  # noqa: PTH111  (Path's raises on "~nobody")
                 anchored[name] = str(path.resolve()) if is_there(path) else value
         return anchored

@@ -6,6 +6,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,8 +14,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 # N tiles, C colour channels, F frames, H height, W width. Pixels are bytes.
 
-PAPER, INK = (24, 24, 27), (228, 228, 231)
-GAP, LINE, NARROW_LETTER = 8, 15, 5
+PAPER = (24, 24, 27)
+INK = (228, 228, 231)
+GAP = 8
+LINE = 15
+NARROW_LETTER = 5
 SMALLEST_TILE = 128
 FRAME_MILLISECONDS = 120
 
@@ -26,13 +30,17 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def png(tiles_NCHW: np.ndarray, labels: Sequence[str]) -> bytes:
-    _lay_out(tiles_NCHW, labels).save(file := io.BytesIO(), "png")
-    return file.getvalue()
+    return encode(_lay_out(tiles_NCHW, labels), "png")
 
 
 def gif(clips_NCFHW: np.ndarray, labels: Sequence[str]) -> bytes:
     first, *rest = (_lay_out(tiles_NCHW, labels) for tiles_NCHW in np.moveaxis(clips_NCFHW, 2, 0))
-    first.save(file := io.BytesIO(), "gif", save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0)
+    return encode(first, "gif", save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0)
+
+
+def encode(image: Image.Image, kind: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 

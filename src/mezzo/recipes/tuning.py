@@ -3,45 +3,59 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mezzo import Runtime, files
+import mezzo
+from mezzo import Policy, Runtime, files
 from mezzo.errors import UsageError
 from mezzo.extras import import_extra
 from mezzo.recipes import find_recipe
-from mezzo.recipes.folder import RunFolder
+from mezzo.recipes.folder import RunFolder, restore
 from mezzo.recipes.hub import first_line, from_pretrained, pretrained_tokenizer
 from mezzo.recipes.recipe import Task
-from mezzo.recipes.restoring import restore
+from mezzo.recipes.runs import explain_memory_errors
 
 BATCHES = 3
 TOKENS = 256
 _MOST_CHARACTERS = 40 * BATCHES * TOKENS
 
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    model: nn.Module
-    runs: list[Callable[[Any], Tensor]]
+Runs = list[Callable[[Any], Tensor]]
 
 
-@contextmanager
-def subject(target: str, sample: Path | None, device: str, gradients: bool) -> Iterator[Subject]:
-    """`sample` is a file of text, or for a run, its data if that has moved."""
+def tune(
+    target: str, sample: Path | None, out: Path, *, device: str, precision: str, gradients: bool, **search: Any
+) -> Policy:
+    """Search as `mezzo.tune` does, and save the policy in `out`. `sample` is text, or a run's data if that moved."""
+    _check_destination(out)
+    start = Policy.parse(precision)
     rt = Runtime("fp32", device, "single")
-    if not RunFolder(Path(target)).manifest.exists():
-        yield _pretrained(target, sample, rt, gradients)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        task = _restored_task(RunFolder(Path(target)), sample, rt, Path(scratch))
-        run = _loss if gradients else _outputs
-        yield Subject(task.model.train(gradients), [functools.partial(run, task, batch) for batch in range(BATCHES)])
+    folder = RunFolder(Path(target))
+    with explain_memory_errors(), tempfile.TemporaryDirectory() as scratch:
+        if folder.manifest.exists():
+            model, runs = _trained(folder, sample, rt, gradients, Path(scratch))
+        else:
+            model, runs = _pretrained(target, sample, rt, gradients)
+        policy = mezzo.tune(model, runs, precision=start, gradients=gradients, **search)
+    policy.save(out)
+    return policy
+
+
+def _check_destination(out: Path) -> None:
+    if out.is_dir() or out.suffix.lower() != ".json":
+        raise UsageError(f"--out takes the JSON file to write, not {out}. Try --out policy.json.")
+    beside = RunFolder(out.parent)
+    if beside.manifest.exists() and out in beside.contents:
+        raise UsageError(f"{out} belongs to the run. Choose another --out.")
+    try:
+        if out.exists():
+            Policy.parse(out)
+    except UsageError:
+        raise UsageError(f"{out} exists, and is no policy file. Choose another --out.") from None
 
 
 def top_choice_error(output: Tensor, reference: Tensor) -> float:
@@ -49,7 +63,9 @@ def top_choice_error(output: Tensor, reference: Tensor) -> float:
     return ((output.argmax(-1) != reference.argmax(-1)) | output.isnan().any(-1)).float().mean().item()
 
 
-def _restored_task(folder: RunFolder, data: Path | None, rt: Runtime, scratch: Path) -> Task:
+def _trained(
+    folder: RunFolder, data: Path | None, rt: Runtime, gradients: bool, scratch: Path
+) -> tuple[nn.Module, Runs]:
     manifest, settings = folder.read_trained()
     if data is not None and not data.exists():
         raise UsageError(f"{data} does not exist. Give --input the run's data, or leave it out.")
@@ -59,7 +75,8 @@ def _restored_task(folder: RunFolder, data: Path | None, rt: Runtime, scratch: P
         restore(rt, task.earlier.task.model, folder.stage(task.earlier.name, new=False).path)
     restore(rt, task.model, folder.path, averaged=bool(settings.ema_decay))
     task.begin()
-    return task
+    run = _loss if gradients else _outputs
+    return task.model.train(gradients), [functools.partial(run, task, batch) for batch in range(BATCHES)]
 
 
 def _loss(task: Task, batch: int, model: nn.Module) -> Tensor:
@@ -78,13 +95,14 @@ def _outputs(task: Task, batch: int, model: nn.Module) -> Tensor:
     return outputs[0]
 
 
-def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) -> Subject:
+def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) -> tuple[nn.Module, Runs]:
     if sample is None:
         raise UsageError(
             f"{source} is no folder of `mezzo train`. For a transformers model, give --input a file of typical text."
         )
     text = files.read_text(sample, "sample of input", limit=2**26)[:_MOST_CHARACTERS]
-    config, transformers = from_pretrained("AutoConfig", source), import_extra("transformers", "A pretrained model")
+    config = from_pretrained("AutoConfig", source)
+    transformers = import_extra("transformers", "A pretrained model")
     kind = next((name for name in config.architectures or () if hasattr(transformers, name)), "AutoModel")
     model = from_pretrained(kind, source, dtype=torch.float32, use_safetensors=True).to(rt.device).eval()
     if model.main_input_name != "input_ids":
@@ -106,7 +124,7 @@ def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) 
     except Exception as error:  # A model's own checks share no narrower base.
         reason = first_line(error)
         raise UsageError(f"{source} cannot run on text alone: {reason}. Call mezzo.tune with its input.") from error
-    return Subject(model, [functools.partial(_read, ids, gradients) for ids in batches])
+    return model, [functools.partial(_read, ids, gradients) for ids in batches]
 
 
 def _read(ids: Tensor, gradients: bool, model: Any) -> Tensor:

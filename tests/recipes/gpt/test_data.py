@@ -46,11 +46,11 @@ def test_every_way_of_saving_gives_the_same_tokens(tmp_path, monkeypatch, encodi
 
 @given(st.text(st.characters(exclude_characters="\0\r\ufeff", exclude_categories=["Cs"])), st.integers(1, 9))
 def test_pieces_join_to_the_text(tmp_path_factory, content, size):
-    path = tmp_path_factory.getbasetemp() / "pieces.txt"
+    path = tmp_path_factory.getbasetemp() / "chunks.txt"
     path.write_bytes(content.encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "PIECE_CHARACTERS", size)
-        assert "".join(text.read_pieces([path])) == content
+        assert "".join(text.read_chunks([path])) == content
 
 
 @pytest.mark.parametrize("letters", [255, 256, 257, 70_000])

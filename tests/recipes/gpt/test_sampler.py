@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from mezzo import Runtime
-from mezzo.recipes.gpt.model import GPT, KVCache
-from mezzo.recipes.gpt.sampler import generate
+from mezzo.recipes.gpt.model import GPT, KVCache, generate
 
 
 @pytest.fixture

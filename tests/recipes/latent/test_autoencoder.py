@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
-from mezzo.recipes.latent.autoencoder import Autoencoder, Reconstruction
-from mezzo.recipes.latent.examples import Dataset, Examples
+from mezzo.recipes.latent.data import Dataset, Examples
+from mezzo.recipes.latent.models import Autoencoder, Reconstruction
 from mezzo.recipes.video.settings import VideoSettings
 from tests.support import cpu_runtime, relative_error
 

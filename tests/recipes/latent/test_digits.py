@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from mezzo.recipes.latent.digits import COLOURS, name_colour, paint, real_digits
+from mezzo.recipes.latent.data import COLOURS, name_colour, paint, real_digits
 
 TRAIN, HELD_OUT, DIGEST = real_digits()
 

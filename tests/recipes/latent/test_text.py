@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from mezzo import MezzoError
-from mezzo.recipes.latent.embeddings import embed_all
-from mezzo.recipes.latent.text import Text, WordEncoder, build_text_encoder, check_same_encoder, words
+from mezzo.recipes.latent.text import Text, WordEncoder, build_text_encoder, check_same_encoder, embed_all, words
 from mezzo.recipes.unet import RECIPE
 from tests.support import cpu_runtime, relative_error
 

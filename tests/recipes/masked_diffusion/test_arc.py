@@ -15,7 +15,7 @@ from mezzo.errors import UsageError
 from mezzo.recipes.masked_diffusion import arc
 from mezzo.recipes.masked_diffusion.arc import read_tasks
 from mezzo.recipes.masked_diffusion.data import ArcData, arc_questions
-from mezzo.recipes.masked_diffusion.grids import LAST, OUTSIDE, Attempt
+from mezzo.recipes.masked_diffusion.quizzes import LAST, OUTSIDE, Attempt
 from mezzo.recipes.masked_diffusion.settings import QuizSampleSettings, QuizSettings
 from mezzo.recipes.masked_diffusion.solving import describe
 

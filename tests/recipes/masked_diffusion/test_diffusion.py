@@ -15,13 +15,17 @@ from PIL import Image, ImageColor
 from mezzo import Runtime
 from mezzo.recipes.masked_diffusion import QuizSolving, build_model
 from mezzo.recipes.masked_diffusion.data import embedded_questions
-from mezzo.recipes.masked_diffusion.grids import COLOURS, LAST, OUTSIDE, Attempt, Question, mark
-from mezzo.recipes.masked_diffusion.model import QuizTransformer, in_sight
-from mezzo.recipes.masked_diffusion.objective import add_noise, choose_marks, denoising_loss
-from mezzo.recipes.masked_diffusion.sampler import generate
+from mezzo.recipes.masked_diffusion.model import (
+    QuizTransformer,
+    add_noise,
+    choose_marks,
+    denoising_loss,
+    generate,
+    in_sight,
+)
+from mezzo.recipes.masked_diffusion.quizzes import COLOURS, LAST, OUTSIDE, Attempt, Question, mark
 from mezzo.recipes.masked_diffusion.settings import QuizSampleSettings, QuizSettings
-from mezzo.recipes.masked_diffusion.sheet import PALETTE, draw_sheet
-from mezzo.recipes.masked_diffusion.solving import consensus, describe, judge, score, solve
+from mezzo.recipes.masked_diffusion.solving import PALETTE, consensus, describe, draw_sheet, judge, score, solve
 from tests.support import flat, relative_error
 
 

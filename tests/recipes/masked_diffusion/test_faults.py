@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from mezzo import Runtime
-from mezzo.recipes.masked_diffusion.grids import COLOURS, LAST, mark
-from mezzo.recipes.masked_diffusion.model import QuizTransformer
-from mezzo.recipes.masked_diffusion.objective import denoising_loss
-from mezzo.recipes.masked_diffusion.sampler import generate
+from mezzo.recipes.masked_diffusion.model import QuizTransformer, denoising_loss, generate
+from mezzo.recipes.masked_diffusion.quizzes import COLOURS, LAST, mark
 from tests.support import Call, flat, relative_error
 
 

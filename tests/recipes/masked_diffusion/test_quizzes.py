@@ -5,9 +5,7 @@ import pytest
 import torch
 
 from mezzo.recipes.masked_diffusion.data import Embedded, embedded_questions
-from mezzo.recipes.masked_diffusion.grids import OUTSIDE
-from mezzo.recipes.masked_diffusion.quizzes import draw_quizzes, is_held_out
-from mezzo.recipes.masked_diffusion.rules import RULES
+from mezzo.recipes.masked_diffusion.quizzes import OUTSIDE, RULES, draw_quizzes, is_held_out
 from mezzo.recipes.masked_diffusion.settings import QuizSettings
 
 INKS = range(1, 10)

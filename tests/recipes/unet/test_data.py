@@ -6,7 +6,7 @@ from PIL import Image
 
 from mezzo.cli import main
 from mezzo.errors import UsageError
-from mezzo.recipes.latent.digits import COLOURS, name_colour, real_digits
+from mezzo.recipes.latent.data import COLOURS, name_colour, real_digits
 from mezzo.recipes.latent.text import NUMBER_WORDS, words
 from mezzo.recipes.unet.data import coloured_digits, read_folder
 from tests.cli.inspection import summary

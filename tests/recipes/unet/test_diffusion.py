@@ -5,8 +5,7 @@ import torch
 
 from mezzo.errors import UsageError
 from mezzo.recipes.latent.text import Text
-from mezzo.recipes.unet.objective import ALPHAS_CUMPROD_T, noise_losses
-from mezzo.recipes.unet.sampler import denoise, spaced_timesteps
+from mezzo.recipes.unet import ALPHAS_CUMPROD_T, denoise, noise_losses, spaced_timesteps
 from mezzo.recipes.unet.settings import UNetSampleSettings, UNetSettings
 from tests.support import cpu_runtime, relative_error
 

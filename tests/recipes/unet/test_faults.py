@@ -12,8 +12,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mezzo.recipes.latent.text import Text
-from mezzo.recipes.unet.layers import Transformer
-from mezzo.recipes.unet.objective import noise_losses
+from mezzo.recipes.unet import noise_losses
+from mezzo.recipes.unet.model import Transformer
 from tests.recipes.unet.support import inputs, small_unet, stirred
 from tests.support import Call, cpu_runtime, flat, relative_error
 

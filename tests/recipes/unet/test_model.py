@@ -5,7 +5,7 @@ from torch import nn
 from mezzo import predict_memory
 from mezzo.recipes.config import read_config
 from mezzo.recipes.unet import RECIPE, build_autoencoder, build_unet
-from mezzo.recipes.unet.layers import Attention, group_norm
+from mezzo.recipes.unet.model import Attention, group_norm
 from mezzo.recipes.unet.settings import UNetSettings
 from tests.recipes.unet.support import SMALL, inputs, small_unet
 from tests.support import cpu_runtime, flat, relative_error

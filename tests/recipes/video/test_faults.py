@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from mezzo.recipes.latent.settings import LatentSampleSettings
-from mezzo.recipes.video.objective import flow_losses
-from mezzo.recipes.video.rotary import Rotary
-from mezzo.recipes.video.sampler import denoise, linear_quadratic_sigmas
+from mezzo.recipes.video import denoise, flow_losses, linear_quadratic_sigmas
+from mezzo.recipes.video.model import Rotary
 from mezzo.sampling import guided
 from tests.recipes.video.support import busy_transformer, some_latents, some_text
 from tests.support import cpu_runtime, relative_error
@@ -100,7 +99,7 @@ def test_guidance_adds_no_rounding_of_its_own():
     denoisers = [lambda x, sigmas, text=text: model(x, sigmas, *text) for text in (some_text(3, 4), some_text(1, 1))]
     wanted, baseline = (denoiser(latents, sigmas) for denoiser in denoisers)
     exact = baseline.double() + 6 * (wanted.double() - baseline.double())
-    # The scale magnifies what rounding took from the two velocities, beyond bf16's own half unit.
+    # The scale magnifies what rounding took from the two velocities, beyond bf16's own half ulp.
     assert relative_error(baseline.bfloat16() + 6 * (wanted.bfloat16() - baseline.bfloat16()), exact) > 2**-8
     assert relative_error(guided(*denoisers, 6.0)(latents, sigmas), exact) < 2**-22
 

@@ -7,11 +7,9 @@ from mezzo.engine.keep import find_kept
 from mezzo.errors import UsageError
 from mezzo.recipes.config import read_config
 from mezzo.recipes.loop import adamw
-from mezzo.recipes.video.autoencoder import build_autoencoder
-from mezzo.recipes.video.folding import fold, unfold
-from mezzo.recipes.video.model import VideoTransformer
-from mezzo.recipes.video.objective import flow_losses
-from mezzo.recipes.video.rotary import Rotary
+from mezzo.recipes.video import flow_losses
+from mezzo.recipes.video.autoencoder import build_autoencoder, fold, unfold
+from mezzo.recipes.video.model import Rotary, VideoTransformer
 from mezzo.recipes.video.settings import VideoSettings
 from tests.recipes.video.support import busy_transformer, draw, some_latents, some_text, tiny
 from tests.support import cpu_runtime, flat, output_dtypes, relative_error
@@ -106,14 +104,14 @@ def test_checkpointing_recomputes_the_blocks_and_keeps_the_gradients(precision):
     assert torch.equal(gradients(True), gradients(False))
 
 
-@pytest.mark.parametrize(("precision", "unit"), [("bf16", 2**-8), ("bf16-true", 2**-8), ("fp16-true", 2**-11)])
-def test_blocks_run_in_16_bits_between_fp32_streams(precision, unit):
+@pytest.mark.parametrize(("precision", "roundoff"), [("bf16", 2**-8), ("bf16-true", 2**-8), ("fp16-true", 2**-11)])
+def test_blocks_run_in_16_bits_between_fp32_streams(precision, roundoff):
     model, (embeddings, mask) = cpu_runtime(precision).prepare(busy_transformer()), some_text(3, 5)
     dtypes, velocity = output_dtypes(model), model(some_latents(2), SIGMAS, embeddings, mask)
     assert dtypes["blocks.0.video_inputs.qkv"].itemsize == dtypes["blocks.1.video_update.mlp_down"].itemsize == 2
     assert dtypes["blocks.1.video_update"] == dtypes["blocks.0.text_update"] == torch.float32
     exact = busy_transformer().double()(some_latents(2).double(), SIGMAS.double(), embeddings.double(), mask)
-    assert relative_error(velocity, exact) < unit
+    assert relative_error(velocity, exact) < roundoff
 
 
 def test_the_loss_is_zero_for_the_true_velocity_only():

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from mezzo.errors import UsageError
-from mezzo.recipes.latent.digits import COLOURS
+from mezzo.recipes.latent.data import COLOURS
 from mezzo.recipes.latent.text import NUMBER_WORDS, words
 from mezzo.recipes.video.data import load_data
-from mezzo.recipes.video.judge import DIRECTIONS, matches
+from mezzo.recipes.video.moving_digits import DIRECTIONS, matches
 from mezzo.recipes.video.settings import VideoSettings
 from tests.recipes.video.support import tiny
 

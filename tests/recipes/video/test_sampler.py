@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mezzo.recipes.latent.settings import LatentSampleSettings
-from mezzo.recipes.video.sampler import denoise, linear_quadratic_sigmas
+from mezzo.recipes.video import denoise, linear_quadratic_sigmas
 from mezzo.recipes.video.settings import VideoSettings
 from tests.recipes.video.support import some_latents
 

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import Runtime
-from mezzo.recipes.gpt import pretrained
+from mezzo.recipes.folder import restore
 from mezzo.recipes.gpt.data import ShuffledWindows, find_vocabulary, held_out_batches, load_corpus
-from mezzo.recipes.gpt.model import GPT
+from mezzo.recipes.gpt.model import GPT, generate, read_gpt2_weights
 from mezzo.recipes.gpt.objective import next_token_loss
-from mezzo.recipes.gpt.sampler import generate
 from mezzo.recipes.gpt.settings import GPTSampleSettings, GPTSettings
 from mezzo.recipes.gpt.vocabulary import Subwords, Vocabulary, from_json
+from mezzo.recipes.hub import pretrained_tokenizer
 from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Sample, Task
-from mezzo.recipes.restoring import restore
 from mezzo.sampling import categorical
 
 QUICK_EVAL_BATCHES = 20
-PREVIEW_CONTEXTS, PREVIEW_TOKENS = 4, 256
+PREVIEW_CONTEXTS = 4
+PREVIEW_TOKENS = 256
 
 
 def build_model(settings: GPTSettings, vocabulary: Vocabulary) -> GPT:
@@ -35,17 +35,19 @@ def build_model(settings: GPTSettings, vocabulary: Vocabulary) -> GPT:
 
 
 def load_tokenizer(settings: GPTSettings, assets: Assets | None) -> Vocabulary | None:
-    if not (source := settings.tokenizer or settings.pretrained):
+    source = settings.tokenizer or settings.pretrained
+    if not source:
         return None
     # A resumed run has its own copy of the tokenizer and weights, so their source may be gone.
-    return from_json(assets) if assets else Subwords(pretrained.read_tokenizer(source))
+    return from_json(assets) if assets else Subwords(pretrained_tokenizer(source).backend_tokenizer.to_str())
 
 
 class LanguageModelling(Task):
     model: GPT
 
     def __init__(self, settings: GPTSettings, rt: Runtime, scratch: Path, assets: Assets | None) -> None:
-        self.settings, self.rt = settings, rt
+        self.settings = settings
+        self.rt = rt
         self.corpus = load_corpus(settings.data, load_tokenizer(settings, assets), settings.context, scratch)
         self.windows = ShuffledWindows(self.corpus.train, settings.context, settings.batch_size, settings.seed)
         self.data_digest = self.corpus.digest()
@@ -53,21 +55,19 @@ class LanguageModelling(Task):
         self.assets = vocabulary.to_json()
         self.model = build_model(settings, vocabulary)
         if settings.pretrained and not assets:
-            weights = pretrained.read_weights(settings.pretrained, settings.context, vocabulary.size)
-            self.model.load_state_dict(weights)
+            self.model.load_state_dict(read_gpt2_weights(settings.pretrained, settings.context, vocabulary.size))
 
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
         return next_token_loss(model, self.windows[batch].to(self.rt.device))
 
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
-        context, batch_size, limit = (
-            self.settings.context,
-            self.settings.batch_size,
-            self.settings.eval_tokens,
-        )
+        context = self.settings.context
+        batch_size = self.settings.batch_size
+        limit = self.settings.eval_tokens
         if not final:
             limit = min(limit, QUICK_EVAL_BATCHES * batch_size * context)
-        total, targets = 0.0, 0
+        total = 0.0
+        targets = 0
         for windows in held_out_batches(self.corpus.held_out, context, batch_size, limit):
             loss, count = next_token_loss(model, windows.to(self.rt.device))
             total += loss.item() * count

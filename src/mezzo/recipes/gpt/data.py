@@ -1,10 +1,11 @@
 """A corpus as memory-mapped tokens, and the order in which its windows are visited."""
 
+import functools
 import hashlib
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -20,15 +21,16 @@ from mezzo.recipes.gpt.vocabulary import Characters, Numbers, Tokens, Vocabulary
 # B batch, W window: the context plus the one token that only serves as a target.
 
 HELD_OUT_SHARE = 0.1
-BLOCK_TOKENS = 2**22
+CHUNK_TOKENS = 2**22
 BIN_NAMES = ("train.bin", "val.bin")
 
 
+@dataclass(eq=False)
 class TokenFile:
     """A stretch of a memory-mapped file of tokens."""
 
-    def __init__(self, mapping: mmap.mmap, tokens: Tokens) -> None:
-        self._mapping, self._tokens = mapping, tokens
+    _mapping: mmap.mmap
+    _tokens: Tokens
 
     @classmethod
     def map(cls, file: IO[bytes], dtype: np.dtype[Any]) -> "TokenFile":
@@ -46,9 +48,9 @@ class TokenFile:
         self._release_pages()
         return torch.from_numpy(windows_BW)
 
-    def blocks(self) -> Iterator[Tokens]:
-        for start in range(0, len(self), BLOCK_TOKENS):
-            yield self._tokens[start : start + BLOCK_TOKENS]
+    def chunks(self) -> Iterator[Tokens]:
+        for start in range(0, len(self), CHUNK_TOKENS):
+            yield self._tokens[start : start + CHUNK_TOKENS]
             self._release_pages()
 
     def _release_pages(self) -> None:
@@ -68,23 +70,19 @@ class Corpus:
         if isinstance(self.vocabulary, Characters):  # Other letters can make the same numbers.
             digest.update(self.vocabulary.alphabet.encode())
         for part in (self.train, self.held_out):
-            for block in part.blocks():
-                digest.update(block.data)
+            for chunk in part.chunks():
+                digest.update(chunk.data)
         return digest.hexdigest()
 
 
 def load_corpus(data: str | None, tokenizer: Vocabulary | None, context: int, scratch: Path) -> Corpus:
     """Open `data`, or the embedded text. Without a `tokenizer`, each character of a text is a token."""
     name = data or "embedded in mezzo"
-    if data is None:
-        pieces = [text.embedded_text()]
-        corpus = _tokenise(name, pieces, tokenizer or Characters.found_in(pieces), scratch)
-    elif folder := _bin_folder(Path(data)):
+    if folder := _bin_folder(data):
         corpus = _open_bins(folder, tokenizer)
     else:
-        paths = text.find_text_files(Path(data))
-        vocabulary = tokenizer or Characters.found_in(text.read_pieces(paths))
-        corpus = _tokenise(name, text.read_pieces(paths), vocabulary, scratch)
+        read = _reader(data)
+        corpus = _tokenise(name, read(), tokenizer or Characters.found_in(read()), scratch)
     if min(len(corpus.train), len(corpus.held_out)) <= context:
         raise UsageError(
             f"The data {name} is too short: it has {len(corpus.train):,} tokens to train on and "
@@ -96,28 +94,33 @@ def load_corpus(data: str | None, tokenizer: Vocabulary | None, context: int, sc
 
 def find_vocabulary(data: str | None, tokenizer: Vocabulary | None) -> Vocabulary:
     """The vocabulary that `load_corpus` would arrive at, without tokenising."""
-    if data is None:
-        return tokenizer or Characters.found_in([text.embedded_text()])
-    if folder := _bin_folder(Path(data)):
+    if folder := _bin_folder(data):
         return _open_bins(folder, tokenizer).vocabulary
-    paths = text.find_text_files(Path(data))
-    vocabulary = tokenizer or Characters.found_in(text.read_pieces(paths))
-    if not vocabulary.size:
+    read = _reader(data)
+    vocabulary = tokenizer or Characters.found_in(read())
+    if data and not vocabulary.size:
         raise _empty(data)
     return vocabulary
+
+
+def _reader(data: str | None) -> Callable[[], Iterable[str]]:
+    """A function that gives the text in chunks, from its start each time."""
+    if data is None:
+        return lambda: [text.embedded_text()]
+    return functools.partial(text.read_chunks, text.find_text_files(Path(data)))
 
 
 def _empty(name: str) -> UsageError:
     return UsageError(f"The data {name} is empty. Give --data some text to learn from.")
 
 
-def _tokenise(name: str, pieces: Iterable[str], vocabulary: Vocabulary, scratch: Path) -> Corpus:
+def _tokenise(name: str, chunks: Iterable[str], vocabulary: Vocabulary, scratch: Path) -> Corpus:
     dtype = np.min_scalar_type(vocabulary.size).newbyteorder("<")
     # A nameless file goes away even after a kill. It is not in the system's temporary folder,
     # which is often held in memory.
     with tempfile.TemporaryFile(dir=scratch) as file:
-        for piece in pieces:
-            file.write(vocabulary.encode(piece).astype(dtype).data)
+        for chunk in chunks:
+            file.write(vocabulary.encode(chunk).astype(dtype).data)
         file.flush()
         if file.tell() == 0:
             raise _empty(name)
@@ -126,7 +129,10 @@ def _tokenise(name: str, pieces: Iterable[str], vocabulary: Vocabulary, scratch:
     return Corpus(tokens[:cut], tokens[cut:], vocabulary)
 
 
-def _bin_folder(path: Path) -> Path | None:
+def _bin_folder(data: str | None) -> Path | None:
+    if data is None:
+        return None
+    path = Path(data)
     if path.name in BIN_NAMES and path.is_file():
         return path.parent
     return path if any(os.path.lexists(path / name) for name in BIN_NAMES) else None
@@ -134,7 +140,7 @@ def _bin_folder(path: Path) -> Path | None:
 
 def _open_bins(folder: Path, tokenizer: Vocabulary | None) -> Corpus:
     train, held_out = (_open_bin(folder / name) for name in BIN_NAMES)
-    size = 1 + max(int(block.max()) for part in (train, held_out) for block in part.blocks())
+    size = 1 + max(int(chunk.max()) for part in (train, held_out) for chunk in part.chunks())
     if tokenizer is None:
         # A meta.pkl beside the files may hold the alphabet, but unpickling it could run any code.
         log.warning("No 'tokenizer' is set for the tokens in %s, so samples will be token numbers.", folder)
@@ -149,7 +155,8 @@ def _open_bins(folder: Path, tokenizer: Vocabulary | None) -> Corpus:
 def _open_bin(path: Path) -> TokenFile:
     if not path.is_file():
         raise UsageError(f"{path} is missing. Tokenised data needs both train.bin and val.bin.")
-    if (size := path.stat().st_size) == 0 or size % 2:
+    size = path.stat().st_size
+    if size == 0 or size % 2:
         problem = "has an odd number of bytes" if size else "is empty"
         raise UsageError(f"{path} {problem}. It should hold 16-bit tokens: write it again.")
     try:
@@ -167,9 +174,13 @@ class ShuffledWindows:
     """
 
     def __init__(self, tokens: TokenFile, context: int, batch_size: int, seed: int) -> None:
-        self.tokens, self.context, self.batch_size, self.seed = tokens, context, batch_size, seed
+        self.tokens = tokens
+        self.context = context
+        self.batch_size = batch_size
+        self.seed = seed
         self.per_epoch = max(1, len(tokens) // context - 1)  # One fewer than fit, to make room for the offset.
-        self._epoch, self._starts = -1, np.empty(0, dtype=np.int64)
+        self._epoch = -1
+        self._starts = np.empty(0, dtype=np.int64)
 
     def __getitem__(self, batch: int) -> Tensor:
         first = batch * self.batch_size
@@ -181,7 +192,8 @@ class ShuffledWindows:
         if epoch != self._epoch:
             rng = np.random.default_rng([self.seed, epoch])
             offset = rng.integers(len(self.tokens) - self.per_epoch * self.context)
-            self._epoch, self._starts = epoch, offset + self.context * np.arange(self.per_epoch)
+            self._epoch = epoch
+            self._starts = offset + self.context * np.arange(self.per_epoch)
             rng.shuffle(self._starts)
         return int(self._starts[place])
 

@@ -1,8 +1,13 @@
-"""A decoder-only transformer with GPT-2's architecture (Radford et al., 2019)."""
+"""A decoder-only transformer with GPT-2's architecture (Radford et al., 2019), its sampler, and GPT-2's weights."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from mezzo.errors import UsageError
+from mezzo.recipes.hub import complete_model, from_pretrained
 
 # B batch, T new tokens, S all tokens seen, D width, F = 4 * D, H heads, K head width, V vocabulary.
 
@@ -29,7 +34,8 @@ class KVCache:
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads = heads
+        self.dropout = dropout
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
@@ -102,3 +108,75 @@ class GPT(nn.Module):
             x_BTD = x_BTD[:, -1:]
         logits_BTV: Tensor = self.lm_head(self.norm(x_BTD))
         return logits_BTV
+
+
+@torch.no_grad()
+def generate(model: GPT, prompt: Sequence[int], count: int, choose: Callable[[Tensor], int]) -> list[int]:
+    """The `count` tokens that follow `prompt`, each picked from its logits by `choose`."""
+    device = model.tokens.weight.device
+    tokens = list(prompt)
+    cache = KVCache()
+    unread = tokens[-model.context :]
+    for _ in range(count):
+        if cache.length == model.context:
+            # Keys depend on absolute positions, so a full cache cannot slide. Reading the newer half
+            # again costs one pass per half context, where a sliding window would cost one per token.
+            cache = KVCache()
+            unread = tokens[-max(1, model.context // 2) :]
+        tokens.append(choose(model(torch.tensor([unread], device=device), cache)[0, -1]))
+        unread = tokens[-1:]
+    return tokens[len(prompt) :]
+
+
+# Options of transformers' GPT-2 that this model has no switch for, with the values that it computes.
+_ARCHITECTURE = {
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
+
+_BLOCK_LAYERS = {
+    "attention_norm": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp_up": "mlp.c_fc",
+    "mlp_down": "mlp.c_proj",
+}
+
+
+def read_gpt2_shape(source: str) -> dict[str, int]:
+    """`source` is a name on the Hugging Face hub, or a folder."""
+    config = from_pretrained("AutoConfig", source)
+    for option, values in (_ARCHITECTURE | {"n_inner": (None, 4 * getattr(config, "n_embd", 0))}).items():
+        value = getattr(config, option, None)
+        if value not in values:
+            raise UsageError(
+                f"{source} has {option} = {value!r}, unlike GPT-2. Use a model such as openai-community/gpt2."
+            )
+    return {"layers": config.n_layer, "heads": config.n_head, "width": config.n_embd, "context": config.n_positions}
+
+
+def read_gpt2_weights(source: str, context: int, vocabulary: int) -> dict[str, Tensor]:
+    """A state dict for `GPT`, cut down to the first `context` positions and `vocabulary` tokens."""
+    gpt2 = complete_model("GPT2Model", source, "GPT-2")
+    theirs = gpt2.state_dict()
+    known = len(theirs["wte.weight"])
+    if known < vocabulary:
+        raise UsageError(f"{source} knows {known} tokens, but the tokenizer has {vocabulary}. Use its own.")
+    ours = {
+        "tokens.weight": theirs["wte.weight"][:vocabulary],
+        "lm_head.weight": theirs["wte.weight"][:vocabulary],
+        "positions.weight": theirs["wpe.weight"][:context],
+        "norm.weight": theirs["ln_f.weight"],
+        "norm.bias": theirs["ln_f.bias"],
+    }
+    for block in range(gpt2.config.n_layer):
+        for our_layer, their_layer in _BLOCK_LAYERS.items():
+            for kind in ("weight", "bias"):
+                # GPT-2 stores a layer's matrix as (in, out). `t` leaves vectors as they are.
+                ours[f"blocks.{block}.{our_layer}.{kind}"] = theirs[f"h.{block}.{their_layer}.{kind}"].t()
+    return ours

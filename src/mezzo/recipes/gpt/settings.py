@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from mezzo.errors import UsageError
-from mezzo.recipes.gpt import pretrained
+from mezzo.recipes.gpt.model import read_gpt2_shape
 from mezzo.recipes.settings import Chance, Count, OptionalName, Real, SampleSettings, TrainSettings, Whole, check_heads
 
 FINE_TUNING_RATE = 5e-5
@@ -32,9 +32,10 @@ class GPTSettings(TrainSettings):
     @classmethod
     def for_new_run(cls, values: Mapping[str, Any]) -> Self:
         """A pretrained model brings its own shape, and a rate low enough to keep what it knows."""
-        if (source := cls(pretrained=values.get("pretrained")).pretrained) is None:
+        source = cls(pretrained=values.get("pretrained")).pretrained
+        if source is None:
             return cls.parse(values)
-        shape = pretrained.read_shape(source)
+        shape = read_gpt2_shape(source)
         positions = shape.pop("context")
         for name, size in shape.items():
             if values.get(name, size) != size:

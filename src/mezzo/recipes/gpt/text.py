@@ -1,4 +1,4 @@
-"""Finding text files, and reading them in pieces of bounded size."""
+"""Finding text files, and reading them in chunks of bounded size."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mezzo import files
 from mezzo.errors import UsageError
-from mezzo.recipes.listing import list_files, refuse_unreadable
+from mezzo.recipes.data import list_files, refuse_unreadable
 
 SUFFIXES = (".txt", ".text", ".md", ".rst")
 PIECE_CHARACTERS = 2**18
@@ -26,19 +26,20 @@ def find_text_files(path: Path) -> list[Path]:
     if not path.is_dir():
         problem = "is not a regular file or a folder" if path.exists() else "does not exist"
         raise UsageError(f"The data {path} {problem}. Give --data a text file or a folder of them.")
-    if not (texts := list_files(path, SUFFIXES)):
+    texts = list_files(path, SUFFIXES)
+    if not texts:
         raise UsageError(f"{path} holds no text files ({', '.join(SUFFIXES)}), nor train.bin and val.bin.")
     return texts
 
 
-def read_pieces(paths: Iterable[Path]) -> Iterator[str]:
+def read_chunks(paths: Iterable[Path]) -> Iterator[str]:
     """The files' text, with a line end between two files if the first lacks one."""
     separator = ""
     for path in paths:
         last = ""
-        for piece in _cut_between_words(_decode(path)):
-            yield piece if last else separator + piece
-            last = piece
+        for chunk in _cut_between_words(_decode(path)):
+            yield chunk if last else separator + chunk
+            last = chunk
         if last:
             separator = "" if last.endswith("\n") else "\n"
 
@@ -61,14 +62,14 @@ def _decode(path: Path) -> Iterator[str]:
         refuse_unreadable(error)
 
 
-def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+def _cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
     """Move each cut to the end of a word, where a subword tokenizer would start a new token anyway."""
     held = ""
-    for piece in pieces:
+    for chunk in chunks:
         if held:
             head = held[: held.rfind(" ") + 1].rstrip() or held
             yield head
-            piece = held[len(head) :] + piece
-        held = piece
+            chunk = held[len(head) :] + chunk
+        held = chunk
     if held:
         yield held

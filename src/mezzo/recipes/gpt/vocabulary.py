@@ -28,15 +28,16 @@ class Vocabulary(Protocol):
 
 class Characters:
     def __init__(self, alphabet: str) -> None:
-        self.alphabet, self.size = alphabet, len(alphabet)
+        self.alphabet = alphabet
+        self.size = len(alphabet)
         self._token_of = np.full(sys.maxunicode + 1, -1, dtype=np.int32)
         self._token_of[_code_points(alphabet)] = np.arange(self.size)
 
     @classmethod
-    def found_in(cls, pieces: Iterable[str]) -> "Characters":
+    def found_in(cls, chunks: Iterable[str]) -> "Characters":
         seen = np.zeros(sys.maxunicode + 1, dtype=bool)
-        for piece in pieces:
-            seen[_code_points(piece)] = True
+        for chunk in chunks:
+            seen[_code_points(chunk)] = True
         return cls("".join(map(chr, np.flatnonzero(seen))))
 
     def encode(self, text: str) -> Tokens:

@@ -13,8 +13,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mezzo import files
 from mezzo.errors import UsageError
-from mezzo.recipes.latent.examples import Dataset, Examples, on_disk
-from mezzo.recipes.listing import list_files, name_some
+from mezzo.recipes.data import list_files, name_some
+from mezzo.recipes.latent.data import Dataset, Examples, on_disk
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 # Pillow goes by content, and would hand some other formats to outside programs.
@@ -60,13 +60,15 @@ class Folder:
     ) -> Dataset:
         """Decode every item to `shape`, and hold out a tenth. One error names whatever cannot be used."""
         captions = [_read_caption(item.caption) for item in items]
-        if bare := [self._name(item.path) for item, caption in zip(items, captions, strict=True) if not caption]:
+        bare = [self._name(item.path) for item, caption in zip(items, captions, strict=True) if not caption]
+        if bare:
             raise UsageError(
                 f"No caption for {name_some(bare)} in {self.path}. Write each in a .txt file of the same name."
             )
         pixels = on_disk((len(items), *shape), np.uint8, scratch)
         order = sorted(range(len(items)), key=lambda index: hashlib.sha256(b"%d" % index).digest())
-        digest, broken = hashlib.sha256(), []
+        digest = hashlib.sha256()
+        broken = []
         for place, index in enumerate(order):
             try:
                 pixels[place] = decode(items[index])
@@ -81,7 +83,8 @@ class Folder:
             raise UsageError(f"Cannot read {name_some(broken)} in {self.path}. Save each again, or remove it.")
         if len(items) < 2:
             raise UsageError(f"{self.path} holds only one example, and one is always held out. Add more.")
-        held, ordered = min(max(1, len(items) // 10), HELD_OUT_LIMIT), [captions[index] for index in order]
+        held = min(max(1, len(items) // 10), HELD_OUT_LIMIT)
+        ordered = [captions[index] for index in order]
         return Dataset(
             Examples(pixels[held:], ordered[held:]), Examples(pixels[:held], ordered[:held]), digest.hexdigest()
         )
@@ -99,10 +102,10 @@ def _read_caption(path: Path | None) -> str:
     return " ".join(files.read_text(path, "caption", CAPTION_LIMIT).split()) if path else ""
 
 
+@dataclass(eq=False)
 class BrokenPicture(Exception):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
+    path: Path
+    reason: str
 
 
 @contextmanager

@@ -1,38 +1,139 @@
-"""Training a denoiser on a frozen autoencoder's latents, given a frozen text encoder's embeddings."""
+"""Training a denoiser between a frozen text encoder and a frozen autoencoder, and sampling through all three."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mezzo import MezzoError, Runtime
-from mezzo.recipes.folder import RunFolder
-from mezzo.recipes.latent import generating
-from mezzo.recipes.latent.autoencoder import Reconstruction
-from mezzo.recipes.latent.embeddings import embed_all
-from mezzo.recipes.latent.examples import Examples, in_batches, on_disk
-from mezzo.recipes.latent.parts import Parts
-from mezzo.recipes.latent.settings import LatentSettings
-from mezzo.recipes.latent.text import Text, check_same_encoder, words
-from mezzo.recipes.randomness import batch_indices, generator_for
-from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Stage, Task
+from mezzo.errors import UsageError, log
+from mezzo.recipes.data import batch_indices, generator_for, name_some
+from mezzo.recipes.folder import RunFolder, damaged, restore
+from mezzo.recipes.latent.data import Dataset, Examples, in_batches, on_disk, to_pixels
+from mezzo.recipes.latent.models import Autoencoder, Reconstruction
+from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
+from mezzo.recipes.latent.text import Text, build_text_encoder, check_same_encoder, embed_all, words
+from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Sample, Stage, Task
+from mezzo.sampling import guided
 
+AUTOENCODER = "autoencoder"
+COUNT_LIMIT = 256
 QUICK_EXAMPLES = 128
 PREVIEW_PROMPTS = 8
 
 
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What one latent recipe does differently from another."""
+
+    train_settings: type[LatentSettings]
+    sample_settings: type[LatentSampleSettings]
+    # (settings, a folder for nameless temporary files)
+    load_data: Callable[[Any, Path], Dataset]
+    build_autoencoder: Callable[[Any], Autoencoder]
+    # The denoiser is called with (noisy latents, a level for each, the text's embeddings, its mask).
+    build_denoiser: Callable[[Any], nn.Module]
+    # (the denoiser, clean latents, their text, a CPU generator for every draw) -> a loss for each example
+    losses: Callable[[Callable[..., Tensor], Tensor, Text, torch.Generator], Tensor]
+    # (the guided denoiser as a function of latents and levels, pure noise, sample settings) -> clean latents
+    denoise: Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Any], Tensor]
+    # (pixels, a label for each) -> a file with this suffix
+    sheet: Callable[[np.ndarray, Sequence[str]], bytes]
+    suffix: str
+
+
+def generate(
+    parts: Parts,
+    denoiser: Callable[..., Tensor],
+    embedded: Sequence[Tensor],
+    trained: LatentSettings,
+    settings: LatentSampleSettings,
+    device: torch.device,
+) -> Tensor:
+    """Latents for each of `embedded` but the last, which is the empty caption that guidance steers away from."""
+
+    def given(captions: Sequence[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+        text = Text.pad(captions, device)
+        return lambda latents, levels: denoiser(latents, levels, *text)
+
+    *prompts, empty = embedded
+    batches = []
+    for start in range(0, len(prompts), trained.batch_size):
+        batch = prompts[start : start + trained.batch_size]
+        generators = (generator_for(settings.seed, "sample", start + place) for place in range(len(batch)))
+        noise = torch.stack([torch.randn(trained.latent_shape, generator=generator) for generator in generators])
+        denoise = guided(given(batch), given([empty] * len(batch)), settings.guidance)
+        batches.append(parts.denoise(denoise, noise.to(device), settings))
+    return torch.cat(batches)
+
+
+def decode(autoencoder: Autoencoder, latents: Tensor, trained: LatentSettings) -> np.ndarray:
+    batches = []
+    for batch in latents.split(trained.autoencoder_batch_size):
+        signals = autoencoder.decode(batch)
+        if not signals.isfinite().all():
+            raise MezzoError("The samples are not finite. Try the precision fp32; if that fails, the model diverged.")
+        batches.append(to_pixels(signals))
+    return np.concatenate(batches)
+
+
+@torch.no_grad()
+def sample(
+    parts: Parts, trained: LatentSettings, settings: LatentSampleSettings, rt: Runtime, run: Path, assets: Assets
+) -> Sample:
+    prompts = _prompts(settings, run, assets)
+    offload = settings.offload
+    encoder = build_text_encoder(trained.text_encoder, trained.text_width, trained.text_length)
+    check_same_encoder(encoder.fingerprint, assets, trained.text_encoder)
+    encoder = rt.prepare(encoder, offload=offload)
+    denoiser = restore(rt, parts.build_denoiser(trained), run, averaged=bool(trained.ema_decay), offload=offload)
+    autoencoder = restore(rt, parts.build_autoencoder(trained), run / AUTOENCODER, offload=offload)
+
+    with rt.on_device(encoder):
+        embedded = encoder([*prompts, ""])
+    with rt.on_device(denoiser), rt.autocast():  # One region for all the steps, so that each weight is cast once.
+        latents = generate(parts, denoiser, embedded, trained, settings, rt.device)
+    with rt.on_device(autoencoder):
+        pixels = decode(autoencoder, latents, trained)
+    return Sample(parts.sheet(pixels, prompts), f"Drew {len(prompts)} in {settings.steps} steps of {rt.policy.name}.")
+
+
+def _prompts(settings: LatentSampleSettings, run: Path, assets: Assets) -> list[str]:
+    if settings.count > COUNT_LIMIT:
+        raise UsageError(f"A sheet holds at most {COUNT_LIMIT} samples. Lower --count, and draw more with --seed.")
+    examples: Any = assets.get("prompts")
+    known: Any = assets.get("words")
+    if not (examples and all(isinstance(v, list) and all(isinstance(s, str) for s in v) for v in (examples, known))):
+        raise damaged(run / "run.json")
+    prompt = " ".join(settings.prompt.split())
+    if not prompt:
+        return [examples[place % len(examples)] for place in range(settings.count)]
+    unknown = set(words(prompt) or [prompt]).difference(known)
+    if known and unknown:
+        log.warning(
+            "No caption had %s, so the model knows nothing of it. One was: %s", name_some([*unknown]), examples[0]
+        )
+    return [prompt] * settings.count
+
+
 class LatentDiffusion(Task):
     def __init__(self, parts: Parts, settings: LatentSettings, rt: Runtime, run: Path, assets: Assets | None) -> None:
-        self.parts, self.settings, self.device, self.scratch = parts, settings, rt.device, run
+        self.parts = parts
+        self.settings = settings
+        self.device = rt.device
+        self.scratch = run
         self.sampling = parts.sample_settings.for_run(settings, {})
         self.data = data = parts.load_data(settings, run)
-        self.autoencoder, self.model = parts.build_autoencoder(settings), parts.build_denoiser(settings)
+        self.autoencoder = parts.build_autoencoder(settings)
+        self.model = parts.build_denoiser(settings)
         reconstruction = Reconstruction(self.autoencoder, data, settings, rt.device, parts.sheet)
-        self.earlier = Stage(generating.AUTOENCODER, reconstruction, settings.for_autoencoder())
+        self.earlier = Stage(AUTOENCODER, reconstruction, settings.for_autoencoder())
 
         captions = {"", *data.train.captions, *data.held_out.captions}
         with torch.random.fork_rng(devices=[]):  # Loading a T5 may draw, and a warm cache loads none.
@@ -49,7 +150,8 @@ class LatentDiffusion(Task):
 
     def begin(self) -> None:
         self.autoencoder.eval().requires_grad_(False)
-        self.train_latents, self.held_out_latents = self._encode(self.data.train), self._encode(self.data.held_out)
+        self.train_latents = self._encode(self.data.train)
+        self.held_out_latents = self._encode(self.data.held_out)
 
     @torch.no_grad()
     def _encode(self, examples: Examples) -> np.ndarray:
@@ -61,7 +163,8 @@ class LatentDiffusion(Task):
         return latents
 
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
-        settings, captions = self.settings, self.data.train.captions
+        settings = self.settings
+        captions = self.data.train.captions
         indices = batch_indices(len(captions), settings.batch_size, settings.seed, batch)
         generator = generator_for(settings.seed, "noise", batch)
         dropped = (torch.rand(len(indices), generator=generator) < settings.caption_dropout).tolist()
@@ -75,9 +178,11 @@ class LatentDiffusion(Task):
         return self.parts.losses(model, torch.from_numpy(latents).to(self.device), text, generator)
 
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
-        captions, judge = self.data.held_out.captions, self.data.judge
+        captions = self.data.held_out.captions
+        judge = self.data.judge
         losses = self._held_out_losses(model, captions if final else captions[:QUICK_EXAMPLES])
-        measure, quality = judge.measure if judge else "share helped by their caption", math.nan
+        measure = judge.measure if judge else "share helped by their caption"
+        quality = math.nan
         if final and losses.isfinite().all():
             if judge:
                 prompts = [captions[place % len(captions)] for place in range(self.settings.eval_samples)]
@@ -89,7 +194,8 @@ class LatentDiffusion(Task):
     def _held_out_losses(self, model: Callable[..., Tensor], captions: Sequence[str]) -> Tensor:
         losses = []
         for number, indices in enumerate(in_batches(len(captions), self.settings.batch_size)):
-            shown, generator = [captions[index] for index in indices], generator_for(0, "held out", number)
+            shown = [captions[index] for index in indices]
+            generator = generator_for(0, "held out", number)
             losses.append(self._losses(model, self.held_out_latents[indices], shown, generator).cpu())
         return torch.cat(losses)
 
@@ -98,8 +204,8 @@ class LatentDiffusion(Task):
 
     def _draw(self, model: Callable[..., Tensor], prompts: Sequence[str]) -> np.ndarray:
         embedded = self.embed([*prompts, ""])
-        latents = generating.generate(self.parts, model, embedded, self.settings, self.sampling, self.device)
-        return generating.decode(self.autoencoder, latents, self.settings)
+        latents = generate(self.parts, model, embedded, self.settings, self.sampling, self.device)
+        return decode(self.autoencoder, latents, self.settings)
 
 
 def blueprint(parts: Parts, settings: LatentSettings) -> Blueprint:
@@ -117,6 +223,6 @@ def latent_recipe(parts: Parts) -> Recipe:
         sample_settings=parts.sample_settings,
         suffix=parts.suffix,
         task=functools.partial(LatentDiffusion, parts),
-        sample=functools.partial(generating.sample, parts),
+        sample=functools.partial(sample, parts),
         blueprint=functools.partial(blueprint, parts),
     )

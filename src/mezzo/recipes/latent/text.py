@@ -1,20 +1,28 @@
-"""Frozen text encoders: a built-in one that needs no download, and T5."""
+"""Frozen text encoders, a built-in one that needs no download and T5, and the cache of their embeddings."""
 
 import functools
 import hashlib
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mezzo import MezzoError, Runtime, files
 from mezzo.errors import UsageError
-from mezzo.recipes.hub import from_pretrained, pretrained_tokenizer
+from mezzo.recipes.hub import complete_model, from_pretrained, pretrained_tokenizer
+from mezzo.recipes.loop import everyone
+
+if TYPE_CHECKING:
+    from mezzo.recipes.latent.settings import LatentSettings
 
 # B captions, T tokens, D width.
 
@@ -23,6 +31,11 @@ _NUMERALS = {str(number): word for number, word in enumerate(NUMBER_WORDS)}
 # Over each character's kind, from `_kind`: a run of letters with their marks, or a symbol or ideograph with its own.
 _WORD = re.compile(r"L[LM]*|SM*")
 _POSITION_SCALE = 0.3  # Enough to tell word order, and little enough that a word means the same anywhere.
+
+Embed = Callable[[Sequence[str]], list[Tensor]]
+
+BATCH = 32
+_STORED = np.dtype("<f4")
 
 
 class Text(NamedTuple):
@@ -83,12 +96,12 @@ def _direction(word: str, width: int) -> np.ndarray:
 class T5Encoder(nn.Module):
     def __init__(self, source: str, width: int, length: int) -> None:
         super().__init__()
-        if (actual := t5_width(source)) != width:
+        actual = t5_width(source)
+        if actual != width:
             raise UsageError(f"{source} has a width of {actual}, not {width}. Leave 'text_width' out, or use another.")
-        self.tokenizer, self.length = pretrained_tokenizer(source), length
-        self.t5, report = from_pretrained("AutoModelForTextEncoding", source, output_loading_info=True)
-        if report["missing_keys"]:
-            raise UsageError(f"{source} lacks the weight {min(report['missing_keys'])}. Use a complete T5.")
+        self.tokenizer = pretrained_tokenizer(source)
+        self.length = length
+        self.t5 = complete_model("AutoModelForTextEncoding", source, "T5")
         # Enough of each weight to tell one T5 from another, wherever it is stored.
         corners = torch.cat([weight.detach().flatten()[:64] for weight in self.t5.parameters()])
         self.fingerprint = hashlib.sha256(repr(corners.tolist()).encode()).hexdigest()
@@ -120,3 +133,54 @@ def build_text_encoder(source: str | None, width: int, length: int) -> WordEncod
     """A module that turns captions into a matrix each, with a row for each token."""
     encoder = T5Encoder(source, width, length) if source else WordEncoder(width, length)
     return encoder.eval().requires_grad_(False)
+
+
+def embed_all(captions: Iterable[str], settings: "LatentSettings", rt: Runtime, cache: Path) -> tuple[Embed, str]:
+    """A function that looks up any of `captions`, and the fingerprint of the encoder behind it.
+
+    A T5's embeddings are computed once and kept on disk, so that it takes no memory during training.
+    """
+    if not settings.text_encoder:  # Quicker to compute than to read.
+        encoder = build_text_encoder(None, settings.text_width, settings.text_length)
+        return encoder, encoder.fingerprint
+    distinct = sorted(set(captions), key=lambda caption: (len(caption), caption))  # Neighbours need little padding.
+    # Not keyed by precision: a run that resumes in another goes on with the embeddings that it has learned from.
+    key = hashlib.sha256(json.dumps([settings.text_encoder, settings.text_length, distinct]).encode()).hexdigest()
+    rows = cache / f"text-{key[:16]}.bin"
+    index = cache / f"text-{key[:16]}.json"
+    with everyone().together():
+        if rt.rank == 0 and _read_index(index, rows, len(distinct), settings.text_width) is None:
+            written = _write_rows(rows, distinct, settings, Runtime(rt.policy, rt.device, "single"))
+            files.write_text(index, json.dumps(written))  # Last, so that a kill leaves no index to half the rows.
+    found = _read_index(index, rows, len(distinct), settings.text_width)
+    if found is None:
+        raise MezzoError(f"Cannot read the embeddings in {cache}. Put the run's folder on a disk that all ranks share.")
+    ends, fingerprint = found
+    table = np.memmap(rows, _STORED, "r").reshape(-1, settings.text_width)
+    spans = dict(zip(distinct, map(slice, [0, *ends], ends), strict=True))
+    return lambda wanted: [torch.tensor(table[spans[caption]]) for caption in wanted], fingerprint
+
+
+def _read_index(index: Path, rows: Path, count: int, width: int) -> tuple[list[int], str] | None:
+    """Where each caption's rows end, and the encoder's fingerprint, if the cache is whole."""
+    with suppress(OSError, ValueError, TypeError):
+        listed, fingerprint = json.loads(index.read_bytes())
+        ends = [int(end) for end in listed]
+        if len(ends) == count and ends[-1] * width * _STORED.itemsize == rows.stat().st_size:
+            return ends, str(fingerprint)
+    return None
+
+
+@torch.no_grad()
+def _write_rows(rows: Path, captions: Sequence[str], settings: "LatentSettings", rt: Runtime) -> tuple[list[int], str]:
+    encoder = rt.prepare(build_text_encoder(settings.text_encoder, settings.text_width, settings.text_length))
+    ends = [0]
+    rows.parent.mkdir(exist_ok=True)
+    with rows.open("wb") as file:
+        for start in range(0, len(captions), BATCH):
+            for tokens in encoder(captions[start : start + BATCH]):
+                if not tokens.isfinite().all():
+                    raise MezzoError(f"{settings.text_encoder} overflows in {rt.policy.name}. Use bf16 or fp32.")
+                file.write(tokens.cpu().numpy().astype(_STORED).tobytes())
+                ends.append(ends[-1] + len(tokens))
+    return ends[1:], encoder.fingerprint

@@ -12,22 +12,21 @@ from torch import Tensor, nn
 
 from mezzo import Runtime
 from mezzo.errors import UsageError
-from mezzo.recipes.folder import RunFolder, damaged
+from mezzo.recipes.data import generator_for
+from mezzo.recipes.folder import RunFolder, damaged, restore
 from mezzo.recipes.masked_diffusion.arc import read_tasks
 from mezzo.recipes.masked_diffusion.data import arc_questions, embedded_questions, load_data
-from mezzo.recipes.masked_diffusion.grids import COLOURS, GRIDS, Question
-from mezzo.recipes.masked_diffusion.model import QuizTransformer
-from mezzo.recipes.masked_diffusion.objective import add_noise, choose_marks, denoising_loss
+from mezzo.recipes.masked_diffusion.model import QuizTransformer, add_noise, choose_marks, denoising_loss
+from mezzo.recipes.masked_diffusion.quizzes import COLOURS, GRIDS, Question
 from mezzo.recipes.masked_diffusion.settings import QuizSampleSettings, QuizSettings
-from mezzo.recipes.masked_diffusion.sheet import draw_sheet
-from mezzo.recipes.masked_diffusion.solving import describe, pose, score, solve
-from mezzo.recipes.randomness import generator_for
+from mezzo.recipes.masked_diffusion.solving import describe, draw_sheet, pose, score, solve
 from mezzo.recipes.recipe import Assets, Blueprint, Evaluation, Recipe, Sample, Task
-from mezzo.recipes.restoring import restore
 
 # B batch, N quizzes, G the four grids, H rows, W columns.
 
-QUICK_QUESTIONS, SHEET_QUESTIONS, MOST_DRAWN = 100, 10, 200
+QUICK_QUESTIONS = 100
+SHEET_QUESTIONS = 10
+MOST_DRAWN = 200
 
 
 def build_model(settings: QuizSettings) -> QuizTransformer:
@@ -38,7 +37,8 @@ def build_model(settings: QuizSettings) -> QuizTransformer:
 
 class QuizSolving(Task):
     def __init__(self, settings: QuizSettings, rt: Runtime, _run: Path, _assets: Assets | None) -> None:
-        self.settings, self.device = settings, rt.device
+        self.settings = settings
+        self.device = rt.device
         self.sampling = QuizSampleSettings.for_run(settings, {})
         self.data = load_data(settings)
         self.data_digest = self.data.digest
@@ -48,7 +48,8 @@ class QuizSolving(Task):
         self.model = build_model(settings)
 
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
-        settings, clean_BGHW = self.settings, self.data.batch(batch)
+        settings = self.settings
+        clean_BGHW = self.data.batch(batch)
         generator = generator_for(settings.seed, "noise", batch)
         marks_BGHW = choose_marks(clean_BGHW, settings.inverse_share, generator)
         noised_BGHW = add_noise(clean_BGHW, marks_BGHW, settings.prompt_noise, generator)
@@ -58,7 +59,8 @@ class QuizSolving(Task):
         return denoising_loss(model, *(each_BGHW.to(self.device) for each_BGHW in grids_BGHW))
 
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
-        questions, batch_size = self.data.held_out[: None if final else QUICK_QUESTIONS], self.settings.batch_size
+        questions = self.data.held_out[: None if final else QUICK_QUESTIONS]
+        batch_size = self.settings.batch_size
         clean_NGHW, marks_NGHW = pose(questions)
         noised_NGHW = add_noise(clean_NGHW, marks_NGHW, 0.0, generator_for(0, "held-out noise"))
         batches = zip(

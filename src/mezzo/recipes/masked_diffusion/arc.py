@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from mezzo import files
 from mezzo.errors import UsageError, log
-from mezzo.recipes.listing import list_files, name_some
-from mezzo.recipes.masked_diffusion.grids import LARGEST_SIZE, OUTSIDE
+from mezzo.recipes.data import list_files, name_some
+from mezzo.recipes.masked_diffusion.quizzes import LARGEST_SIZE, OUTSIDE
 
 FILE_LIMIT = 2**26
 FORM = '{"train": [{"input": GRID, "output": GRID}, ...], "test": [{"input": GRID}, ...]}'
@@ -45,7 +45,8 @@ def read_tasks(source: str, grid_size: int) -> list[ArcTask]:
     """The tasks in a file or folder that fit `grid_size`. One notice names the others."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's raises on "~nobody")
     tasks = [task for file, name in _find_files(path) for task in _read_file(file, name)]
-    if (needed := min(task.size for task in tasks)) > grid_size:
+    needed = min(task.size for task in tasks)
+    if needed > grid_size:
         fix = f"Train a new run with 'grid_size' set to {needed} or more"
         if needed > LARGEST_SIZE:
             fix = f"'grid_size' goes up to {LARGEST_SIZE}, so use smaller grids"
@@ -67,7 +68,8 @@ def _find_files(path: Path) -> list[tuple[Path, str]]:
     if not os.path.isdir(path):  # noqa: PTH112
         problem = "is not a regular file or a folder" if os.path.lexists(path) else "does not exist"
         raise UsageError(f"The data {path} {problem}. Give --data a JSON file of ARC tasks, or a folder of them.")
-    if not (found := list_files(path, (".json",))):
+    found = list_files(path, (".json",))
+    if not found:
         raise UsageError(f"{path} holds no .json files. Give --data a JSON file of ARC tasks, or a folder of them.")
     return [(file, file.relative_to(path).with_suffix("").as_posix()) for file in found]
 
@@ -88,7 +90,8 @@ def _read_file(path: Path, name: str) -> Iterator[ArcTask]:
 def _parse_task(task: Any, name: str, where: str) -> ArcTask:
     if not (isinstance(task, dict) and isinstance(task.get("train"), list) and task["train"]):
         raise UsageError(f'{where} has no list of examples under "train". A task has the form {FORM}.')
-    if not isinstance(tests := task.get("test") or [], list):
+    tests = task.get("test") or []
+    if not isinstance(tests, list):
         raise UsageError(f'{where} has no list under "test". A task has the form {FORM}.')
     return ArcTask(
         " ".join(name.encode(errors="replace").decode().split()),

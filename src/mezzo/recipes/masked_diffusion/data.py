@@ -4,37 +4,22 @@ import hashlib
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.recipes.data import batch_indices, generator_for
 from mezzo.recipes.masked_diffusion.arc import ArcTask, Pair, read_tasks
-from mezzo.recipes.masked_diffusion.grids import GRIDS, LAST, OUTSIDE, Question
-from mezzo.recipes.masked_diffusion.quizzes import draw_quizzes
-from mezzo.recipes.masked_diffusion.rules import RULES
+from mezzo.recipes.masked_diffusion.quizzes import GRIDS, LAST, OUTSIDE, RULES, Question, draw_quizzes
 from mezzo.recipes.masked_diffusion.settings import QuizSettings
-from mezzo.recipes.randomness import batch_indices, generator_for
 
 # B batch, G the four grids, H rows, W columns.
 
 DRAWN_AT_ONCE = 50
 HELD_OUT_ONE_TASK_IN = 10
 MOST_EXAMPLES = 8
-
-
-class Data(Protocol):
-    held_out: list[Question]
-    digest: str
-
-    def batch(self, number: int) -> Tensor:
-        """Training quizzes, in the shape BGHW."""
-
-
-def load_data(settings: QuizSettings) -> Data:
-    return ArcData(read_tasks(settings.data, settings.grid_size), settings) if settings.data else Embedded(settings)
 
 
 class Embedded:
@@ -46,7 +31,8 @@ class Embedded:
         self.digest = _digest([question.quizzes_XGHW.tolist() for question in self.held_out])
 
     def batch(self, number: int) -> Tensor:
-        settings, names = self.settings, list(RULES)
+        settings = self.settings
+        names = list(RULES)
         rules = [names[place] for place in batch_indices(len(names), settings.batch_size, settings.seed, number)]
         return draw_quizzes(rules, settings.grid_size, generator_for(settings.seed, "quizzes", number), held_out=False)
 
@@ -79,7 +65,8 @@ class ArcData:
         exams = exams[: max(1, len(tasks) // HELD_OUT_ONE_TASK_IN)]
         # A lone task has to lend its examples to training.
         unseen = {pair for exam in exams for pair in (exam.solved if len(tasks) > 1 else exam.tests)}
-        self.pools = [pool for task in tasks if (pool := [pair for pair in task.solved if pair not in unseen])]
+        pools = ([pair for pair in task.solved if pair not in unseen] for task in tasks)
+        self.pools = [pool for pool in pools if pool]
         if not (exams and self.pools):
             raise UsageError(
                 f"{settings.data} has too few distinct pairs with an output to train on some and hold out others. "
@@ -102,6 +89,11 @@ class ArcData:
             palette = np.array([0, *(1 + torch.randperm(OUTSIDE - 1, generator=generator)).tolist()])
             grids = [palette[np.rot90(grid.T if flipped else grid, 2 * turns[0] + turns[1])] for grid in grids]
         return _pad(grids, self.settings.grid_size)
+
+
+def load_data(settings: QuizSettings) -> Embedded | ArcData:
+    """Either has `held_out` questions, a `digest`, and a `batch` of training quizzes in the shape BGHW."""
+    return ArcData(read_tasks(settings.data, settings.grid_size), settings) if settings.data else Embedded(settings)
 
 
 def _as_exam(task: ArcTask) -> ArcTask:

@@ -1,17 +1,20 @@
-"""A bidirectional transformer that reads a noised quiz and predicts the clean one."""
+"""A bidirectional transformer that reads a noised quiz and predicts the clean one, with its loss and its sampler."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mezzo.recipes.masked_diffusion.grids import COLOURS, OUTSIDE
+from mezzo.recipes.masked_diffusion.quizzes import COLOURS, OUTSIDE, mark
+from mezzo.sampling import categorical
 
 # B batch, G the four grids, H rows, W columns, C colours, N = 2 * B pairs, P a pair's input and output,
 # T = 2 * H * W tokens, D width, E a neighbourhood's channels, F hidden width, A heads, K head width, S cells in sight.
 
 CELL_WIDTH = 16
+UNMARKED = -1
 
 
 class Attention(nn.Module):
@@ -103,3 +106,48 @@ class QuizTransformer(nn.Module):
         x_NHWD = x_NHWD + self.neighbourhood(neighbours_NEHW).permute(0, 2, 3, 1)
         tokens_NHWD: Tensor = x_NHWD + self.compare(torch.where(same_NHWPS, 1.0, -1.0).flatten(3))
         return tokens_NHWD
+
+
+def choose_marks(quizzes_BGHW: Tensor, inverse_share: float, generator: torch.Generator) -> Tensor:
+    """Mark one grid of each quiz: A or B with the chance `inverse_share`, and otherwise f(A) or f(B)."""
+    pair_B, side_B = torch.rand(2, len(quizzes_BGHW), generator=generator)
+    return mark(2 * (pair_B < 0.5) + (side_B >= inverse_share), quizzes_BGHW)
+
+
+def add_noise(clean_BGHW: Tensor, marks_BGHW: Tensor, prompt_noise: float, generator: torch.Generator) -> Tensor:
+    """Give a share of the marked cells a random colour, and `prompt_noise` of the others."""
+    # Levels lean towards 1: with little noise, a grid can be mended without finding its rule.
+    levels_B111 = torch.rand(len(clean_BGHW), 1, 1, 1, generator=generator) ** (1 / 3)
+    hit_BGHW = torch.rand(clean_BGHW.shape, generator=generator) < torch.where(marks_BGHW, levels_B111, prompt_noise)
+    return torch.where(hit_BGHW, torch.randint(COLOURS, clean_BGHW.shape, generator=generator), clean_BGHW)
+
+
+def denoising_loss(model: Callable[..., Tensor], clean_BGHW: Tensor, noised_BGHW: Tensor, marks_BGHW: Tensor) -> Tensor:
+    """The mean cross-entropy of the marked cells."""
+    logits_BGHWC = model(noised_BGHW, marks_BGHW)
+    targets_BGHW = torch.where(marks_BGHW, clean_BGHW, UNMARKED)
+    return F.cross_entropy(logits_BGHWC.flatten(0, 3), targets_BGHW.flatten(), ignore_index=UNMARKED)
+
+
+@torch.no_grad()
+def generate(
+    model: Callable[..., Tensor],
+    quizzes_BGHW: Tensor,
+    marks_BGHW: Tensor,
+    *,
+    steps: int,
+    temperature: float,
+    generator: torch.Generator,
+) -> Tensor:
+    """The quizzes with their marked cells generated, from random colours. What those cells held is never read."""
+    count = int(marks_BGHW.sum())
+    device = quizzes_BGHW.device
+    noise = torch.randint(COLOURS, (count,), generator=generator).to(device)
+    # A cell keeps its random colour down to a level of its own, and from then on takes each new draw.
+    clears_at = torch.randint(steps, (count,), generator=generator).to(device)
+    current_BGHW = quizzes_BGHW.masked_scatter(marks_BGHW, noise)
+    for level in reversed(range(steps)):
+        logits_BGHWC = model(current_BGHW, marks_BGHW)
+        drawn = categorical(logits_BGHWC[marks_BGHW], temperature=temperature, generator=generator)
+        current_BGHW = quizzes_BGHW.masked_scatter(marks_BGHW, torch.where(level > clears_at, noise, drawn))
+    return current_BGHW

@@ -1,21 +1,111 @@
-"""The embedded quizzes: random grids under a random rule."""
+"""What a quiz is made of, and the embedded quizzes: random grids under a random hidden rule."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mezzo.recipes.masked_diffusion.grids import BACKGROUND, OUTSIDE, SMALLEST_SIZE
-from mezzo.recipes.masked_diffusion.rules import INKS, RULES
+# N quizzes or grids, X examples, G the four grids, P a quiz's two pairs, H rows, W columns, C = H * W,
+# V the rules' variants.
 
-# N quizzes or grids, G the four grids, P a quiz's two pairs, H rows, W columns, C = H * W, V the rules' variants.
+# A quiz's four grids, in order: an example of a hidden rule f, then a question and its answer.
+GRIDS = ("A", "f(A)", "B", "f(B)")
+LAST = GRIDS.index("f(B)")
+SMALLEST_SIZE = 3
+LARGEST_SIZE = 30
+
+# ARC's ten colours, of which the first is the background, and one for the cells beyond a smaller grid's edge.
+COLOURS = 11
+BACKGROUND = 0
+OUTSIDE = 10
+INKS = np.arange(BACKGROUND + 1, OUTSIDE, dtype=np.uint8)
+SIDES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+CORNERS = ((-1, -1), (-1, 1), (1, -1), (1, 1))
 
 MOST_RECTANGLES = 4
 HELD_OUT_ONE_IN = 8
 # Training also sees what a user's tasks may hold: grids that need padding, and scattered cells.
-SMALLER_SHARE, SCATTERED_SHARE = 0.4, 0.15
+SMALLER_SHARE = 0.4
+SCATTERED_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Question:
+    """A grid to generate, posed as a quiz for each example of its rule."""
+
+    name: str
+    quizzes_XGHW: Tensor
+    hidden: int = LAST
+    answer_is_known: bool = True
+
+
+@dataclass(frozen=True)
+class Attempt:
+    question: Question
+    answer_HW: Tensor
+    right: bool | None
+    """None where the answer is not known."""
+
+
+def mark(hidden_N: Tensor, quizzes_NGHW: Tensor) -> Tensor:
+    """True for each cell of the one grid in each quiz that is to be generated."""
+    return (hidden_N[:, None] == torch.arange(len(GRIDS)))[:, :, None, None].expand_as(quizzes_NGHW)
+
+
+def recolour(grids_NHW: np.ndarray) -> np.ndarray:
+    """One colour becomes another."""
+    old_V, new_V = (INKS[places] for places in np.nonzero(INKS[:, None] != INKS))
+    return _paint(grids_NHW, grids_NHW == old_V[:, None, None, None], new_V[:, None, None, None])
+
+
+def move(grids_NHW: np.ndarray) -> np.ndarray:
+    """Everything moves one cell up, down, left or right. What crosses the edge is lost."""
+    return _paint(grids_NHW, grids_NHW != OUTSIDE, _shifted(grids_NHW, SIDES))
+
+
+def grow(grids_NHW: np.ndarray) -> np.ndarray:
+    """Every shape spreads one cell up, down, left or right, over the background."""
+    return _paint(grids_NHW, grids_NHW == BACKGROUND, _shifted(grids_NHW, SIDES))
+
+
+def frame(grids_NHW: np.ndarray) -> np.ndarray:
+    """The background that touches a shape, even by a corner, takes one colour."""
+    touching_NHW = (_shifted(grids_NHW, SIDES + CORNERS) != BACKGROUND).any(0)
+    return _paint(grids_NHW, touching_NHW & (grids_NHW == BACKGROUND), INKS[:, None, None, None])
+
+
+def mirror(grids_NHW: np.ndarray) -> np.ndarray:
+    """The grid turns over, top to bottom or left to right."""
+    return np.stack([_upside_down(grids_NHW), _upside_down(grids_NHW.swapaxes(1, 2)).swapaxes(1, 2)])
+
+
+# Each rule gives what every one of its variants makes of every grid.
+RULES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    rule.__name__: rule for rule in (recolour, move, grow, frame, mirror)
+}
+
+
+def _paint(grids_NHW: np.ndarray, where: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    painted_VNHW: np.ndarray = grids_NHW * ~where + colours * where  # np.where is several times slower on bytes.
+    return painted_VNHW
+
+
+def _shifted(grids_NHW: np.ndarray, offsets: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """The shapes alone, moved by each offset."""
+    N, H, W = grids_NHW.shape
+    padded = np.full((N, H + 2, W + 2), BACKGROUND, grids_NHW.dtype)
+    padded[:, 1:-1, 1:-1] = np.where(grids_NHW == OUTSIDE, BACKGROUND, grids_NHW)
+    return np.stack([padded[:, 1 - down : 1 - down + H, 1 - right : 1 - right + W] for down, right in offsets])
+
+
+def _upside_down(grids_NHW: np.ndarray) -> np.ndarray:
+    H = grids_NHW.shape[1]
+    heights_N1 = (grids_NHW[:, :, 0] != OUTSIDE).sum(1, keepdims=True)
+    # Negative places wrap round to the rows outside, which so stay below.
+    return np.take_along_axis(grids_NHW, (heights_N1 - 1 - np.arange(H))[:, :, None], axis=1)
 
 
 def is_held_out(grid_HW: np.ndarray) -> bool:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from mezzo.errors import UsageError, suggest
-from mezzo.recipes.masked_diffusion.grids import GRIDS, LARGEST_SIZE, LAST, SMALLEST_SIZE
-from mezzo.recipes.masked_diffusion.rules import RULES
+from mezzo.recipes.masked_diffusion.quizzes import GRIDS, LARGEST_SIZE, LAST, RULES, SMALLEST_SIZE
 from mezzo.recipes.settings import (
     Betas,
     Chance,
@@ -17,26 +16,18 @@ from mezzo.recipes.settings import (
     Positive,
     Ratio,
     Real,
-    Rule,
     SampleSettings,
     TrainSettings,
     check_heads,
-    is_between,
+    whole_number,
 )
 
-
-def _between(least: int, most: int, *, optional: bool = False) -> Rule:
-    return Rule(
-        f"a whole number from {least} to {most:,}",
-        lambda value: (optional and value is None) or is_between(value, least, most),
-    )
-
-
+_GRID_WORDS = [name.lower() for name in GRIDS]
 MOST_QUIZZES = 10_000
-GridSize = Annotated[int, _between(SMALLEST_SIZE, LARGEST_SIZE)]
-Steps = Annotated[int, _between(1, 1000)]
-Quizzes = Annotated[int, _between(1, MOST_QUIZZES)]
-OptionalQuizzes = Annotated[int | None, _between(1, MOST_QUIZZES, optional=True)]
+GridSize = Annotated[int, whole_number(SMALLEST_SIZE, LARGEST_SIZE)]
+Steps = Annotated[int, whole_number(1, 1000)]
+Quizzes = Annotated[int, whole_number(1, MOST_QUIZZES)]
+OptionalQuizzes = Annotated[int | None, whole_number(1, MOST_QUIZZES, optional=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +68,8 @@ class QuizSampleSettings(SampleSettings):
         settings = cls.parse({"steps": trained.sample_steps, **values})
         if settings.prompt and settings.data:
             raise UsageError("--prompt and --data both choose what to solve. Leave one out.")
-        if not (strangers := [word for word in settings.words if word not in RULES and word not in _GRID_WORDS]):
+        strangers = [word for word in settings.words if word not in RULES and word not in _GRID_WORDS]
+        if not strangers:
             return settings
         if os.path.exists(os.path.expanduser(settings.prompt)):  # noqa: PTH110, PTH111  (Path's raise on odd text)
             return cls.parse({"steps": trained.sample_steps, **values, "prompt": "", "data": settings.prompt})
@@ -98,6 +90,3 @@ class QuizSampleSettings(SampleSettings):
     @property
     def hidden(self) -> list[int]:
         return [_GRID_WORDS.index(word) for word in self.words if word in _GRID_WORDS] or [LAST]
-
-
-_GRID_WORDS = [name.lower() for name in GRIDS]

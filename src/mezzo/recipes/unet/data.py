@@ -1,16 +1,27 @@
-"""The images to learn from: a user's folder, or coloured handwritten digits."""
+"""The images to learn from: a user's folder, or coloured handwritten digits with their judge."""
 
 import functools
 from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+from sklearn.svm import SVC
 
 from mezzo.recipes.latent.captioned import Folder, Item, fit, opened
-from mezzo.recipes.latent.digits import COLOURS, Digits, paint, real_digits
-from mezzo.recipes.latent.examples import Dataset, Examples, Judge, on_disk
-from mezzo.recipes.latent.text import NUMBER_WORDS
-from mezzo.recipes.unet.judge import matches
+from mezzo.recipes.latent.data import (
+    COLOURS,
+    Dataset,
+    Digits,
+    Examples,
+    Judge,
+    name_colour,
+    on_disk,
+    paint,
+    real_digits,
+)
+from mezzo.recipes.latent.text import NUMBER_WORDS, words
 from mezzo.recipes.unet.settings import UNetSettings
 
 # N images, C colour channels, H height, W width.
@@ -52,7 +63,8 @@ def coloured_digits(size: int, scratch: Path) -> Dataset:
 def _captioned(digits: Digits, size: int, scratch: Path) -> Examples:
     """Each numeral takes the colours in turn, so that every pairing is about as common."""
     pixels_NCHW = on_disk((len(digits.labels_N), 3, size, size), np.uint8, scratch)
-    captions, seen = [], Counter[int]()
+    captions = []
+    seen = Counter[int]()
     for index, numeral in enumerate(digits.labels_N.tolist()):
         colour = list(COLOURS)[(numeral + seen[numeral]) % len(COLOURS)]
         seen[numeral] += 1
@@ -60,3 +72,23 @@ def _captioned(digits: Digits, size: int, scratch: Path) -> Examples:
         template = TEMPLATES[index % len(TEMPLATES)]
         captions.append(template.format(colour=colour, numeral=numeral, word=NUMBER_WORDS[numeral]))
     return Examples(pixels_NCHW, captions)
+
+
+def matches(real: Examples, pixels_NCHW: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """Whether each image shows its caption's digit and colour. The classifier has seen only the `real` digits."""
+    classifier = SVC(C=10, random_state=0)  # Unseeded, it draws from NumPy's global state, which checkpoints hold.
+    classifier.fit(_strokes(real.pixels), [_named(caption, NUMBER_WORDS) for caption in real.captions])
+    seen = zip(classifier.predict(_strokes(pixels_NCHW)), map(name_colour, pixels_NCHW), strict=True)
+    asked = ((_named(caption, NUMBER_WORDS), _named(caption, COLOURS)) for caption in captions)
+    return np.array([found == wanted for found, wanted in zip(seen, asked, strict=True)])
+
+
+def _named(caption: str, choices: Collection[str]) -> str:
+    (word,) = (word for word in words(caption) if word in choices)
+    return word
+
+
+def _strokes(pixels_NCHW: np.ndarray) -> np.ndarray:
+    """Each image's ink, of whatever colour, at the 8 by 8 of the source."""
+    shrunk = (Image.fromarray(pixels_CHW.max(0)).resize((8, 8), Image.Resampling.BOX) for pixels_CHW in pixels_NCHW)
+    return np.stack([np.asarray(image).ravel() / 255 for image in shrunk])

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from mezzo.errors import UsageError, log
 from mezzo.recipes.latent.settings import LatentSampleSettings, LatentSettings
-from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch, check_heads, is_between
-from mezzo.recipes.unet.objective import TIMESTEPS
+from mezzo.recipes.settings import Chance, Count, Positive, Real, Rule, Switch, check_heads, is_between, whole_number
 from mezzo.sampling import ddim, plms
 
 SAMPLERS: dict[str, Callable[..., Tensor]] = {"ddim": ddim, "plms": plms}
+TIMESTEPS = 1000
 SIZE_LIMIT = 4096
 FEWEST_PLMS_STEPS = 15
 
@@ -21,8 +21,8 @@ def _is_list(value: object, least: int) -> bool:
     return isinstance(value, tuple) and all(is_between(entry, least, 2**16) for entry in value)
 
 
-Side = Annotated[int, Rule(f"a whole number from 8 to {SIZE_LIMIT}", lambda value: is_between(value, 8, SIZE_LIMIT))]
-Steps = Annotated[int, Rule(f"a whole number from 1 to {TIMESTEPS}", lambda value: is_between(value, 1, TIMESTEPS))]
+Side = Annotated[int, whole_number(8, SIZE_LIMIT)]
+Steps = Annotated[int, whole_number(1, TIMESTEPS)]
 Sizes = Annotated[
     tuple[int, ...],
     Rule("a list of 1 to 8 whole numbers from 1 to 65536", lambda value: _is_list(value, 1) and 1 <= len(value) <= 8),
@@ -54,7 +54,8 @@ class UNetSettings(LatentSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         levels = len(self.multipliers)
-        if self.image_size % (shrinkage := 2 ** (len(self.autoencoder_widths) + levels - 1)):
+        shrinkage = 2 ** (len(self.autoencoder_widths) + levels - 1)
+        if self.image_size % shrinkage:
             raise UsageError(
                 f"'image_size' ({self.image_size}) must be a multiple of {shrinkage}, since each of "
                 "'autoencoder_widths' halves it, and so does each of 'multipliers' after the first."

@@ -4,13 +4,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mezzo.recipes.latent.autoencoder import Autoencoder
-from mezzo.recipes.video.folding import fold, unfold
+from mezzo.recipes.latent.models import Autoencoder
 from mezzo.recipes.video.settings import VideoSettings
 
-# B batch, C channels, F frames, H height, W width; f, h and w are the latent's; D the network's width.
+# B batch, C channels, F frames, H height, W width, D the network's width.
+# f, h and w count blocks, each of V values. The latent has a cell for each block of pixels.
 
 LEAK = 0.05
+
+
+def fold(x_BCFHW: Tensor, time: int, space: int) -> Tensor:
+    """Turn each block of a clip into a vector."""
+    B, C, frames, H, W = x_BCFHW.shape
+    blocks = x_BCFHW.reshape(B, C, frames // time, time, H // space, space, W // space, space)
+    return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4)
+
+
+def unfold(x_BfhwV: Tensor, time: int, space: int) -> Tensor:
+    B, f, h, w, _ = x_BfhwV.shape
+    blocks = x_BfhwV.reshape(B, f, h, w, -1, time, space, space)
+    return blocks.permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(B, -1, f * time, h * space, w * space)
 
 
 class CausalBlock(nn.Module):
@@ -34,7 +47,8 @@ class Coder(nn.Module):
 
     def __init__(self, settings: VideoSettings, *, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.time, self.space = settings.time_compression, settings.space_compression
+        self.time = settings.time_compression
+        self.space = settings.space_compression
         width = settings.autoencoder_width
         self.first = nn.Linear(inputs, width)
         self.blocks = nn.Sequential(*(CausalBlock(width) for _ in range(settings.autoencoder_layers)))
@@ -58,7 +72,8 @@ class Decoder(Coder):
 
 
 def build_autoencoder(settings: VideoSettings) -> Autoencoder:
-    block, channels = 3 * settings.time_compression * settings.space_compression**2, settings.latent_channels
+    block = 3 * settings.time_compression * settings.space_compression**2
+    channels = settings.latent_channels
     encoder = Encoder(settings, inputs=block, outputs=2 * channels)
     # A posterior that starts at unit variance drowns the signal for the first few hundred steps.
     nn.init.constant_(encoder.last.bias[channels:], -6)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from mezzo.errors import UsageError, log
+from mezzo.recipes.data import name_some
 from mezzo.recipes.latent.captioned import BrokenPicture, Folder, Item, composed, fit, opened
-from mezzo.recipes.latent.examples import Dataset
-from mezzo.recipes.listing import name_some
+from mezzo.recipes.latent.data import Dataset
 from mezzo.recipes.video.moving_digits import moving_digits
 from mezzo.recipes.video.settings import VideoSettings
 
@@ -73,8 +73,8 @@ def _outside_the_series(stills: Sequence[Path]) -> set[Path]:
 def _natural(path: Path) -> tuple[str, list[str | Decimal], str]:
     """Folder by folder, with 2.png before 10.png, and a time such as 0.16.png before 0.2.png."""
     stem = composed(path.stem).casefold()
-    pieces = re.split(r"([0-9.]+)" if re.fullmatch(r"[0-9]+\.[0-9]+", stem) else r"([0-9]+)", stem)
-    return composed(path.parent.as_posix()), [Decimal(p) if at % 2 else p for at, p in enumerate(pieces)], path.name
+    parts = re.split(r"([0-9.]+)" if re.fullmatch(r"[0-9]+\.[0-9]+", stem) else r"([0-9]+)", stem)
+    return composed(path.parent.as_posix()), [Decimal(p) if at % 2 else p for at, p in enumerate(parts)], path.name
 
 
 def _is_clip(picture: Item, among_frames: bool) -> bool:
@@ -110,7 +110,8 @@ def read_clip(settings: VideoSettings, clip: Item) -> np.ndarray:
 
 
 def _read_frames(clip: Item, settings: VideoSettings) -> tuple[list[int], dict[int, np.ndarray]]:
-    chosen, frames = choose_frames([1] * len(clip.files), settings.frames), {}
+    chosen = choose_frames([1] * len(clip.files), settings.frames)
+    frames = {}
     for number, path in enumerate(clip.files):
         with opened(path) as image:
             _refuse_long(clip.path, len(clip.files), image.width * image.height)
@@ -121,9 +122,11 @@ def _read_frames(clip: Item, settings: VideoSettings) -> tuple[list[int], dict[i
 
 
 def _read_animation(clip: Item, settings: VideoSettings) -> tuple[list[int], dict[int, np.ndarray]]:
-    durations, frames = [], {}
+    durations = []
+    frames = {}
     with opened(clip.path) as image:
-        _refuse_long(clip.path, count := getattr(image, "n_frames", 1), image.width * image.height)
+        count = getattr(image, "n_frames", 1)
+        _refuse_long(clip.path, count, image.width * image.height)
         first = int(count > 1 and image.info.get("default_image", False))  # A PNG's poster, which players skip.
         for number in range(first, count):
             image.seek(number)

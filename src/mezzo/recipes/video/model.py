@@ -1,21 +1,57 @@
 """A diffusion transformer whose video and text streams have their own widths, and meet in joint attention."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mezzo.recipes.latent.layers import LevelEmbedding
-from mezzo.recipes.video.folding import fold, unfold
-from mezzo.recipes.video.rotary import Rotary, Rotation
+from mezzo.recipes.latent.models import LevelEmbedding
+from mezzo.recipes.video.autoencoder import fold, unfold
 from mezzo.recipes.video.settings import VideoSettings
 
 # B batch, N video tokens, T text tokens, S = N + T, L either count; D the video stream's width, E the text stream's,
-# W either; X the text encoder's width; H heads, K head width; f, h and w count patches, each of V values.
+# W either; X the text encoder's width; H heads, K head width, P = K / 2 pairs; A the three axes of a clip;
+# f, h and w count patches, each of V values.
 
 LEVEL_WAVES = 32
+
+
+class Rotation(NamedTuple):
+    cosines_NHK: Tensor
+    sines_NHK: Tensor
+    """Negative in the first half of a head, whose channels pair with those of the second."""
+
+    def turn(self, x_BNHK: Tensor) -> Tensor:
+        return torch.addcmul(x_BNHK * self.cosines_NHK, x_BNHK.roll(x_BNHK.shape[-1] // 2, -1), self.sines_NHK)
+
+
+class Rotary(nn.Module):
+    """Rotary positions over time, rows and columns, with learned frequencies (Heo et al., 2024)."""
+
+    positions_NA: Tensor
+
+    def __init__(self, grid: Sequence[int], heads: int, head_width: int) -> None:
+        super().__init__()
+        self.heads = heads
+        pairs = head_width // 2
+        centred = (torch.arange(size) - (size - 1) / 2 for size in grid)
+        self.register_buffer("positions_NA", torch.cartesian_prod(*centred), persistent=False)
+        # Each pair starts on one axis, between a quarter turn a token and a fraction of one across the clip.
+        speeds_P = math.pi / 2 * (4 * max(grid)) ** -(torch.arange(pairs) / pairs)
+        axes_HP = (torch.arange(heads)[:, None] + torch.arange(pairs)) % len(grid)
+        frequencies_AHP = (axes_HP == torch.arange(len(grid))[:, None, None]) * speeds_P
+        # Flat, since weight decay falls on matrices, and frequencies near zero would tell no places apart.
+        self.frequencies = nn.Parameter(frequencies_AHP.flatten())
+
+    def forward(self) -> Rotation:
+        tokens, axes = self.positions_NA.shape
+        angles_NHP = (self.positions_NA @ self.frequencies.view(axes, -1)).view(tokens, self.heads, -1)
+        cosines_NHP, sines_NHP = angles_NHP.cos(), angles_NHP.sin()
+        return Rotation(torch.cat([cosines_NHP, cosines_NHP], -1), torch.cat([-sines_NHP, sines_NHP], -1))
 
 
 class ModulatedNorm(nn.Module):
@@ -59,7 +95,8 @@ class StreamUpdate(nn.Module):
         hidden = 16 * -(-width // 6)  # 8/3 of the width, for the weights of a plain MLP four times as wide.
         self.out = _zeroed(nn.Linear(attention_width, width))
         self.norm = ModulatedNorm(width, attention_width)
-        self.mlp_gate, self.mlp_up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
+        self.mlp_gate = nn.Linear(width, hidden, bias=False)
+        self.mlp_up = nn.Linear(width, hidden, bias=False)
         self.mlp_down = _zeroed(nn.Linear(hidden, width, bias=False))
 
     def forward(self, x_BLW: Tensor, attended_BLD: Tensor, condition_B1D: Tensor) -> Tensor:
@@ -118,10 +155,14 @@ class VideoTransformer(nn.Module):
 
     def __init__(self, settings: VideoSettings) -> None:
         super().__init__()
-        self.patch, self.checkpointing = settings.patch, settings.checkpointing
-        width, layers, heads = settings.width, settings.layers, settings.heads
+        self.patch = settings.patch
+        self.checkpointing = settings.checkpointing
+        width = settings.width
+        layers = settings.layers
+        heads = settings.heads
         channels, frames, rows, columns = settings.latent_shape
-        grid, values = (frames, rows // self.patch, columns // self.patch), channels * self.patch**2
+        grid = (frames, rows // self.patch, columns // self.patch)
+        values = channels * self.patch**2
         self.rotary = Rotary(grid, heads, width // heads)
         self.level = LevelEmbedding(LEVEL_WAVES, width)
         self.pooled_text = nn.Linear(settings.text_width, width)
@@ -144,7 +185,8 @@ class VideoTransformer(nn.Module):
         # of this. The blocks read the first and correct the second, so they need not carry the noise through.
         sigmas = sigmas_B.view(-1, 1, 1, 1, 1)
         scaled_BfhwV = fold(latents, 1, self.patch) / (sigmas.square() + (1 - sigmas).square())
-        video_BND, text_BTE = self.video_in((1 - sigmas) * scaled_BfhwV), self.text_in(embeddings_BTX)
+        video_BND = self.video_in((1 - sigmas) * scaled_BfhwV)
+        text_BTE = self.text_in(embeddings_BTX)
 
         shared = condition_B1D, self.rotary(), F.pad(mask_BT, (video_BND.shape[1], 0), value=True)[:, None, None]
         for block in self.blocks:

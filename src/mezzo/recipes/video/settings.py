@@ -63,5 +63,6 @@ class VideoSettings(LatentSettings):
 
     @property
     def latent_shape(self) -> tuple[int, ...]:
-        frames, space = 1 + (self.frames - 1) // self.time_compression, self.space_compression
+        frames = 1 + (self.frames - 1) // self.time_compression
+        space = self.space_compression
         return self.latent_channels, frames, self.frame_height // space, self.frame_width // space

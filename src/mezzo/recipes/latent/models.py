@@ -1,33 +1,37 @@
-"""A variational autoencoder around any encoder and decoder, and the task of training it."""
+"""The variational autoencoder with the task of training it, and the layer that both denoisers use."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mezzo.recipes.latent.examples import Dataset, in_batches, to_pixels
+from mezzo.recipes.data import batch_indices, generator_for
+from mezzo.recipes.latent.data import Dataset, in_batches, to_pixels
 from mezzo.recipes.latent.settings import LatentSettings
-from mezzo.recipes.randomness import batch_indices, generator_for
 from mezzo.recipes.recipe import Evaluation, Task
+
+# B batch, D width, H half of it.
 
 QUICK_EXAMPLES = 64
 PREVIEW_EXAMPLES = 4
 
 
 class Autoencoder(nn.Module):
-    """The encoder gives twice `channels`: a mean and a log variance for each."""
+    """Around any encoder and decoder. The encoder gives twice `channels`: a mean and a log variance for each."""
 
     def __init__(self, encoder: nn.Module, decoder: nn.Module, channels: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = encoder, decoder
+        self.encoder = encoder
+        self.decoder = decoder
         # Only its running statistics are used: a denoiser's noise levels assume latents of unit variance.
         self.statistics = nn.BatchNorm1d(channels, affine=False)
 
     def forward(self, signals: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The reconstruction through a noisy latent, and that latent's divergence from a unit normal."""
+        """The reconstruction through a noisy latent, and that latent's divergence from a standard normal."""
         mean, log_variance = self.encoder(signals).chunk(2, 1)
         log_variance = log_variance.clamp(-30, 10)
         self.statistics(mean.detach().flatten(2))
@@ -50,29 +54,29 @@ class Autoencoder(nn.Module):
         return centre, (variance + self.statistics.eps).sqrt()
 
 
+@dataclass(eq=False)
 class Reconstruction(Task):
     model: Autoencoder
+    data: Dataset
+    settings: LatentSettings
+    device: torch.device
+    sheet: Callable[[np.ndarray, Sequence[str]], bytes]
 
-    def __init__(
-        self,
-        model: Autoencoder,
-        data: Dataset,
-        settings: LatentSettings,
-        device: torch.device,
-        sheet: Callable[[np.ndarray, Sequence[str]], bytes],
-    ) -> None:
-        self.model, self.assets, self.data_digest = model, {}, data.digest
-        self.data, self.settings, self.device, self.sheet = data, settings, device, sheet
+    def __post_init__(self) -> None:
+        self.assets = {}
+        self.data_digest = self.data.digest
 
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
-        settings, size = self.settings, self.settings.autoencoder_batch_size
+        settings = self.settings
+        size = self.settings.autoencoder_batch_size
         signals = self.data.train.signals(batch_indices(len(self.data.train), size, settings.seed, batch), self.device)
         noise = torch.randn(size, *settings.latent_shape, generator=generator_for(settings.seed, "posterior", batch))
         rebuilt, divergence = model(signals, noise.to(self.device))
         return F.mse_loss(rebuilt, signals) + settings.kl_weight * divergence, size
 
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
-        held_out, total = self.data.held_out, 0.0
+        held_out = self.data.held_out
+        total = 0.0
         count = len(held_out) if final else min(len(held_out), QUICK_EXAMPLES)
         for indices in in_batches(count, self.settings.autoencoder_batch_size):
             signals = held_out.signals(indices, self.device)
@@ -85,3 +89,20 @@ class Reconstruction(Task):
         signals = self.data.held_out.signals(range(count), self.device)
         both = torch.cat([signals, self.model.decode(self.model.encode(signals))])
         return self.sheet(to_pixels(both), ["held out"] * count + ["rebuilt"] * count)
+
+
+class LevelEmbedding(nn.Module):
+    """Sines and cosines of a noise level from 0 to 1000, through a small MLP."""
+
+    frequencies_H: Tensor
+
+    def __init__(self, waves: int, width: int) -> None:
+        super().__init__()
+        # A buffer, which no preset narrows: bf16 has only 64 values between 750 and 1000.
+        self.register_buffer("frequencies_H", 10_000 ** -(torch.arange(waves) / waves), persistent=False)
+        self.mlp = nn.Sequential(nn.Linear(2 * waves, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, levels_B: Tensor) -> Tensor:
+        angles_BH = levels_B[:, None] * self.frequencies_H
+        embedding_BD: Tensor = self.mlp(torch.cat([angles_BH.cos(), angles_BH.sin()], -1))
+        return embedding_BD

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mezzo.recipes.randomness import batch_indices, generator_for
+from mezzo.recipes.data import batch_indices, generator_for
 
 
 @given(st.integers(1, 30), st.integers(1, 50), st.integers(0, 2**63 - 1))
