@@ -1,0 +1,1 @@
+"""How far is a model's output from fp32's?"""

@@ -1,0 +1,1 @@
+"""The models, training loops, clocks and memory readings that the scripts share."""

@@ -1,0 +1,1 @@
+"""What does the doctor find, and what does it cost?"""

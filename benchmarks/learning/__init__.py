@@ -1,0 +1,1 @@
+"""Does it learn as fp32 does?"""

@@ -1,0 +1,1 @@
+"""What do several ranks cost, and do they agree with one process?"""

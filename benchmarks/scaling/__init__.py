@@ -1,0 +1,1 @@
+"""Do costs grow in a longer or a larger run?"""
