@@ -25,7 +25,7 @@ def is_between(value: object, least: int, most: int) -> bool:
 
 
 def whole_number(least: int, most: int, *, optional: bool = False) -> Rule:
-    largest = f"2**{most.bit_length()} - 1" if most >= 2**31 - 1 else most
+    largest = f"2**{most.bit_length()} - 1" if most >= 2**31 - 1 else f"{most:,}"
     return Rule(
         f"a whole number from {least} to {largest}",
         lambda value: (optional and value is None) or is_between(value, least, most),

@@ -18,7 +18,7 @@ def load(path, context=4):
 
 
 def decoded(corpus):
-    blocks = [*corpus.train.blocks(), *corpus.held_out.blocks()]
+    blocks = [*corpus.train.chunks(), *corpus.held_out.blocks()]
     return corpus.vocabulary.decode(np.concatenate(blocks).tolist())
 
 

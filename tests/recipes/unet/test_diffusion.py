@@ -62,7 +62,7 @@ def test_both_samplers_reach_a_known_distribution_and_plms_comes_closer():
     ("values", "message"),
     [
         ({"image_size": 36}, "'image_size' .36. must be a multiple of 8"),
-        ({"image_size": 2**20}, "'image_size' must be a whole number from 8 to 4096"),
+        ({"image_size": 2**20}, "'image_size' must be a whole number from 8 to 4,096"),
         ({"heads": 3}, "multiple of 'heads'"),
         ({"width": 2}, "4 or more"),
         ({"multipliers": [1]}, "'attention_levels' has 1, .* from 0 to 0"),
@@ -70,7 +70,7 @@ def test_both_samplers_reach_a_known_distribution_and_plms_comes_closer():
         ({"multipliers": "1,2"}, "'multipliers' must be a list"),
         ({"autoencoder_widths": [16, 0]}, "'autoencoder_widths' must be a list"),
         ({"attention_levels": [True]}, "'attention_levels' must be a list"),
-        ({"sample_steps": 1001}, "'sample_steps' must be a whole number from 1 to 1000"),
+        ({"sample_steps": 1001}, "'sample_steps' must be a whole number from 1 to 1,000"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(values, message):
