@@ -18,8 +18,8 @@ def load(path, context=4):
 
 
 def decoded(corpus):
-    blocks = [*corpus.train.chunks(), *corpus.held_out.blocks()]
-    return corpus.vocabulary.decode(np.concatenate(blocks).tolist())
+    chunks = [*corpus.train.chunks(), *corpus.held_out.chunks()]
+    return corpus.vocabulary.decode(np.concatenate(chunks).tolist())
 
 
 def write_bins(folder, train, val):

@@ -56,7 +56,7 @@ def test_logits_and_streamed_tokens_match_transformers(original, values, tmp_pat
     _, theirs, tokenizer = original
     monkeypatch.setattr(text, "PIECE_CHARACTERS", 23)
     task = build(values | {"context": 10}, tmp_path)
-    tokens = np.concatenate([*task.corpus.train.chunks(), *task.corpus.held_out.blocks()])
+    tokens = np.concatenate([*task.corpus.train.chunks(), *task.corpus.held_out.chunks()])
     assert tokens.tolist() == tokenizer.encode(TEXT)
     batch = task.windows[0][:, :-1]
     torch.testing.assert_close(task.model(batch), theirs(batch).logits)

@@ -99,6 +99,8 @@ def test_draws_from_bf16_logits_give_rare_colours_their_chance():
 
     logits = model(quizzes, marks)
     # The Gumbel trick. Uniform noise in bf16 comes no nearer to 1 than 2**-8, which a rare colour needs to win.
-    assert sigmas_off((logits - (-torch.rand_like(logits).log()).log()).argmax(-1)) > 10
+    # It is rounded here, since releases of PyTorch draw bf16 in different ways.
+    uniform = torch.rand(logits.shape).bfloat16().clamp(max=1 - 2**-8)
+    assert sigmas_off((logits - (-uniform.log()).log()).argmax(-1)) > 10
     prepared = Runtime("bf16-true", "cpu").prepare(model)
     assert sigmas_off(generate(prepared, quizzes, marks, steps=1, temperature=1, generator=torch.Generator())) < 4

@@ -78,7 +78,7 @@ def test_settings_that_do_not_fit_are_refused(values, message):
         UNetSettings.parse(values)
 
 
-@pytest.mark.parametrize(("values", "message"), [({"sampler": "euler"}, "ddim or plms"), ({"steps": 1001}, "to 1000")])
+@pytest.mark.parametrize(("values", "message"), [({"sampler": "euler"}, "ddim or plms"), ({"steps": 1001}, "to 1,000")])
 def test_sample_flags_that_do_not_fit_are_refused(values, message):
     with pytest.raises(UsageError, match=message):
         UNetSampleSettings.for_run(UNetSettings(), values)
