@@ -49,7 +49,7 @@ def test_the_report_on_a_page_is_what_the_doctor_says(page, monkeypatch, capsys)
 
 
 def test_the_computed_table_is_what_its_script_prints():
-    table = runpy.run_path(ROOT / "benchmarks/ranks_table.py")["table"]()
+    table = runpy.run_path(ROOT / "benchmarks/ranks/table.py")["table"]()
     assert "\n".join(table) in (ROOT / "docs/ranks.md").read_text()
 
 

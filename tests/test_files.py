@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mezzo import files
 from mezzo.errors import UsageError
-from mezzo.recipes.gpt.text import read_pieces
+from mezzo.recipes.gpt.text import read_chunks
 from mezzo.tools.script.running import Script
 
 TEXTS = {
@@ -33,7 +33,7 @@ def read(request, tmp_path):
     def read(content):
         path = tmp_path / "a.txt"
         path.write_bytes(content)
-        return files.read_text(path, "caption") if request.param == "whole" else "".join(read_pieces([path]))
+        return files.read_text(path, "caption") if request.param == "whole" else "".join(read_chunks([path]))
 
     return read
 

@@ -18,8 +18,8 @@ def load(path, context=4):
 
 
 def decoded(corpus):
-    blocks = [*corpus.train.blocks(), *corpus.held_out.blocks()]
-    return corpus.vocabulary.decode(np.concatenate(blocks).tolist())
+    chunks = [*corpus.train.chunks(), *corpus.held_out.chunks()]
+    return corpus.vocabulary.decode(np.concatenate(chunks).tolist())
 
 
 def write_bins(folder, train, val):
@@ -37,7 +37,7 @@ def counting(tmp_path, length):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_every_way_of_saving_gives_the_same_tokens(tmp_path, monkeypatch, encoding, newline):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 7)
     (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     corpus = load(tmp_path / "a.txt")
     assert decoded(corpus) == TEXT
@@ -46,11 +46,11 @@ def test_every_way_of_saving_gives_the_same_tokens(tmp_path, monkeypatch, encodi
 
 @given(st.text(st.characters(exclude_characters="\0\r\ufeff", exclude_categories=["Cs"])), st.integers(1, 9))
 def test_pieces_join_to_the_text(tmp_path_factory, content, size):
-    path = tmp_path_factory.getbasetemp() / "pieces.txt"
+    path = tmp_path_factory.getbasetemp() / "chunks.txt"
     path.write_bytes(content.encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "PIECE_CHARACTERS", size)
-        assert "".join(text.read_pieces([path])) == content
+        patch.setattr(text, "CHUNK_CHARACTERS", size)
+        assert "".join(text.read_chunks([path])) == content
 
 
 @pytest.mark.parametrize("letters", [255, 256, 257, 70_000])

@@ -5,8 +5,7 @@ import torch
 
 from mezzo.errors import UsageError
 from mezzo.recipes.latent.text import Text
-from mezzo.recipes.unet.objective import ALPHAS_CUMPROD_T, noise_losses
-from mezzo.recipes.unet.sampler import denoise, spaced_timesteps
+from mezzo.recipes.unet import ALPHAS_CUMPROD_T, denoise, noise_losses, spaced_timesteps
 from mezzo.recipes.unet.settings import UNetSampleSettings, UNetSettings
 from tests.support import cpu_runtime, relative_error
 
@@ -63,7 +62,7 @@ def test_both_samplers_reach_a_known_distribution_and_plms_comes_closer():
     ("values", "message"),
     [
         ({"image_size": 36}, "'image_size' .36. must be a multiple of 8"),
-        ({"image_size": 2**20}, "'image_size' must be a whole number from 8 to 4096"),
+        ({"image_size": 2**20}, "'image_size' must be a whole number from 8 to 4,096"),
         ({"heads": 3}, "multiple of 'heads'"),
         ({"width": 2}, "4 or more"),
         ({"multipliers": [1]}, "'attention_levels' has 1, .* from 0 to 0"),
@@ -71,7 +70,7 @@ def test_both_samplers_reach_a_known_distribution_and_plms_comes_closer():
         ({"multipliers": "1,2"}, "'multipliers' must be a list"),
         ({"autoencoder_widths": [16, 0]}, "'autoencoder_widths' must be a list"),
         ({"attention_levels": [True]}, "'attention_levels' must be a list"),
-        ({"sample_steps": 1001}, "'sample_steps' must be a whole number from 1 to 1000"),
+        ({"sample_steps": 1001}, "'sample_steps' must be a whole number from 1 to 1,000"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(values, message):
@@ -79,7 +78,7 @@ def test_settings_that_do_not_fit_are_refused(values, message):
         UNetSettings.parse(values)
 
 
-@pytest.mark.parametrize(("values", "message"), [({"sampler": "euler"}, "ddim or plms"), ({"steps": 1001}, "to 1000")])
+@pytest.mark.parametrize(("values", "message"), [({"sampler": "euler"}, "ddim or plms"), ({"steps": 1001}, "to 1,000")])
 def test_sample_flags_that_do_not_fit_are_refused(values, message):
     with pytest.raises(UsageError, match=message):
         UNetSampleSettings.for_run(UNetSettings(), values)
