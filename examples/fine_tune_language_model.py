@@ -37,7 +37,6 @@ held_out, training = windows[torch.randperm(len(windows))].tensor_split([BATCH])
 rt = mezzo.Runtime(args.precision)
 model = AutoModelForCausalLM.from_pretrained(args.model)
 model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4))
-update = rt.updater(optimizer, clip_norm=1.0)
 print(rt)
 
 
@@ -55,7 +54,10 @@ def held_out_loss() -> float:
 before = held_out_loss()
 model.train()
 for _ in range(args.steps):
-    update(loss_on(training[torch.randint(len(training), (BATCH,))]))
+    loss_on(training[torch.randint(len(training), (BATCH,))]).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
 print(f"Held-out loss: {before:.3f} -> {held_out_loss():.3f}")
 
 prompt = tokenizer(args.prompt, return_tensors="pt").to(rt.device)

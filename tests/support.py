@@ -21,10 +21,10 @@ def integers(*shape, dtype, most=9):
     return torch.randint(-most, most + 1, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def pretend_units(monkeypatch, *formats):
-    """Make runtimes choose routes for a device with just these units. PyTorch has a slow kernel for any."""
-    units = frozenset(hardware.Format(name) for name in ("fp32", *formats))
-    monkeypatch.setattr(hardware, "native_formats", lambda device: units)
+def pretend_native(monkeypatch, *formats):
+    """Make runtimes choose routes for a device with just these native formats. PyTorch has a slow kernel for any."""
+    native = frozenset(hardware.Format(name) for name in ("fp32", *formats))
+    monkeypatch.setattr(hardware, "native_formats", lambda device: native)
 
 
 def relative_error(value, reference):
@@ -76,7 +76,7 @@ class OpLog(TorchDispatchMode):
         return [dtype for name, dtype in self.ops if name in names]
 
     @property
-    def products(self):
+    def matmuls(self):
         return self.dtypes("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 

@@ -3,18 +3,27 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
 
 from mezzo.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def code_on(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE))
+
+
+def run(code, page):
+    names = {"__name__": "__main__"}
+    exec(compile(code, page, "exec"), names)
+    return names
 
 
 def run_code(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    names = {"__name__": "__main__"}
-    exec(compile("\n".join(blocks), page, "exec"), names)
-    return names
+    return run(code_on(page), page)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/checkpoints.md", "docs/ranks.md"])
@@ -22,6 +31,21 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_code(page)
     assert list(tmp_path.glob("runs/*/mezzo-manifest.json"))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact"])
+def test_the_readmes_loop_moves_the_weights_as_fp32_does(precision, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = code_on("README.md")
+
+    def weights_after(code):
+        torch.manual_seed(0)
+        return parameters_to_vector(run(code, "README.md")["model"].parameters()).detach().cpu().double()
+
+    start = weights_after(code.partition("rt = ")[0])
+    exact, low = (weights_after(code.replace('Runtime("bf16")', f"Runtime({name!r})")) for name in ("fp32", precision))
+    # The largest weights lie 2**-10 apart in bf16, which is a whole step, so rounding is much of ten steps' travel.
+    assert 0 < (low - exact).norm() / (exact - start).norm() < 2**-2
 
 
 def test_the_code_on_the_sampling_page_runs():
@@ -59,3 +83,15 @@ def test_links_and_paths_lead_somewhere(page):
     links = [page.parent / target for target in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
     paths = [ROOT / path for path in re.findall(r"\b((?:src|tests|benchmarks|examples)/[\w./-]*\w)", text)]
     assert [str(path) for path in links + paths if not path.exists()] == []
+
+
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_a_section_name_a_heading(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    assert [(to, anchor) for to, anchor in links if anchor not in anchors_of(page.parent / (to or page.name))] == []

@@ -15,6 +15,8 @@ TEXTS = {
     "French": "Où est le café?\nIl était à côté.\n",
     "Russian": "Кошка спит на окне.\nИдёт дождь.\n",
     "Greek": "Η γάτα κοιμάται στο παράθυρο.\n",  # noqa: RUF001
+    "Hebrew": "החתול ישן על החלון.\n",
+    "Korean": "고양이가 창가에서 자고 있습니다.",
     "Chinese": "一只猫坐在窗边。",
     "Japanese": "猫が窓のそばで寝ています。",
 }
@@ -23,9 +25,10 @@ BINARY = {
     "noise": random.Random(0).randbytes(4096),
     "zeros": bytes(64),
     "small integers": bytes([1, 0, 0, 0, 2, 0, 0, 0]) * 8,
+    "a zero inside text": b"some words\0 and some more words\n",
     "zeros after a mark": b"\xff\xfea\0" + bytes(64),
 }
-REFUSAL = r"a\.txt is not UTF-8 text: .*binary.*no byte-order mark\. Save it as UTF-8"
+REFUSAL = r"a\.txt is not UTF-8 text: .*binary.*byte-order mark\. Save it as UTF-8"
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -70,9 +73,23 @@ def test_the_end_of_a_long_file_counts(read):
 
 @pytest.mark.parametrize("language", TEXTS)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_with_no_mark_is_refused(read, language, encoding):
+@pytest.mark.parametrize("copies", [1, 500])
+def test_utf_16_needs_no_mark(read, language, encoding, copies):
+    text = TEXTS[language] * copies
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("text", ["a", "café", "[[0,1],[2,3]]", '{"keep_fp32":["голова"]}', "a 🙂 cat"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_nor_does_it_for_a_short_text_that_is_no_prose(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+def test_bytes_that_are_both_utf_16_and_a_legacy_text_are_refused(read):
+    content = "кошка спит".encode("cp1251")
+    assert content.decode("utf-16-le")
     with pytest.raises(UsageError, match=REFUSAL):
-        read(TEXTS[language].encode(encoding))
+        read(content)
 
 
 @pytest.mark.parametrize("word", ["кошка", "قطة", "แมว"])
@@ -101,7 +118,8 @@ def test_an_empty_file_is_an_empty_text(read, encoding):
     assert read("".encode(encoding)) == ""
 
 
-def test_a_script_in_utf_16_with_no_mark_is_refused(tmp_path):
-    (tmp_path / "train.py").write_bytes("print('кошка')".encode("utf-16-le"))
-    with pytest.raises(UsageError, match=r"no byte-order mark.*UTF-8"):
-        Script(str(tmp_path / "train.py")).run()
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1251"])
+def test_a_script_may_be_in_utf_16_or_in_the_encoding_that_it_names(tmp_path, capsys, encoding):
+    (tmp_path / "train.py").write_bytes("# coding: cp1251\nprint('кошка')".encode(encoding))
+    Script(str(tmp_path / "train.py")).run()
+    assert capsys.readouterr().out == "кошка\n"

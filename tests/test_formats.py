@@ -1,12 +1,13 @@
 """The formats as values. `kernels/test_steps_formats.py` tests their rounding, through each kernel."""
 
+import numpy as np
 import pytest
 import torch
 
 from mezzo import formats
 from mezzo.formats import Format, Part
 from mezzo.kernels import steps
-from mezzo.kernels.steps import dispatch
+from mezzo.kernels.steps import batched, dispatch
 from mezzo.kernels.steps.work import Variant, Work
 
 KEY = steps.Key(1, 2, 3)
@@ -31,7 +32,8 @@ def test_a_format_counts_decodes_and_encodes_what_the_kernel_stores(stored, size
     assert torch.equal(stored.decode(*stored.encode(decoded, *noise)), decoded)
 
 
-def test_the_reference_runs_a_new_format_with_two_values_to_a_byte():
+@pytest.mark.parametrize("run", [dispatch.run_reference, batched.run], ids=["reference", "batched"])
+def test_plain_pytorch_runs_a_new_format_with_two_values_to_a_byte(run):
     nibbles = Format(
         "nibbles",
         (Part(torch.uint8, span=2),),
@@ -39,6 +41,7 @@ def test_the_reference_runs_a_new_format_with_two_values_to_a_byte():
         decode=lambda codes: torch.stack([codes & 15, codes >> 4], dim=1).flatten().float(),
     )
     codes = torch.zeros(nibbles.nbytes(4), dtype=torch.uint8)
-    variant = Variant("copy", (formats.FP32, nibbles))
-    dispatch.run_reference(variant, [Work(variant, [torch.tensor([1.0, 2, 3, 15]), codes], (0, 0))], backend=None)
+    tensors = [torch.tensor([1.0, 2, 3, 15]), codes]
+    seeds = np.zeros((1, 1, 2), np.int32)
+    run(Work(Variant("copy", (formats.FP32, nibbles)), [tensors], seeds, np.empty((1, 0), np.float32)))
     assert codes.tolist() == [0x21, 0xF3]

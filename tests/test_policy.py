@@ -61,7 +61,7 @@ def test_version_1_opens_and_is_what_save_writes(tmp_path):
     assert json.loads((tmp_path / "new" / "policy").read_text()) == json.loads(FIXTURE.read_text())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / "POLICY.JSON"
     path.write_bytes(FIXTURE.read_text().replace("\n", "\r\n").encode(encoding))

@@ -7,24 +7,24 @@ import torch
 from torch import nn
 
 from mezzo import MezzoError, Policy, Runtime, plan
-from tests.support import cpu_runtime, pretend_units, small_network
+from tests.support import cpu_runtime, pretend_native, small_network
 
 
-@pytest.mark.parametrize(("units", "choice"), [((), "fp32"), (("fp16",), "fp16"), (("fp16", "bf16"), "bf16")])
-def test_auto_picks_the_fastest_native_preset(monkeypatch, units, choice):
-    pretend_units(monkeypatch, *units)
+@pytest.mark.parametrize(("native", "choice"), [((), "fp32"), (("fp16",), "fp16"), (("fp16", "bf16"), "bf16")])
+def test_auto_picks_the_fastest_native_preset(monkeypatch, native, choice):
+    pretend_native(monkeypatch, *native)
     rt = cpu_runtime("auto", keep_fp32=("head",))
     assert rt.policy == Policy.parse(choice).replace(keep_fp32=("head",))
     assert f"{choice} is the fastest that this device runs natively" in str(rt)
 
 
-def test_a_missing_unit_is_announced_once(monkeypatch, caplog):
-    pretend_units(monkeypatch)
+def test_an_emulated_format_is_announced_once(monkeypatch, caplog):
+    pretend_native(monkeypatch)
     plan._say_once.cache_clear()
     runtimes = [cpu_runtime(name) for name in ("bf16", "bf16", "fp32")]
     assert len(caplog.messages) == 1
-    assert "no bf16 unit" in caplog.text
-    assert "no bf16 unit" in str(runtimes[0])
+    assert "no native bf16" in caplog.text
+    assert "no native bf16" in str(runtimes[0])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,18 @@
-"""Low precision for PyTorch that you can switch on and trust."""
+"""Low precision for PyTorch that you can switch on and trust.
+
+Start with `Runtime`. Its `prepare` is the only change that a training loop needs.
+
+Example:
+    >>> model = torch.nn.Linear(4, 1)
+    >>> model, optimizer = mezzo.Runtime("bf16", "cpu").prepare(model, torch.optim.AdamW(model.parameters()))
+    >>> model(torch.ones(4)).square().mean().backward()
+    >>> optimizer.step()
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mezzo import migration
 from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
@@ -25,6 +35,8 @@ _HOMES = {
     "tune": "mezzo.tools.tune",
     "compare": "mezzo.tools.compare",
 }
+
+migration.install()
 
 
 def __getattr__(name: str) -> Any:

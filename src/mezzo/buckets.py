@@ -16,7 +16,8 @@ def in_buckets(items: Iterable[Item], size_of: Callable[[Item], int], limit: int
     for item in items:
         if bucket and size + size_of(item) > limit:
             yield bucket
-            bucket, size = [], 0
+            bucket = []
+            size = 0
         bucket.append(item)
         size += size_of(item)
     if bucket:

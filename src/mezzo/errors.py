@@ -1,10 +1,14 @@
 """How mezzo speaks up: its errors, its one-line notices and its spelling hints."""
 
 import difflib
+import itertools
 import logging
 import re
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 
 # With logging left unconfigured, Python prints a warning as one plain line on standard error.
 log = logging.getLogger("mezzo")
@@ -16,11 +20,26 @@ _ALLOCATOR_WORDS = ("allocate memory", "not enough memory", "out of memory")
 
 
 class MezzoError(Exception):
-    """The base of every error raised on purpose. The message names the cause and the fix."""
+    """The base of every error raised on purpose. The message names the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     mezzo.Runtime("bf61")
+        ... except mezzo.MezzoError as error:
+        ...     print(error)  # doctest: +ELLIPSIS
+        Unknown precision 'bf61'. Did you mean 'bf16'? ...
+    """
 
 
 class UsageError(MezzoError, ValueError):
     """An argument, setting or file is wrong. The command line exits with 2 for these, and 1 for the rest."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into mezzo, however many of its frames, or PyTorch's, lie between."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walk_stack(sys._getframe()))
+    inner_frames = list(itertools.takewhile({"mezzo", "torch", "contextlib"}.__contains__, packages))
+    warnings.warn(message, stacklevel=len(inner_frames) + 1)
 
 
 def shared(error: Exception) -> Exception:
@@ -43,7 +62,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextmanager
 def muted() -> Iterator[None]:
     """For work that would repeat notices which have been given already."""
-    was_disabled, log.disabled = log.disabled, True
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         yield
     finally:

@@ -28,7 +28,8 @@ def import_extra(module: str, needed_by: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         missing = package if package in _EXTRA_OF else (error.name or "").partition(".")[0]
-        if (extra := _EXTRA_OF.get(missing)) is None:
+        extra = _EXTRA_OF.get(missing)
+        if extra is None:
             raise
         quoted = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
         raise UsageError(f"{needed_by} needs {missing}, from the {extra!r} extra: pip install {quoted}") from None

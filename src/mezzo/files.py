@@ -11,17 +11,23 @@ import stat
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from mezzo.errors import MezzoError, UsageError
 
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
 SETTINGS_LIMIT = 2**20
 
-# UTF-16 and UTF-32 are told by their byte-order marks. Given any other candidate, even UTF-16 with no mark, the
-# library has to guess, and it then misreads some short texts, valid UTF-8 among them.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
-_HEAD_BYTES = 64
+# No legacy code page is a candidate: a short text fits many of them, and the library would have to guess.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_HEAD_BYTES = 4096
 _LONGEST_CHARACTER_BYTES = 4
+_MOST_CHAOS = 0.3  # The library's own limit for text is 0.2, which a long line of Japanese reaches.
+# Almost any bytes pass for Chinese in UTF-16. These take bytes that no 8-bit text holds, and show the byte order:
+# a space, a line end, CJK punctuation, or two characters from the alphabets between Latin and Arabic.
+_SIGN_OF_UTF_16 = re.compile("[ \n\u3001\u3002\uff0c]|[!-\u06ff]{2}")
 # A Cyrillic, Hebrew, Arabic or Thai word in UTF-16 can be valid UTF-8, with one of these for every second byte.
 _CONTROL_CHARACTER = re.compile("[\x01-\x06\x0e]")
 
@@ -31,11 +37,21 @@ def find_encoding(head: bytes) -> str | None:
     import charset_normalizer  # Here, so that a command that reads no file does not wait for it.
 
     for cut in range(_LONGEST_CHARACTER_BYTES):  # The head may end inside a character.
-        # No threshold, since valid text is text however odd it looks.
+        # No threshold, since valid UTF-8 is text however odd it looks. The library ranks some of it below UTF-16.
         matches = charset_normalizer.from_bytes(head[: _HEAD_BYTES - cut], cp_isolation=_ENCODINGS, threshold=math.inf)
-        if match := matches.best():
-            return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+        for match in sorted(matches, key=lambda match: match.encoding != "utf_8"):
+            if _is_sure(match):
+                return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
     return None
+
+
+def _is_sure(match: "CharsetMatch") -> bool:
+    text = str(match)
+    if "\0" in text:
+        return False
+    if match.bom or match.encoding == "utf_8" or text.isascii():
+        return True
+    return match.chaos < _MOST_CHAOS and _SIGN_OF_UTF_16.search(text) is not None
 
 
 def decode(file: BinaryIO, path: Path, what: str, characters: int = -1) -> Iterator[str]:
@@ -46,10 +62,10 @@ def decode(file: BinaryIO, path: Path, what: str, characters: int = -1) -> Itera
     file.seek(0)
     try:
         with io.TextIOWrapper(file, encoding, newline=None) as text:
-            while piece := text.read(characters):
-                if "\0" in piece:
+            for chunk in iter(lambda: text.read(characters), ""):
+                if "\0" in chunk:
                     raise _not_text(path, what)
-                yield piece
+                yield chunk
     except UnicodeError:
         raise _not_text(path, what) from None
 
@@ -57,7 +73,7 @@ def decode(file: BinaryIO, path: Path, what: str, characters: int = -1) -> Itera
 def _not_text(path: Path, what: str) -> UsageError:
     return UsageError(
         f"The {what} {path} is not UTF-8 text: it is binary, in a legacy encoding, "
-        "or UTF-16 with no byte-order mark. Save it as UTF-8."
+        "or UTF-16 that cannot be told without a byte-order mark. Save it as UTF-8."
     )
 
 
@@ -88,7 +104,8 @@ def read_json(path: Path, what: str, advice: str, limit: int = SETTINGS_LIMIT) -
 
 def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
     """`json` would keep the last of a repeated key, and drop the others without a word."""
-    if len(values := dict(items)) < len(items):
+    values = dict(items)
+    if len(values) < len(items):
         ((key, _),) = Counter(key for key, _ in items).most_common(1)
         raise ValueError(f"the key {reprlib.repr(key)} comes twice in one object")
     return values

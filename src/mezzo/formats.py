@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Fields of an fp32 bit pattern. Patterns of one sign are ordered as their values are.
@@ -31,8 +32,11 @@ class Part(NamedTuple):
     span: int = 1
     width: int = 1
 
+    def numel(self, size: int) -> int:
+        return -(-size // self.span) * self.width
+
     def nbytes(self, size: int) -> int:
-        return -(-size // self.span) * self.width * self.dtype.itemsize
+        return self.numel(size) * self.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +99,8 @@ def _fp32_bits(values: Tensor) -> Tensor:
 def _round(bits: Tensor, noise: Tensor, shift: Tensor | int) -> Tensor:
     """Drop the low `16 + shift` bits, and carry with a probability in proportion to them."""
     # Where more bits are dropped than the noise has, it is centred in the gap that it leaves.
-    noise = ((2 * noise + 1) << shift) >> 1
+    if isinstance(shift, Tensor) or shift:
+        noise = ((2 * noise + 1) << shift) >> 1
     stays_finite = (bits & MAGNITUDE) < INFINITY - (0x10000 << shift)
     return torch.where(stays_finite, bits + noise, bits) >> (16 + shift)
 
@@ -143,14 +148,12 @@ def _decode_8bit(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
 
 
 def _scales_of_each(values: Tensor, scales: Tensor) -> Sequence[Tensor]:
-    return scales[torch.arange(values.size(0), device=values.device) // BLOCK].unbind(1)
+    return scales.t().repeat_interleave(BLOCK, dim=1)[:, : values.size(0)].unbind()
 
 
 def _choose_scales(magnitude: Tensor, codes: int) -> Tensor:
-    size = magnitude.size(0)
-    # Repeating the last value fills the last block without changing its extremes, or adding a case to compile.
-    padded = torch.arange(count_blocks(size) * BLOCK, device=magnitude.device).clamp(max=size - 1)
-    blocks = magnitude[padded.view(-1, BLOCK)]
+    # Zeros fill the last block without changing its extremes.
+    blocks = F.pad(magnitude, (0, -magnitude.size(0) % BLOCK)).view(-1, BLOCK)
     # The extremes as bf16 bit patterns, rounded outwards.
     top = (blocks.amax(1) + 0xFFFF) >> 16
     bottom = torch.where(blocks > 0, blocks, MAGNITUDE).amin(1) >> 16

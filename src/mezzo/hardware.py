@@ -11,7 +11,7 @@ from mezzo.errors import UsageError
 
 
 class Format(enum.StrEnum):
-    """A format that products can run in."""
+    """A format that matmuls can run in."""
 
     FP32 = "fp32"
     TF32 = "tf32"
@@ -63,22 +63,28 @@ def device_name(device: torch.device) -> str:
 
 
 def native_formats(device: torch.device) -> frozenset[Format]:
-    """The formats that `device` has a multiplying unit for."""
+    """The formats that `device` multiplies natively."""
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
-        ampere, ada = capability >= (8, 0), capability >= (8, 9)
+        ampere = capability >= (8, 0)
+        ada = capability >= (8, 9)
         amd = torch.version.hip is not None
-        units = {Format.FP16: True, Format.BF16: ampere, Format.TF32: ampere and not amd, Format.FP8: ada and not amd}
+        supported = {
+            Format.FP16: True,
+            Format.BF16: ampere,
+            Format.TF32: ampere and not amd,
+            Format.FP8: ada and not amd,
+        }
     elif device.type == "mps":
-        units = {Format.FP16: True, Format.BF16: torch.backends.mps.is_macos_or_newer(14, 0)}
+        supported = {Format.FP16: True, Format.BF16: torch.backends.mps.is_macos_or_newer(14, 0)}
     else:
         features = cpu_features()
-        units = {
+        supported = {
             Format.BF16: bool(features & {"avx512_bf16", "amx_bf16", "bf16"}),
-            # AVX-512 FP16 alone is left out: products widen to fp32 there, so they gain nothing.
+            # AVX-512 FP16 alone is left out: matmuls widen to fp32 there, so they gain nothing.
             Format.FP16: "amx_fp16" in features,
         }
-    return frozenset({Format.FP32, *(unit for unit, present in units.items() if present)})
+    return frozenset({Format.FP32, *(name for name, present in supported.items() if present)})
 
 
 @functools.cache
@@ -86,7 +92,7 @@ def cpu_features() -> frozenset[str]:
     """The CPU's instruction sets, less those that the environment forbids PyTorch's kernels to use."""
     features = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
     if not torch.backends.mkldnn.is_available():
-        features.discard("bf16")  # On Arm, only oneDNN's products use the unit.
+        features.discard("bf16")  # On Arm, only oneDNN's matmuls use these instructions.
     cap = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "").upper()
     if cap.startswith(("SSE", "AVX2")) or cap == "AVX":
         hidden: tuple[str, ...] = ("avx512", "avx10", "amx")

@@ -8,8 +8,7 @@ import torch
 from mezzo import hardware
 from mezzo.distributed import joining
 from mezzo.distributed.joining import Strategy
-from mezzo.distributed.placing import Placement
-from mezzo.distributed.world import ALONE
+from mezzo.distributed.world import ALONE, World
 from mezzo.engine import fp8
 from mezzo.errors import UsageError, log
 from mezzo.hardware import Format
@@ -18,31 +17,37 @@ from mezzo.policy import PRESETS, Policy
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan(Placement):
+class Plan:
+    policy: Policy
+    device: torch.device
+    strategy: Strategy
+    world: World
     chosen: bool
     """`auto` picked the preset."""
 
     @property
-    def products(self) -> Format:
+    def matmul_format(self) -> Format:
         return Format.of(self.policy.compute, self.policy.tf32)
 
     @property
     def native(self) -> bool:
-        return self.products in hardware.native_formats(self.device)
+        return self.matmul_format in hardware.native_formats(self.device)
 
     def describe(self) -> str:
         policy = self.policy
-        rows = {"weights": self._weights(), "products": f"{self.products}, {self.route()}"}
+        rows = {"weights": self._weights(), "matmuls": f"{self.matmul_format}, {self.route()}"}
         if policy.fp8:
             native = Format.FP8 in hardware.native_formats(self.device)
-            rows["linear"] = f"fp8 through torchao, {'native' if native else 'emulated, as the device has no fp8 unit'}"
+            rows["linear"] = (
+                f"fp8 through torchao, {'native' if native else 'emulated, as the device has no fp8 tensor cores'}"
+            )
         if policy.moments is not torch.float32:
             rows["moments"] = (
                 f"{'8-bit' if policy.moments.itemsize == 1 else Format.of(policy.moments)}, rounded stochastically"
             )
         if self.chosen:
             rows = {"auto": f"{policy.name} is the fastest that this device runs natively", **rows}
-        if self.device.type == "cpu" and self.products is Format.BF16 and attention.supported():
+        if self.device.type == "cpu" and self.matmul_format is Format.BF16 and attention.supported():
             rows["attention"] = "mezzo's blocked kernel, with scores in fp32"
         rows["loss"] = "scaled, so that small gradients survive" if policy.scale_loss else "not scaled"
         processes = "one process"
@@ -64,12 +69,15 @@ class Plan(Placement):
     def route(self) -> str:
         if self.native:
             return "native"
-        return f"rounded to {self.products} and multiplied in fp32, as the device has no {self.products} unit"
+        return (
+            f"rounded to {self.matmul_format} and multiplied in fp32, as the device has no native {self.matmul_format}"
+        )
 
 
 def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     asked = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
-    asked, chosen = asked._bare(), Strategy.parse(strategy)
+    asked = asked._bare()
+    chosen = Strategy.parse(strategy)
     found = hardware.find_device(device if chosen is Strategy.SINGLE else joining.own_device(device))
     place = found, chosen, ALONE if chosen is Strategy.SINGLE else joining.join(found)
     candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), *place, True) for name in asked.candidates]
@@ -77,11 +85,11 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     if plan.policy.fp8:
         fp8.check_available(found)
         if Format.FP8 not in hardware.native_formats(found):
-            _say_once(f"fp8 on {found} is emulated, as the device has no fp8 unit. Same values, no speed gain.")
+            _say_once(f"fp8 on {found} is emulated, as the device has no fp8 tensor cores. Same values, no speed gain.")
     if not plan.native:
-        if found.type == "mps" and plan.products is Format.BF16:
+        if found.type == "mps" and plan.matmul_format is Format.BF16:
             raise UsageError("bf16 on mps needs macOS 14 or newer. Use fp16 or fp32, or the cpu.")
-        _say_once(f"{plan.products} on {found}: products are {plan.route()}. Same values, without a unit's speed.")
+        _say_once(f"{plan.matmul_format} on {found}: matmuls are {plan.route()}. Same values, without the speed.")
     if found.type == "cpu":
         matmul.register_flops()
     return plan

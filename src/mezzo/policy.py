@@ -49,6 +49,14 @@ class Policy:
     """How a model is stored, computed and updated.
 
     Make one with `Policy.parse`. The constructor, and every field but `keep_fp32`, are internal.
+
+    Attributes:
+        keep_fp32: The name globs of the modules and parameters that stay in fp32.
+
+    Example:
+        >>> policy = mezzo.Policy.parse("bf16-true").replace(keep_fp32="lm_head")
+        >>> print(mezzo.Runtime(policy, "cpu").policy)
+        bf16-true with lm_head in fp32
     """
 
     name: str
@@ -70,7 +78,18 @@ class Policy:
 
     @classmethod
     def parse(cls, text: "str | os.PathLike[str]") -> "Policy":
-        """Return the preset that `text` names, or the policy in the JSON file at that path."""
+        """Look up a preset, or read a policy file.
+
+        Args:
+            text: A preset's name in any of its spellings, or the path of a JSON file that `save` wrote.
+
+        Returns:
+            The policy.
+
+        Example:
+            >>> mezzo.Policy.parse("bf16-mixed")
+            Policy.parse('bf16')
+        """
         if isinstance(text, os.PathLike):
             return _read(Path(text))
         text = str(text)
@@ -78,7 +97,19 @@ class Policy:
         return _read(Path(text)) if looks_like_file and _spelling(text) not in _NAMES else _preset(text)
 
     def replace(self, *, keep_fp32: str | Iterable[str]) -> "Policy":
-        """Return a copy that keeps the modules and parameters matching these name globs in fp32."""
+        """Make a copy that keeps some modules and parameters in fp32.
+
+        Args:
+            keep_fp32: One glob or several, in place of this policy's. Each matches a whole name or its dotted tail,
+                and with `^` in front only a whole name.
+
+        Returns:
+            The new policy, without any figures that `tune` measured for this one.
+
+        Example:
+            >>> mezzo.Policy.parse("fp16").replace(keep_fp32=["lm_head", "blocks.*.mlp"]).keep_fp32
+            ('lm_head', 'blocks.*.mlp')
+        """
         several = isinstance(keep_fp32, Iterable) and not isinstance(keep_fp32, str)
         globs = tuple(keep_fp32) if several else (keep_fp32,)
         names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
@@ -91,7 +122,17 @@ class Policy:
         return dataclasses.replace(self, tuning=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a JSON file that `Policy.parse`, `Runtime` and `--precision` accept."""
+        """Write a JSON file that `Policy.parse`, `Runtime` and `--precision` accept.
+
+        Args:
+            path: The file. One that exists is replaced in one step.
+
+        Example:
+            >>> policy = mezzo.Policy.parse("fp16").replace(keep_fp32="lm_head")
+            >>> policy.save("policy.json")
+            >>> mezzo.Policy.parse("policy.json") == policy
+            True
+        """
         fields: dict[str, object] = {"version": 1, "preset": self.name, "keep_fp32": self.keep_fp32}
         if self.tuning is not None:  # JSON has no infinity.
             figures = {
@@ -143,9 +184,11 @@ def _spelling(text: str) -> str:
 
 
 def _preset(text: str) -> Policy:
-    if (spelling := _spelling(text)) in _NAMES:
+    spelling = _spelling(text)
+    if spelling in _NAMES:
         return PRESETS[_NAMES[spelling]]
-    hint, choices = suggest(spelling, _NAMES), ", ".join(PRESETS)
+    hint = suggest(spelling, _NAMES)
+    choices = ", ".join(PRESETS)
     raise UsageError(f"Unknown precision {text[:80]!r}.{hint} Use one of {choices}, or a policy's JSON file.")
 
 
@@ -161,7 +204,8 @@ def _from_fields(fields: object) -> Policy:
     example = 'A policy file looks like {"version": 1, "preset": "bf16", "keep_fp32": ["lm_head"]}.'
     if not isinstance(fields, dict):
         raise UsageError(f"This is not a policy. {example}")
-    if (version := fields.get("version", 1)) not in FILE_VERSIONS:
+    version = fields.get("version", 1)
+    if version not in FILE_VERSIONS:
         fix = "Upgrade mezzo" if type(version) is int else "Write it as a whole number, with no quotes"
         raise UsageError(f"This release reads versions 1 and 2, not {reprlib.repr(version)}. {fix}.")
     keys = ("version", "preset", "keep_fp32", "tuning")

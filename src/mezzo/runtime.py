@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
@@ -10,20 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo import checkpoint, hardware, plan
+from mezzo.distributed import syncs
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import Blocks
-from mezzo.distributed.optimizers import is_adopted
+from mezzo.distributed.placing import Placement
 from mezzo.distributed.replicas import is_marked
+from mezzo.engine import step
 from mezzo.engine.offloading import visiting
-from mezzo.engine.preparing import PreparedModels
 from mezzo.engine.region import Region
-from mezzo.engine.rules import Rules
-from mezzo.engine.statistics import RunningStatistics
+from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
-from mezzo.integrations.diffusers import PipelineModels, is_pipeline
 from mezzo.kernels.operands import widen
 from mezzo.policy import Policy
-from mezzo.shards import shard_of
 from mezzo.training import Updater
 from mezzo.training.arguments import as_list, checked_weight
 from mezzo.training.average import Average
@@ -39,8 +38,27 @@ class _Sharding(TypedDict, total=False):
     weights: str | os.PathLike[str] | None
 
 
+def _integration_for(item: object) -> Any:
+    """The module that prepares another library's object, or None. Those build on this file, so they load by name."""
+    if isinstance(item, (nn.Module, Optimizer)):
+        return None
+    return import_module("mezzo.integrations").find(item)
+
+
 class Runtime:
-    """Runs models in one precision, on this process's device. `print(rt)` says what runs and why."""
+    """Runs models in one precision, on this process's device. `print(rt)` says what runs and why.
+
+    Args:
+        precision: A preset's name such as "bf16", a `torch.dtype`, a `Policy`, or the path of a policy file.
+        device: "auto" takes CUDA, then MPS, then the CPU.
+        strategy: "single", "ddp" or "fsdp". "auto" is DDP under `torchrun`, and otherwise one process.
+
+    Example:
+        >>> rt = mezzo.Runtime("bf16", device="cpu")
+        >>> model = rt.prepare(torch.nn.Linear(4, 2))
+        >>> model(torch.ones(4)).dtype  # Computed in bf16.
+        torch.float32
+    """
 
     def __init__(
         self,
@@ -49,24 +67,27 @@ class Runtime:
         strategy: str = "auto",
     ) -> None:
         self._plan = plan.make(precision, device, strategy)
-        self._rules = Rules(self.device, self.policy.compute, self.policy.tf32)
-        self._models = PreparedModels()
-        self._statistics = RunningStatistics(self._models)
+        self._placement = Placement(self.policy, self.device, self._plan.strategy, self._plan.world)
+        self._engine = self._placement.engine
 
     @property
     def policy(self) -> Policy:
+        """The policy that runs, which for "auto" is the one that was chosen."""
         return self._plan.policy
 
     @property
     def device(self) -> torch.device:
+        """Where models go. Batches are yours to move there."""
         return self._plan.device
 
     @property
     def rank(self) -> int:
+        """This process's number, from 0."""
         return self._plan.world.rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes."""
         return self._plan.world.size
 
     @overload
@@ -83,43 +104,94 @@ class Runtime:
         blocks: str | type[nn.Module] | Blocks | None = None,
         weights: str | os.PathLike[str] | None = None,
     ) -> Any:
-        """Move models or pipelines to the device, make them carry the policy, and ready their optimisers.
+        """Move models to the device, make them carry the policy, and ready their optimisers.
 
-        The same objects come back, changed in place, in the order given. Any of them may be a list.
-        `offload` leaves models on the CPU, for `on_device` to bring in. `blocks` are the classes or name globs of the
-        layers that FSDP gathers one at a time. `weights` is a safetensors file, or a folder of them, to fill the model.
+        This is the only change that a training loop needs. After `backward()`, `.grad` is in true units, summed in
+        fp32 and reduced over ranks, and `optimizer.step()` changes nothing if a gradient is not finite.
+
+        Args:
+            *objects: Modules, diffusers pipelines and optimisers, or lists of them.
+            offload: Leave the models on the CPU, for `on_device` to bring in.
+            blocks: The classes or name globs of the layers that FSDP gathers one at a time.
+            weights: A safetensors file, or a folder of them, to fill the model from.
+
+        Returns:
+            The same objects, changed in place, in the order given.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = torch.optim.AdamW(model.parameters())
+            >>> model, optimizer = mezzo.Runtime("bf16-true", "cpu").prepare(model, optimizer)
+            >>> model(torch.ones(4)).square().mean().backward()
+            >>> optimizer.step()
         """
         items = [item for entry in objects for item in as_list(entry)]
-        strangers = [type(i).__name__ for i in items if not (isinstance(i, (nn.Module, Optimizer)) or is_pipeline(i))]
+        models = [item for item in items if isinstance(item, nn.Module)]
+        optimizers = [item for item in items if isinstance(item, Optimizer)]
+        others = [(item, _integration_for(item)) for item in items if not isinstance(item, (nn.Module, Optimizer))]
+        strangers = [type(item).__name__ for item, integration in others if integration is None]
         if strangers or not items:
             raise UsageError(
                 f"rt.prepare takes modules, pipelines and optimisers, but got {', '.join(strangers) or 'nothing'}. "
-                "Give a scheduler to rt.updater, and use a data loader as it is."
+                "Use a scheduler or a data loader as it is."
             )
-        optimizers = [item for item in items if isinstance(item, Optimizer)]
         if offload and optimizers:
             raise UsageError("offload=True is for models that are not being trained. Prepare those on their own.")
-        models = [item for item in items if isinstance(item, nn.Module)]
         if weights is not None and not (len(models) == 1 and isinstance(weights, (str, os.PathLike)) and weights):
             raise UsageError("weights= takes the path of one model's safetensors. Prepare each model on its own.")
         named = None if blocks is None else as_list(blocks)
         if not all(isinstance(block, (str, type)) for block in named or ()):
             raise UsageError(f"blocks= takes classes, or name globs such as 'layers.*', not {blocks!r:.80}.")
         for optimizer in optimizers:
-            self._plan.check(optimizer)
-        self._plan.place_models(models, offload, named, weights)
-        for pipeline in filter(is_pipeline, items):
-            models += self._plan.place_pipeline(pipeline, offload, named)
-        for model in models:
-            self._models.add(model)
+            self._placement.check(optimizer)
+        self._placement.place_models(models, offload, named, weights)
+        for item, integration in others:
+            integration.prepare(item, self._placement, offload, named)
         for optimizer in optimizers:
-            self._plan.place_optimizer(optimizer, self._models)
+            self._placement.place_optimizer(optimizer)
         return objects[0] if len(objects) == 1 else objects
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Put off the reduction of a model's gradients over ranks, for the micro-batches of a `with` block.
+
+        The next `backward()` outside the block reduces the whole sum, or else the step does. With one process this
+        does nothing, and under FSDP the sharded gradients are still reduced, so that no rank holds a whole one.
+
+        Args:
+            model: A prepared model, or your own `DistributedDataParallel` around one.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> with rt.no_sync(model):
+            ...     model(torch.ones(4)).sum().backward()
+            >>> model(torch.ones(4)).sum().backward()
+        """
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"rt.no_sync takes a prepared model, not a {type(model).__name__}.")
+        return syncs.paused(model.parameters())
 
     @contextmanager
     def on_device(self, model: Runnable) -> Iterator[Runnable]:
-        """Bring a model or pipeline to the device for a `with` block, then send it back. No dtype or value changes."""
-        module = PipelineModels(model) if is_pipeline(model) else model
+        """Bring a model to the device for a `with` block, then send it back. No dtype or value changes.
+
+        Args:
+            model: A module or a pipeline, most often prepared with `offload=True`.
+
+        Returns:
+            A context manager that gives the model.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> encoder = rt.prepare(torch.nn.Linear(4, 2), offload=True)
+            >>> with rt.on_device(encoder):
+            ...     code = encoder(torch.ones(4, device=rt.device))
+        """
+        integration = _integration_for(model)
+        module = model if integration is None else integration.models_of(model)
         if not isinstance(module, nn.Module):
             raise UsageError(f"rt.on_device takes a module or a pipeline, not a {type(model).__name__}.")
         # FSDP brings in a sharded model's blocks one at a time, by itself.
@@ -127,8 +199,20 @@ class Runtime:
             yield model
 
     def autocast(self) -> Region:
-        """A context manager and decorator that extends the policy to code around the model, such as the loss."""
-        return Region(self._rules)
+        """Extend the policy to code around the model, such as the loss. A prepared model needs no such region.
+
+        Returns:
+            A context manager, which is also a decorator. It may enclose a whole training loop.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16", "cpu")
+            >>> head = torch.randn(4, 4, requires_grad=True)
+            >>> with rt.autocast():
+            ...     logits = torch.ones(2, 4) @ head
+            ...     logits.dtype, logits.softmax(-1).dtype
+            (torch.bfloat16, torch.float32)
+        """
+        return Region(self._engine.scope)
 
     def updater(
         self,
@@ -141,19 +225,36 @@ class Runtime:
         ema: Average | Sequence[Average] | None = None,
         release_gradients: bool = False,
     ) -> Updater:
-        """Return `update`, which takes each micro-batch's loss and steps on every `accumulate`th call.
+        """For what a plain loop cannot say: weighted micro-batches, and a scheduler that skips with the step.
 
-        `scheduler` and `ema`, or each of a list, move once per optimiser step. `before_step()` is called once per
-        group, while `.grad` is unscaled and not yet clipped. `release_gradients` steps each parameter as its
-        gradient arrives and frees it; a non-finite gradient then skips only the parameters that it reaches.
+        Args:
+            optimizer: One, or a list that steps and skips together.
+            accumulate: Calls for each step.
+            clip_norm: The largest norm over all gradients.
+            scheduler: One or a list, moved once for each step that is taken.
+            before_step: Called once for each group, while `.grad` is its mean and not yet clipped.
+            ema: What `rt.ema` returns, or a list, moved once for each step that is taken.
+            release_gradients: Step each parameter as its gradient arrives, and free that. A non-finite gradient
+                then skips only the parameters that it reaches.
+
+        Returns:
+            `update`, which takes each micro-batch's loss in place of `backward`, `step` and `zero_grad`.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> update = rt.updater(torch.optim.AdamW(model.parameters()), clip_norm=1.0)
+            >>> update(model(torch.ones(4)).mean()).stepped
+            True
         """
-        ranks = None
-        if (strategy := self._plan.strategy) is not Strategy.SINGLE:
-            ranks = Ranks(self._plan.world, strategy is Strategy.FSDP, self.policy.reduce, self._models)
-            for stepper in as_list(optimizer):
-                if isinstance(stepper, Optimizer) and not is_adopted(stepper):
-                    self.prepare(stepper)
+        steps = self._placement.steps
+        ranks = None if steps is None else Ranks(steps, self._plan.strategy is Strategy.FSDP, self.policy.reduce)
+        for stepper in as_list(optimizer) if ranks else ():
+            if isinstance(stepper, Optimizer) and step.record_in(stepper) is None:
+                self.prepare(stepper)
         return Updater(
+            self._engine,
+            ranks,
             as_list(optimizer),
             as_list(scheduler),
             as_list(ema),
@@ -161,19 +262,29 @@ class Runtime:
             clip_norm=clip_norm,
             before_step=before_step,
             release_gradients=release_gradients,
-            policy=self.policy,
-            device=self.device,
-            models=self._models,
-            statistics=self._statistics,
-            ranks=ranks,
         )
 
     def ema(
         self, model: nn.Module, decay: float, *, device: str | torch.device | None = None, warmup: bool = False
     ) -> Average:
-        """A moving average of the trainable weights, in fp32, beside them or on `device`. Give it to `updater`.
+        """Keep an fp32 moving average of a model's trainable weights.
 
-        With `warmup`, the nth step's decay is at most n / (n + 9), so that a short run forgets its initial weights.
+        Args:
+            model: A prepared model.
+            decay: The share of the average that each step keeps, such as 0.9999.
+            device: Where to hold it, if not beside the weights.
+            warmup: Hold the nth step's decay to n / (n + 9), so that a short run forgets its initial weights.
+
+        Returns:
+            The average. Call its `update()` after each step, or give it to `rt.updater`.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> ema = rt.ema(model, decay=0.9999)
+            >>> ema.update()
+            >>> with ema.applied():
+            ...     score = model(torch.ones(4))
         """
         unprepared = isinstance(model, nn.Module) and not all(map(is_marked, model.parameters()))
         if unprepared and self._plan.strategy is not Strategy.SINGLE:
@@ -183,7 +294,19 @@ class Runtime:
         return Average(model, decay, None if device is None else hardware.find_device(device), warmup)
 
     def mean(self, value: float | Tensor, weight: float | Tensor = 1) -> Tensor:
-        """The mean of `value` over all ranks, each counting for its `weight`, as a detached tensor."""
+        """Average a metric over all ranks. Every rank must call it.
+
+        Args:
+            value: This rank's mean.
+            weight: How many items that is over.
+
+        Returns:
+            The weighted mean, detached and in fp32 or wider.
+
+        Example:
+            >>> mezzo.Runtime("bf16", "cpu").mean(0.25, weight=16)
+            tensor(0.2500)
+        """
         weight = checked_weight(weight, self.device)
         own = widen(torch.as_tensor(value, device=self.device).detach() * 1.0)
         if self.world_size == 1:
@@ -194,25 +317,65 @@ class Runtime:
         return (sums[:-1] / sums[-1]).to(own.dtype).reshape(own.shape)
 
     def save(self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any) -> None:
-        """Write a checkpoint folder, atomically. Each keyword has a `state_dict`, or is a tensor or JSON value."""
-        checkpoint.save(
-            path, state, policy=self.policy, models=list(self._models), options=options, world=self._plan.world
-        )
+        """Write a checkpoint folder, atomically: after a kill at any moment, the last complete one loads.
+
+        Args:
+            path: The folder. An earlier checkpoint there is replaced.
+            options: `{"trainable_only": True}` leaves frozen parameters out.
+            **state: Modules, optimisers, updaters and whatever else has a `state_dict`; tensors; plain values.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16", "cpu")
+            >>> rt.save("runs/last", model=rt.prepare(torch.nn.Linear(4, 1)), epoch=3)
+        """
+        models = list(self._engine.models)
+        checkpoint.save(path, state, policy=self.policy, models=models, options=options, world=self._plan.world)
 
     def load(
         self, path: str | os.PathLike[str], /, *, options: Mapping[str, Any] | None = None, **state: Any
     ) -> dict[str, Any]:
-        """Restore the given objects in place, and return the checkpoint's plain values."""
+        """Restore objects in place from a checkpoint of any precision. It changes all of them or none.
+
+        Args:
+            path: A folder that `save` wrote. Loading it runs no code.
+            options: `{"trainable_only": True}` leaves frozen parameters as they are.
+            **state: Any of the objects that were saved, under the same keywords.
+
+        Returns:
+            The checkpoint's plain values.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> rt.save("runs/last", model=model, epoch=3)
+            >>> rt.load("runs/last", model=model)
+            {'epoch': 3}
+        """
+        models = list(self._engine.models)
         values = checkpoint.load(
-            path, state, policy=self.policy, models=list(self._models), options=options, world=self._plan.world
+            path, state, policy=self.policy, models=models, options=options, world=self._plan.world
         )
-        self._statistics.refresh()
+        self._engine.statistics.refresh()
         return values
 
     def full_state_dict(
         self, model: nn.Module, dtype: torch.dtype | None = None, trainable_only: bool = False
     ) -> dict[str, Tensor]:
-        """Plain CPU tensors under the model's original keys, which load without mezzo."""
+        """Export a model's weights and buffers, so that they load without mezzo.
+
+        Args:
+            model: Any model. If it is sharded, every rank must call this.
+            dtype: Cast floating parameters to this. Buffers are never cast.
+            trainable_only: Leave frozen parameters out.
+
+        Returns:
+            Plain CPU tensors under the model's original keys.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-split", "cpu")
+            >>> rt.full_state_dict(rt.prepare(torch.nn.Linear(4, 1)))["weight"].dtype
+            torch.float32
+        """
         return checkpoint.full_state_dict(model, dtype, trainable_only)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -93,8 +93,8 @@ def test_what_is_not_a_checkpoint_is_refused(tmp_path):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     save(tmp_path, epoch=1)
-    write_manifest(tmp_path, read_manifest(tmp_path) | {"version": 2})
-    with pytest.raises(UsageError, match=r"has version 2.*Upgrade mezzo"):
+    write_manifest(tmp_path, read_manifest(tmp_path) | {"version": 3})
+    with pytest.raises(UsageError, match=r"has version 3.*Upgrade mezzo"):
         load(tmp_path)
 
 

@@ -76,8 +76,6 @@ class Job:
         self.model, self.optimizer = rt.prepare(model, optimizer)
         self.ema = rt.ema(model, 0.5) if ema else None
         self.update = rt.updater(optimizer, scheduler=self.scheduler, ema=self.ema, **updating)
-        if loss_scale := self.update._skips.loss_scale:
-            loss_scale.value = 2.0**8  # Or a short fp16 run would spend all its steps coming down to it.
 
     def loss(self, number, sizes):
         """Rank r gets `sizes[r]` items of a batch. One process gets them all."""

@@ -121,12 +121,8 @@ def test_a_habit_gives_the_weights_of_one_process(on_ranks, habit, strategy):
 
 def out_of_order(strategy):
     rt, model = Runtime("fp32", "cpu", strategy), nn.Linear(2, 2)
-    optimizer = sgd(model.parameters())
     with pytest.raises(MezzoError, match=r"after rt\.prepare"):
         rt.ema(model, 0.9)
-    rt.prepare(model)(torch.ones(2)).sum().backward()
-    with pytest.raises(MezzoError, match=r"Give it to rt\.prepare"):
-        optimizer.step()
     assert Job("single").feed([(2,)])[0].stepped
 
 

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mezzo import MezzoError, Policy, Runtime, predict_memory
 from mezzo.distributed.layout import lay_out
+from mezzo.engine.shards import held, rows_of
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
-from mezzo.shards import held, rows_of
 from tests.distributed.support import Block, Job, Network, adamw, assert_identical, sgd
 from tests.support import Call, relative_error
 
@@ -39,7 +39,7 @@ def test_rows_are_cut_as_torch_chunk_does(length, ranks):
 def test_blocks_are_found_or_named(blocks, expected):
     model = Network()
     layout = lay_out(model, blocks)
-    assert list(layout.units) == [*map(model.get_submodule, expected), model]
+    assert list(layout.groups) == [*map(model.get_submodule, expected), model]
     assert set(model.parameters()) - layout.shapes.keys() == {model.temperature}
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mezzo import MezzoError, Runtime
-from mezzo.shards import held
+from mezzo.engine.shards import held
 from tests.distributed.support import STRATEGIES, Job, assert_identical, change_error, sgd, train
 from tests.support import relative_error
 
@@ -66,16 +66,20 @@ def test_bf16_gradients_add_up_in_fp32(on_ranks, strategy):
     assert max(on_ranks(2, sum_of_a_long_group, strategy)) < 1e-5  # In bf16 the sum would be 3% out.
 
 
+def scale_of(job):
+    return (job.update.state_dict()["loss_scale"] or {"value": 1})["value"]
+
+
 def with_a_bad_batch_on_one_rank(strategy, precision, poison):
     job = Job(strategy, precision, accumulate=2, ema=True)
     job.feed([(64, 64)] * 8)
-    before, scale, rate = job.weights(), job.update._skips.scale, job.scheduler.get_last_lr()
+    before, scale, rate = job.weights(), scale_of(job), job.scheduler.get_last_lr()
     loss, weight = job.loss(9, (4, 4))
     job.update(loss * (poison if job.rt.rank == 1 else 1), weight)
     (step,) = job.feed([(4, 4)])
     assert_identical(before, job.weights())
     assert job.scheduler.get_last_lr() == rate
-    return step.skipped, job.update._skips.scale / scale, job.feed([(64, 64)] * 2)[-1].stepped
+    return step.skipped, scale_of(job) / scale, job.feed([(64, 64)] * 2)[-1].stepped
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import cpu_runtime, flat, pretend_units, relative_error, small_network
+from tests.support import Call, cpu_runtime, flat, pretend_native, relative_error, small_network
 
 
 @torch.compiler.allow_in_graph
@@ -101,9 +101,9 @@ def test_one_graph_gives_the_eager_result(precision, compiled):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("precision", "units"), [("bf16", ()), ("bf16", ("bf16",)), ("tf32", ())])
-def test_a_product_in_a_users_own_backward_breaks_no_graph(monkeypatch, precision, units):
-    pretend_units(monkeypatch, *units)
+@pytest.mark.parametrize(("precision", "native"), [("bf16", ()), ("bf16", ("bf16",)), ("tf32", ())])
+def test_a_matmul_in_a_users_own_backward_breaks_no_graph(monkeypatch, precision, native):
+    pretend_native(monkeypatch, *native)
     rt, x, weight = cpu_runtime(precision), torch.randn(2, 16), torch.randn(8, 16, requires_grad=True)
 
     def step():
@@ -155,9 +155,31 @@ def test_a_compiled_step_may_hold_the_updater():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("units", [(), ("bf16",)])
-def test_inductor_keeps_the_rounding(monkeypatch, units):
-    pretend_units(monkeypatch, *units)
+@pytest.mark.parametrize("native", [(), ("bf16",)])
+def test_inductor_keeps_the_rounding(monkeypatch, native):
+    pretend_native(monkeypatch, *native)
     model, x = cpu_runtime("bf16").prepare(nn.Linear(32, 32, bias=False)), torch.randn(16, 32)
     eager = model(x)
     assert relative_error(torch.compile(model)(x), eager) < relative_error(x @ model.weight.T, eager) / 10
+
+
+@pytest.mark.parametrize("turn", [lambda w: w.T, lambda w: w.t(), lambda w: w.transpose(0, 1)])
+def test_a_view_of_a_kept_matrix_stays_fp32(turn):
+    model = Call(lambda self, x: x @ turn(self.table.weight), table=nn.Embedding(16, 32))
+    x = torch.randn(8, 32)
+    exact = model(x)
+    cpu_runtime("bf16", keep_fp32=("table",)).prepare(model)
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), exact)
+
+
+def test_a_masked_write_casts_its_values():
+    rt = cpu_runtime("bf16")
+
+    def write(x, fill):
+        with rt.autocast():
+            hidden = x @ x.T
+            hidden[x[:, 0] > 0] = fill
+        return hidden
+
+    arguments = torch.randn(8, 4), torch.randn(8)
+    assert torch.equal(torch.compile(write, backend="aot_eager", fullgraph=True)(*arguments), write(*arguments))

@@ -17,7 +17,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from mezzo import MezzoError, Runtime, hardware
 from mezzo.engine import fp8
-from tests.support import Call, cpu_runtime, flat, pretend_units, relative_error
+from tests.support import Call, cpu_runtime, flat, pretend_native, relative_error
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16_ROUNDING = 2**-8  # Each product's result is rounded to bf16.
@@ -31,7 +31,7 @@ def rt(request, monkeypatch):
             pytest.skip("no CUDA device")
         return Runtime("fp8", "cuda")
     if request.param == "scaled_mm":
-        pretend_units(monkeypatch, "bf16", "fp8")
+        pretend_native(monkeypatch, "bf16", "fp8")
     return cpu_runtime("fp8")
 
 
@@ -72,7 +72,7 @@ def summary(caplog):
 
 @pytest.mark.parametrize("tokens", [(), (1,), (3, 7), (64,)])
 @pytest.mark.parametrize("magnitude", [1e-6, 1e6])
-def test_all_three_products_are_those_of_the_rounded_operands(rt, tokens, magnitude):
+def test_all_three_matmuls_are_those_of_the_rounded_operands(rt, tokens, magnitude):
     layer = rt.prepare(nn.Linear(32, 48, bias=False))
     x = (magnitude * torch.randn(*tokens, 32, device=rt.device)).bfloat16().requires_grad_()
     grad = (magnitude * torch.randn(*tokens, 48, device=rt.device)).bfloat16().float()
@@ -98,7 +98,7 @@ def test_the_bits_are_those_of_torchaos_own_layers():
 
 
 def test_a_unit_gets_whole_tiles_whatever_the_number_of_tokens(monkeypatch):
-    pretend_units(monkeypatch, "bf16", "fp8")
+    pretend_native(monkeypatch, "bf16", "fp8")
     shapes, scaled_mm = [], torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, **rest: shapes.append(b.shape) or scaled_mm(a, b, **rest))
     cpu_runtime("fp8").prepare(nn.Linear(16, 48))(torch.randn(3, 7, 16)).sum().backward()

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from mezzo import Policy
-from mezzo.engine import rounded_weights
+from mezzo.engine import rules
 from mezzo.policy import PRESETS
 from tests.integrations.tiny_diffusers import conditional_unet, mochi_transformer
 from tests.support import HALF_DTYPES, Call, cpu_runtime, flat, relative_error
@@ -81,12 +80,12 @@ def test_a_checkpointed_diffusers_model_follows_plain_fp32(case, precision):
 
 @pytest.fixture
 def notices(caplog):
-    rounded_weights._say_once.cache_clear()
+    rules._notice_widening.cache_clear()
     return lambda: [message for message in caplog.messages if "has rounded it" in message]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true", "bf16-compact", "fp16-true"])
-def test_rounded_rotary_frequencies_are_named_and_the_advice_makes_them_exact(notices, precision):
+def test_learned_rotary_frequencies_keep_their_bits(notices, precision):
     original, inputs = mochi_case()
 
     def cosines(model):
@@ -96,14 +95,8 @@ def test_rounded_rotary_frequencies_are_named_and_the_advice_makes_them_exact(no
         return seen[0]
 
     exact = cosines(copy.deepcopy(original))
-    assert torch.equal(cosines(cpu_runtime(precision, ("pos_frequencies",)).prepare(copy.deepcopy(original))), exact)
+    assert torch.equal(cosines(cpu_runtime(precision).prepare(copy.deepcopy(original))), exact)
     assert notices() == []
-    error = relative_error(cosines(cpu_runtime(precision).prepare(copy.deepcopy(original))), exact)
-    if Policy.parse(precision).weights is torch.float32:
-        assert (error, notices()) == (0, [])
-    else:
-        assert error > 0.005
-        assert ["keep_fp32=('pos_frequencies',)" in notice for notice in notices()] == [True]
 
 
 @pytest.mark.parametrize("arrives", [torch.float32, torch.bfloat16])

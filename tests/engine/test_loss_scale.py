@@ -6,17 +6,18 @@ from torch import nn
 
 from mezzo import MezzoError
 from mezzo.engine import loss_scale
-from mezzo.training.skips import SKIP_LIMIT
+from mezzo.engine.step import SKIP_LIMIT
 from tests.support import cpu_runtime, small_network
 
 
 class Probe:
-    """One fp16 product whose gradient the test chooses."""
+    """One fp16 matmul whose gradient the test chooses."""
 
     def __init__(self):
         rt, layer = cpu_runtime("fp16"), nn.Linear(1, 1, bias=False)
         self.layer, optimizer = rt.prepare(layer, torch.optim.SGD(layer.parameters(), lr=0))
         self.update = rt.updater(optimizer)
+        self.step(0)  # Until a step is taken, a pass that overflows is repeated.
 
     def step(self, gradient, finite_loss=True):
         output = self.layer(torch.ones(1))

@@ -11,7 +11,8 @@ from torch import nn
 from mezzo import MezzoError, Policy, Runtime, hardware
 from mezzo.engine import weight_cache
 from mezzo.engine.optim.weights import remainder_of
-from mezzo.integrations.diffusers import PipelineModels
+from mezzo.engine.records import peek
+from mezzo.integrations.diffusers import models_of
 from tests.integrations.tiny_diffusers import stable_diffusion
 from tests.support import cpu_runtime
 
@@ -70,7 +71,7 @@ def test_a_model_comes_and_goes_unchanged(device, precision):
         assert (places(model), contents(model)) == ({place}, before)
         assert model.embed.weight is model.head.weight is weight
         assert model.embed.angles is model.head.angles
-        assert not rt.policy.remainder or vars(weight)["_mezzo_remainder"].bits.device == place
+        assert not rt.policy.remainder or peek(weight).remainder.bits.device == place
 
     with rt.on_device(model) as visitor:
         assert visitor is model
@@ -132,8 +133,8 @@ def test_a_pipeline_comes_whole_or_by_model(device):
     with rt.on_device(pipeline.vae):
         assert (places(pipeline.vae), places(pipeline.unet)) == ({device}, {CPU})
     with rt.on_device(pipeline) as visitor:
-        assert (places(PipelineModels(pipeline)), visitor.device) == ({device}, device)
-    assert places(PipelineModels(pipeline)) == {CPU}
+        assert (places(models_of(pipeline)), visitor.device) == ({device}, device)
+    assert places(models_of(pipeline)) == {CPU}
 
 
 def test_an_enclosing_region_drops_its_16_bit_copies(device):
@@ -141,7 +142,7 @@ def test_an_enclosing_region_drops_its_16_bit_copies(device):
     with cpu_runtime("bf16").autocast(), torch.no_grad():
         with Runtime("bf16", device).on_device(tied_model()):
             layer(torch.ones(4))
-            copies += [weakref.ref(copy) for *_, copy in weight_cache._cache.copies.values()]
+            copies += [weakref.ref(entry.shared) for entry in weight_cache._current.entries.values()]
         assert [copy() for copy in copies] == [None, None]
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import HALF_DTYPES, PRESETS, Call, cpu_runtime, output_dtypes, small_network
+from mezzo._torch.patch_points import HAS_TORCHSCRIPT
+from tests.support import HALF_DTYPES, PRESETS, Call, cpu_runtime, output_dtypes, relative_error, small_network
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -135,7 +136,7 @@ def test_outputs_are_widened_inside_containers_but_caches_are_not():
 
 
 @pytest.mark.parametrize("precision", PRESETS)
-def test_trainable_weights_are_widened_and_frozen_ones_only_for_fp32_products(precision):
+def test_trainable_weights_are_widened_and_frozen_ones_only_for_fp32_matmuls(precision):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))).bfloat16()
     model[1:].requires_grad_(False)
     model[3].float()
@@ -212,3 +213,15 @@ def test_what_prepare_cannot_mend_gets_a_warning():
         rt.prepare(nn.Sequential(nn.BatchNorm1d(2).bfloat16()))
     with pytest.warns(UserWarning, match="keep_fp32 does not reach '0'"):
         rt.prepare(nn.Sequential(cpu_runtime("fp16").prepare(nn.Linear(2, 2))))
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this release has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_with_a_scripted_layer_trains():
+    model = nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 8)))
+    x = torch.randn(4, 8)
+    exact = model(x)
+    output = cpu_runtime("bf16").prepare(model)(x)
+    output.sum().backward()
+    assert 1e-5 < relative_error(output, exact) < 2**-6
+    assert all(parameter.grad.any() for parameter in model.parameters())

@@ -7,7 +7,7 @@ from torch import backends, nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo._torch import tf32_switches
-from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, flat, pretend_units, small_network
+from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, flat, pretend_native, small_network
 
 
 def global_state():
@@ -142,7 +142,7 @@ def test_a_region_around_the_loop_sees_each_change_of_the_weights(change):
 
 
 def test_a_weight_used_often_is_cast_once_and_its_gradients_add_up_in_fp32(monkeypatch):
-    pretend_units(monkeypatch, "bf16")
+    pretend_native(monkeypatch, "bf16")
     layer, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1, dtype=torch.bfloat16)
     with cpu_runtime("bf16").autocast():
         with OpLog() as log:

@@ -8,8 +8,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right
 
+from mezzo._torch import dispatcher
 from mezzo.engine.op_table import RULES
-from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, pretend_units, relative_error
+from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, pretend_native, relative_error
 
 UNARY = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt square sum prod norm
@@ -65,11 +66,9 @@ def test_ops_return_the_dtypes_that_they_do_under_cuda_autocast(precision, dtype
 
 
 def test_every_public_op_in_cuda_autocast_has_a_rule():
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
-    names = {name.removeprefix("aten::").split(".")[0] for name in registered}
-    # Reached only through interpolate, nll_loss and the convolutions.
-    public = {name for name in names if not name.startswith(("_", "upsample", "nll_loss2d", "cudnn"))}
-    assert public - {getattr(function, "__name__", None) for function in RULES} == set()
+    # Its private ops, and cuDNN's, are reached only through public ones.
+    public = {name for name in dispatcher.autocast_names("CUDA") if not name.startswith(("_", "cudnn"))}
+    assert public - RULES.keys() == set()
 
 
 def test_a_long_sum_and_a_loss_keep_fp32_accuracy():
@@ -85,11 +84,11 @@ def test_a_long_sum_and_a_loss_keep_fp32_accuracy():
 
 @pytest.mark.parametrize(("precision", "dtype"), [*HALF_DTYPES.items(), ("fp32", torch.float32)])
 def test_the_precision_asked_for_is_the_one_that_runs_forward_and_backward(monkeypatch, precision, dtype):
-    pretend_units(monkeypatch, "bf16", "fp16")
+    pretend_native(monkeypatch, "bf16", "fp16")
     model = cpu_runtime(precision).prepare(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(8, 8)))
     with OpLog() as log:
-        model(torch.randn(3, 2, 8)).sum().backward()
-    assert log.products == [dtype] * 5
+        model(torch.randn(3, 2, 8)).sum().div(64).backward()
+    assert log.matmuls == [dtype] * 5
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -98,11 +97,11 @@ def test_a_hard_coded_autocast_dtype_gives_way_to_the_policy(monkeypatch, precis
         with torch.autocast("cpu", torch.float16):
             return self.layer(x)
 
-    pretend_units(monkeypatch, "bf16", "fp16")
+    pretend_native(monkeypatch, "bf16", "fp16")
     model = cpu_runtime(precision).prepare(Call(forward, layer=nn.Linear(4, 4)))
     with OpLog() as log:
         model(torch.randn(2, 4))
-    assert log.products == [HALF_DTYPES.get(precision, torch.float32)]
+    assert log.matmuls == [HALF_DTYPES.get(precision, torch.float32)]
 
 
 @pytest.mark.parametrize("off", [{"enabled": False}, {"dtype": torch.float32}])
@@ -120,7 +119,7 @@ def test_where_autocast_is_off_16_bit_operands_are_widened(off):
 
 
 def test_backward_inside_a_region_keeps_the_dtypes_of_forward(monkeypatch):
-    pretend_units(monkeypatch, "bf16")
+    pretend_native(monkeypatch, "bf16")
     rt = cpu_runtime("bf16", keep_fp32=("1",))
     model = rt.prepare(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
     update = rt.updater(torch.optim.SGD(model.parameters()))
@@ -129,17 +128,17 @@ def test_backward_inside_a_region_keeps_the_dtypes_of_forward(monkeypatch):
             loss = model(torch.randn(3, 4)).sum()
             with OpLog() as log:
                 backward(loss)
-        assert log.products == [torch.float32, torch.float32, torch.bfloat16]
+        assert log.matmuls == [torch.float32, torch.float32, torch.bfloat16]
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_the_rules_reach_inside_multihead_attention(monkeypatch, need_weights):
-    pretend_units(monkeypatch)
-    attention, x = cpu_runtime("bf16").prepare(nn.MultiheadAttention(16, 2)), torch.randn(5, 3, 16)
+    pretend_native(monkeypatch)
+    attention, x = cpu_runtime("bf16").prepare(nn.MultiheadAttention(64, 2)), torch.randn(32, 3, 64)
     with OpLog() as log:
         attention(x, x, x, need_weights=need_weights)
     inner = log.dtypes("_softmax", "_scaled_dot_product_flash_attention_for_cpu")
-    assert (inner, set(log.products)) == ([torch.float32], {torch.float32})
+    assert (inner, set(log.matmuls)) == ([torch.float32], {torch.float32})
 
 
 @pytest.mark.parametrize("precision", HALF_DTYPES)
@@ -180,7 +179,7 @@ def overwrite(h):
     return h.index_add_(0, torch.tensor([1]), h.exp()[:1])
 
 
-@pytest.mark.parametrize("units", [(), ("bf16",)])
+@pytest.mark.parametrize("native", [(), ("bf16",)])
 @pytest.mark.parametrize(
     "op",
     [
@@ -194,8 +193,8 @@ def overwrite(h):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Sparse")
-def test_ops_that_work_in_fp32_take_a_16_bit_activation(monkeypatch, units, op):
-    pretend_units(monkeypatch, *units)
+def test_ops_that_work_in_fp32_take_a_16_bit_activation(monkeypatch, native, op):
+    pretend_native(monkeypatch, *native)
     model, x = Call(lambda self, x: op(self.layer(x)), layer=nn.Linear(8, 8)), torch.randn(8, 8)
     exact = model(x)
     output = cpu_runtime("bf16").prepare(model)(x)
@@ -214,4 +213,4 @@ def test_a_causal_bias_is_not_cast(precision):
 def test_a_norm_with_statistics_gives_the_same_under_vmap(norm):
     x = torch.randn(3, 2, 4, 8).bfloat16()
     with cpu_runtime("bf16").autocast():
-        torch.testing.assert_close(torch.vmap(norm.eval())(x), torch.stack([norm(part) for part in x]))
+        torch.testing.assert_close(torch.vmap(norm.eval())(x).bfloat16(), torch.stack([norm(part) for part in x]))

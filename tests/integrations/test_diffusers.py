@@ -12,7 +12,7 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 
 from mezzo import MezzoError, Policy
 from tests.integrations.tiny_diffusers import ddpm, mochi, sdxl, stable_diffusion
-from tests.support import OpLog, cpu_runtime, pretend_units, relative_error
+from tests.support import OpLog, cpu_runtime, pretend_native, relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TRUE_PRESETS = ("bf16-true", "fp16-true")
@@ -74,7 +74,8 @@ def test_a_pipeline_keeps_fp32_latents_and_returns_the_images_of_fp32(make, prec
     assert {tensor.dtype for tensor in steps} == {images.dtype} == {FP32}
     assert not any(torch.equal(latents, latents.half().float()) for latents in steps[1::2])
     denoiser = pipeline.transformer if make is mochi else pipeline.unet
-    assert stored(denoiser) == {denoiser.dtype} == {policy.weights}
+    assert {weight.dtype for name, weight in denoiser.named_parameters() if "weight" in name} == {policy.weights}
+    assert denoiser.dtype is next(denoiser.parameters()).dtype
     gap = 2**-3 if policy.fp8 else 2**-7 if policy.compute is BF16 else 2**-10
     assert 1e-6 < relative_error(images, reference(make)) < 6 * gap
 
@@ -103,7 +104,7 @@ def test_force_upcast_widens_an_autoencoder_that_arrived_in_16_bits(precision):
     cpu_runtime(precision).prepare(pipeline)
     with OpLog() as log:
         pipeline.vae.decode(torch.randn(1, 4, 4, 4))
-    assert set(log.products) == stored(pipeline.vae) == {FP32}
+    assert set(log.matmuls) == stored(pipeline.vae) == {FP32}
 
 
 @pytest.mark.parametrize("force_upcast", [False, True])
@@ -208,9 +209,9 @@ class Small(diffusers.ModelMixin, diffusers.ConfigMixin):
         return UNet2DOutput(self.conv(x.to(self.dtype)))
 
 
-@pytest.mark.parametrize("units", [(), ("bf16",)])
-def test_a_compiled_model_that_reads_its_dtype_stays_one_graph(monkeypatch, units):
-    pretend_units(monkeypatch, *units)
+@pytest.mark.parametrize("native", [(), ("bf16",)])
+def test_a_compiled_model_that_reads_its_dtype_stays_one_graph(monkeypatch, native):
+    pretend_native(monkeypatch, *native)
     model = Small()
     pipeline = diffusers.DDPMPipeline(torch.compile(model, backend="eager", fullgraph=True), diffusers.DDPMScheduler())
     steps = watch_steps(cpu_runtime("bf16-true").prepare(pipeline))

@@ -11,7 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from mezzo.kernels.cpu import attention, eligibility
 from mezzo.kernels.cpu.attention import decoding
 from mezzo.kernels.reference import attention as reference
-from tests.support import HALF_DTYPES, OpLog, cpu_runtime, pretend_units
+from tests.support import HALF_DTYPES, OpLog, cpu_runtime, pretend_native
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -108,8 +108,9 @@ def test_other_calls_are_left_to_pytorch(change):
 
 
 @pytest.mark.parametrize(("precision", "size"), [("bf16", 64), ("fp16", 24)])
+@pytest.mark.usefixtures("routes_small_matmuls")
 def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, precision, size):
-    pretend_units(monkeypatch)
+    pretend_native(monkeypatch)
     query, key, value = operands(size=size, dtype=HALF_DTYPES[precision])
     with torch.inference_mode(), cpu_runtime(precision).autocast():
         unwatched = F.scaled_dot_product_attention(query, key, value)
@@ -119,8 +120,9 @@ def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, p
     assert set(log.dtypes("attention_of_few_queries")) == {query.dtype}
 
 
+@pytest.mark.usefixtures("routes_small_matmuls")
 def test_one_compiled_graph_gives_the_same_bits_for_a_cache_that_grows(monkeypatch):
-    pretend_units(monkeypatch)
+    pretend_native(monkeypatch)
     attend = cpu_runtime("bf16").autocast()(F.scaled_dot_product_attention)
     graphs = []
     backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph.code) or make_boxed_func(graph))

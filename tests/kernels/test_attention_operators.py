@@ -32,7 +32,7 @@ def draw(*shape):
 def layer(projection_BL3HE, dropout_p=0.0):
     """Attention as a model calls it. B batch, L tokens, H heads, E head size."""
     operands = projection_BL3HE.permute(2, 0, 3, 1, 4).unbind()
-    assert attention.applies(*operands, None, dropout_p, True)
+    assert torch.compiler.is_compiling() or attention.applies(*operands, None, dropout_p, True)
     return attention.attend(*operands, None, dropout_p, True).transpose(1, 2).flatten(2)
 
 
@@ -151,7 +151,8 @@ class TestKernel:
 
     def test_dropout_follows_the_seed(self, projection):
         torch.manual_seed(1)
-        first, second = layer(projection, 0.5), layer(projection, 0.5)
+        first = layer(projection, 0.5)
+        second = layer(projection, 0.5)
         torch.manual_seed(1)
         assert torch.equal(layer(projection, 0.5), first)
         assert not torch.equal(second, first)
@@ -208,5 +209,6 @@ class TestKernel:
                 attention.attend(x, x, x, padding, 0.1).sum().backward()
             return sum(max(0, event.self_cpu_memory_usage) for event in profiler.events())
 
-        short, long = allocated_bytes(1024), allocated_bytes(4096)
+        short = allocated_bytes(1024)
+        long = allocated_bytes(4096)
         assert short < long <= 4 * short

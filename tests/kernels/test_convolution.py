@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mezzo.kernels.cpu import eligibility
 from mezzo.kernels.cpu.matmul import convolution
 from tests import support
-from tests.support import HALF_DTYPES, cpu_runtime, derivatives, pretend_units, relative_error
+from tests.support import HALF_DTYPES, cpu_runtime, derivatives, pretend_native, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -31,7 +31,7 @@ def pairs(low, high):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    pretend_units(monkeypatch)
+    pretend_native(monkeypatch)
     monkeypatch.setattr(convolution, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(convolution, "MOST_PIXELS_PER_FILTER", 1000)
 
@@ -127,7 +127,7 @@ def test_other_forms_keep_their_meaning_and_their_errors():
     [((), 128, 16, True), ((), 128, 17, False), ((), 64, 4, False), (("bf16",), 128, 4, False)],
 )
 def test_the_route_follows_the_hardware_and_the_shapes(monkeypatch, native, channels, side, takes_it):
-    pretend_units(monkeypatch, *native)
+    pretend_native(monkeypatch, *native)
     with cpu_runtime("bf16").autocast():
         result = F.conv2d(integers(2, channels, side, side), integers(128, channels, 3, 3).requires_grad_(), padding=1)
     assert ("mezzo_convolution" in result.grad_fn.name()) == takes_it

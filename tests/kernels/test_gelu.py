@@ -20,7 +20,8 @@ def test_every_input_gives_pytorchs_bits_and_a_gradient_that_is_rounded_once(pre
     assert found.grad_fn.name().count("mezzo_gelu") == len(log.dtypes("gelu")) == 1
     torch.testing.assert_close(found, F.gelu(every, approximate=approximate), rtol=0, atol=0, equal_nan=True)
     exact = torch.ops.aten.gelu_backward(grad.double(), every.double(), approximate=approximate)
-    error = (torch.autograd.grad(found, every, grad)[0] - exact).abs()
+    # Outside the region, where no loss scale is applied.
+    error = (torch.autograd.grad(gelu.attempt(every, approximate), every, grad)[0] - exact).abs()
     # Half an ulp, plus the fp32 slope's own error.
     assert (error <= exact.abs() * torch.finfo(dtype).eps / 2 + 1e-5)[every.abs() < 6e4].all()
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mezzo.kernels.cpu import eligibility, simd
 from mezzo.kernels.cpu.matmul import launch, operator, routes
-from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, integers, pretend_units, relative_error
+from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, integers, pretend_native, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -96,7 +96,8 @@ def test_the_number_of_threads_changes_no_bit(rows, layout, native):
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 @pytest.mark.parametrize("native", NATIVE)
 def test_overflow_and_nan_reach_only_their_own_results(dtype, rows, layout, native):
-    inputs, weight = torch.ones(rows, 37, dtype=dtype), torch.ones(19, 37, dtype=dtype)
+    inputs = torch.ones(rows, 37, dtype=dtype)
+    weight = torch.ones(19, 37, dtype=dtype)
     inputs[1, 36] = torch.inf
     weight[18, 36] = torch.nan
     weight[3] = torch.finfo(dtype).max
@@ -116,8 +117,8 @@ CALLS = {
 
 
 @pytest.fixture(params=[(), ("bf16",)], ids=["widened", "native"])
-def at_any_size(request, monkeypatch):
-    pretend_units(monkeypatch, *request.param)
+def at_any_size(request, monkeypatch, routes_small_matmuls):
+    pretend_native(monkeypatch, *request.param)
     for limit in ("MIN_MULTIPLICATIONS", "MIN_WEIGHTS", "MIN_ALWAYS_FAULTED"):
         monkeypatch.setattr(routes, limit, 0)
 
@@ -129,14 +130,16 @@ def test_values_and_two_derivatives_match_float64(call):
     operands = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
     with OpLog() as log:
         found = derivatives(cpu_runtime("bf16").autocast()(op), operands)
-    assert (log.products, set(log.dtypes("linear"))) == ([], {torch.bfloat16})
+    assert (log.matmuls, set(log.dtypes("linear"))) == ([], {torch.bfloat16})
     exact = derivatives(op, [operand.detach().double().requires_grad_() for operand in operands])
     assert max(map(relative_error, found, exact)) < 2**-6
 
 
 @pytest.mark.usefixtures("at_any_size")
 def test_other_forms_of_these_ops_keep_their_meaning():
-    a, b, c = torch.ones(6, 4), torch.ones(4, 5), torch.ones(6, 5)
+    a = torch.ones(6, 4)
+    b = torch.ones(4, 5)
+    c = torch.ones(6, 5)
     with cpu_runtime("bf16").autocast():
         assert torch.addmm(c[0], a, b, alpha=2).unique().item() == 9
         assert torch.addmm(c, a, b).unique().item() == 5
@@ -181,8 +184,8 @@ def test_a_frozen_layer_keeps_no_activations():
     ],
 )
 def test_the_route_follows_the_hardware_and_the_shapes(monkeypatch, native, rows, inner, trains, takes_it):
-    pretend_units(monkeypatch, *native)
+    pretend_native(monkeypatch, *native)
     model = cpu_runtime("bf16").prepare(nn.Linear(inner, 512))
     with OpLog() as log, torch.set_grad_enabled(trains):
         model(torch.randn(rows, inner))
-    assert bool(log.products) != takes_it
+    assert bool(log.matmuls) != takes_it

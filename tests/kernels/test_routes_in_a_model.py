@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mezzo
 from mezzo.kernels.cpu import eligibility, gelu, pages
 from mezzo.kernels.cpu.matmul import routes
-from tests.support import Call, cpu_runtime, flat, pretend_units, relative_error
+from tests.support import Call, cpu_runtime, flat, pretend_native, relative_error
 
 pytestmark = pytest.mark.skipif(not eligibility.has_vectors(), reason="needs AVX2")
 
@@ -22,15 +22,17 @@ TOKENS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6])
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.hidden, self.head = nn.Embedding(10, 16), nn.Linear(16, 16), nn.Linear(16, 10)
+        self.table = nn.Embedding(10, 16)
+        self.hidden = nn.Linear(16, 16)
+        self.head = nn.Linear(16, 10)
 
     def forward(self, tokens):
         return F.cross_entropy(self.head(F.gelu(self.hidden(self.table(tokens)))), tokens, reduction="none")
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    pretend_units(monkeypatch)
+def at_any_size(monkeypatch, routes_small_matmuls):
+    pretend_native(monkeypatch)
     for module, limit in ((routes, "MIN_MULTIPLICATIONS"), (gelu, "MIN_ELEMENTS"), (pages, "LARGE_BYTES")):
         monkeypatch.setattr(module, limit, 0)
 
@@ -84,16 +86,17 @@ def test_a_compiled_table_of_bf16_keeps_its_norm_limit():
     assert table.weight[TOKENS].float().norm(dim=1).max() < 0.51
 
 
-@pytest.mark.parametrize("units", [(), ("bf16",)])
-def test_no_route_narrows_the_sizes_that_a_graph_allows(monkeypatch, units):
-    pretend_units(monkeypatch, *units)
+@pytest.mark.parametrize("native", [(), ("bf16",)])
+def test_no_route_narrows_the_sizes_that_a_graph_allows(monkeypatch, native):
+    pretend_native(monkeypatch, *native)
     monkeypatch.setattr(routes, "MIN_MULTIPLICATIONS", 2**20)
     torch.compiler.reset()
 
     def attend(self, x):
         return F.scaled_dot_product_attention(*self.qkv(x).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4))
 
-    model, x = cpu_runtime("bf16").prepare(Call(attend, qkv=nn.Linear(32, 96))), torch.randn(2, 80, 32)
+    model = cpu_runtime("bf16").prepare(Call(attend, qkv=nn.Linear(32, 96)))
+    x = torch.randn(2, 80, 32)
     torch._dynamo.mark_dynamic(x, 1, min=2, max=2**20)
     assert relative_error(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)) < 2**-7
 
@@ -129,7 +132,7 @@ def test_a_lazily_negated_operand_keeps_its_sign(monkeypatch):
         assert F.linear(ones, ones, torch._neg_view(ones[0])).unique().item() == 2
 
 
-def test_the_doctor_sees_an_underflow_inside_the_product():
+def test_the_doctor_sees_an_underflow_inside_the_matmul():
     layer = cpu_runtime("fp16").prepare(nn.Linear(16, 64, bias=False))
     nn.init.normal_(layer.weight, std=1e-5)
     with mezzo.diagnose() as report, torch.no_grad():

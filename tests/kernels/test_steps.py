@@ -10,16 +10,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from mezzo import MezzoError, hardware
+from mezzo.buckets import as_bytes
 from mezzo.kernels import steps
 from mezzo.kernels.cpu import steps as cpu_steps
-from mezzo.kernels.steps import Key, Packed, Slot, dispatch
+from mezzo.kernels.steps import Key, Packed, Slot, batched, dispatch
+from tests.pretend_cuda import counters
 from tests.support import relative_error
 
 FORMATS = ("split", "true", "compact")
 GPU = hardware.devices()[0]
-# Whether PyTorch's kernels round a product before adding it is up to the compiler that built them.
+# Whether PyTorch's kernels round the result of a multiplication before adding it is up to the compiler that built them.
 TORCH_FUSES = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "maximize": False}
@@ -68,8 +72,10 @@ def assert_same_values(actual, expected, exact=TORCH_FUSES):
             assert (~is_close).sum() <= 1e-3 * is_close.numel()
 
 
-def use_reference(monkeypatch, backend=None):
-    monkeypatch.setattr(cpu_steps, "run", lambda variant, works: dispatch.run_reference(variant, works, backend))
+def use_route(monkeypatch, run):
+    """On every device."""
+    monkeypatch.setattr(cpu_steps, "run", run)
+    monkeypatch.setattr(batched, "run", run)
 
 
 def train(rule, stored, shapes, device="cpu"):
@@ -160,24 +166,56 @@ def test_a_rounded_step_is_the_fp32_step_rounded(rule, stored):
 def test_the_kernel_agrees_with_the_reference(rule, stored, monkeypatch):
     shapes = [(), (0, 4), (128,), (3, 43), (16385,)]
     results = train(rule, stored, shapes)
-    use_reference(monkeypatch)
+    use_route(monkeypatch, dispatch.run_reference)
     # `torch.sqrt` is not always correctly rounded.
     assert_same_values(results, train(rule, stored, shapes), exact=False)
 
 
-def test_the_reference_compiles_once_for_every_step_rate_and_shape(monkeypatch):
-    graphs = []
+def stored_bytes(slots):
+    parts = [part for slot in slots for m in slot.moments for part in (m if isinstance(m, Packed) else [m])]
+    parts += [part for slot in slots for part in (slot.weight, slot.remainder) if part is not None]
+    return [as_bytes(part).cpu().numpy().tobytes() for part in parts]
 
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
 
-    shapes = [(300,), (2, 128), (3, 5, 77), (4096,)]
-    results = train("adam", "compact", shapes)
-    use_reference(monkeypatch, backend)
-    assert_same_values(results, train("adam", "compact", shapes), exact=False)
-    # One each for splitting, for the step and for unpacking either moment.
-    assert len(graphs) == 4
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("stored", FORMATS)
+@pytest.mark.parametrize("bucket_blocks", [3, batched.BUCKET_BLOCKS])
+def test_the_batched_route_stores_the_bits_of_the_reference(rule, stored, bucket_blocks, device, monkeypatch):
+    """With buckets of three blocks, some parameters share one, some fill one and some are sliced."""
+    step, moments = RULES[rule]
+    shapes = [(), (0, 4), (5,), (128,), (3, 43), (384,), (7,), (9, 131), (2, 384), (1,), (31,)]
+    monkeypatch.setattr(batched, "BUCKET_BLOCKS", bucket_blocks)
+    results = []
+    for run in (batched.run, dispatch.run_reference):
+        use_route(monkeypatch, run)
+        draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        slots = [make_slot(stored, draw(shape).to(device), moments, index) for index, shape in enumerate(shapes)]
+        for count in (1, 2, 3):
+            # Parameters differ in their counts, as when some sit steps out, and in their gradients' dtypes.
+            for index, slot in enumerate(slots):
+                grad = draw(slot.weight.shape).to(device, torch.bfloat16 if index % 4 else torch.float32)
+                slots[index] = at_step(slot, count + index % 3, grad * 10.0 ** (index - 5))
+            step(slots, weight_decay=0.1, grad_factor=0.3)
+        results.append(stored_bytes(slots))
+    assert results[0] == results[1]
+
+
+def test_the_batched_route_makes_no_tensor_larger_than_a_bucket(monkeypatch):
+    sizes = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and not op.is_view:
+                sizes.append(result.numel())
+            return result
+
+    slots = [make_slot("true", torch.ones(size)) for size in (5000, *[100] * 30)]
+    monkeypatch.setattr(batched, "BUCKET_BLOCKS", 4)
+    use_route(monkeypatch, batched.run)
+    with Recording():
+        adam(slots)
+    assert max(sizes) == 4 * 128
 
 
 @pytest.mark.parametrize("stored", FORMATS)
@@ -313,15 +351,26 @@ def test_a_gpu_takes_the_steps_of_the_cpu(rule, stored):
     assert_same_values(train(rule, stored, shapes, GPU), train(rule, stored, shapes), exact=False)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(GPU.type != "cuda", reason="no CUDA device")
 @pytest.mark.parametrize("stored", FORMATS)
-def test_a_cuda_step_neither_recompiles_nor_waits_for_the_device(stored):
-    first, second = (make_slot(stored, torch.randn(size, device=GPU)) for size in (3000, 5001))
-    adam([first])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.compiler.set_stance("fail_on_recompile"):
-            adam([at_step(first, 2, first.grad), second], lr=0.1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def test_a_cuda_step_never_waits_for_the_device(stored, cuda):
+    slots = [make_slot(stored, torch.randn(size, device=cuda)) for size in (3000, 5001)]
+    with counters.waits() as waits:
+        adam(slots)
+    assert waits == []
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+def test_more_small_parameters_launch_no_more_kernels(stored, cuda):
+    launches = []
+    for count in (2, 40):
+        slots = [make_slot(stored, torch.randn(size + 1, device=cuda)) for size in range(count)]
+        with counters.kernels() as launched:
+            adam([at_step(slot, index + 1, slot.grad) for index, slot in enumerate(slots)])
+        launches.append(launched)
+    assert launches[0] == launches[1]
+
+
+def test_a_step_under_a_dispatch_mode_is_the_same_step(device):
+    expected = train("adam", "compact", [(5,), (300,)], device)
+    with FlopCounterMode(display=False):
+        assert_same_values(train("adam", "compact", [(5,), (300,)], device), expected, exact=True)

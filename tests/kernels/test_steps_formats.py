@@ -1,4 +1,4 @@
-"""Splitting, stochastic rounding and 8-bit packing, through the CPU kernel and through the reference."""
+"""Splitting, stochastic rounding and 8-bit packing, through the CPU kernel, the batched route and the reference."""
 
 import hashlib
 import itertools
@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 from mezzo.kernels import steps
 from mezzo.kernels.cpu import steps as cpu_steps
-from mezzo.kernels.steps import Key, dispatch
+from mezzo.kernels.steps import Key, batched, dispatch
 
 KEY = Key(seed=1, step=2, parameter=3)
 BF16_MAX = torch.finfo(torch.bfloat16).max
@@ -21,11 +21,13 @@ NANS = torch.tensor([0x7F800001, 0x7FC00000, 0x7FFFFFFF, -1, -0x7FFFFF], dtype=t
 
 
 def use_reference(monkeypatch):
-    monkeypatch.setattr(cpu_steps, "run", lambda variant, works: dispatch.run_reference(variant, works, backend=None))
+    monkeypatch.setattr(cpu_steps, "run", dispatch.run_reference)
 
 
-@pytest.fixture(params=["kernel", "reference"])
+@pytest.fixture(params=["kernel", "batched", "reference"])
 def route(request, monkeypatch):
+    if request.param == "batched":
+        monkeypatch.setattr(cpu_steps, "run", batched.run)
     if request.param == "reference":
         use_reference(monkeypatch)
 
@@ -162,7 +164,8 @@ def test_the_random_bits_stay_the_same_so_that_old_runs_resume_exactly(route):
 def awkward_values(draw):
     size = draw(st.sampled_from([0, 1, 2, 127, 128, 129, 1000, 16385]))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
-    octaves, centre = draw(st.sampled_from([0.1, 1, 3, 10, 40])), draw(st.integers(-140, 127))
+    octaves = draw(st.sampled_from([0.1, 1, 3, 10, 40]))
+    centre = draw(st.integers(-140, 127))
     signs, exponents = torch.randn(2, size, generator=generator)
     values = signs.sign() * (exponents * octaves + centre).exp2()
     return values.masked_fill(torch.rand(size, generator=generator) < draw(st.sampled_from([0, 0.5, 1])), 0)

@@ -30,8 +30,18 @@ def test_forward_and_backward_multiply_rounded_operands():
     assert relative_error(a.grad, rounded_grad @ rounded_b.T) < 1e-6
 
 
+def test_torch_func_rounds_where_autograd_does():
+    a, b, grad = torch.randn(3, 16, 16)
+    multiply = cpu_runtime("tf32").autocast()(lambda a: a @ b)
+    output, pull_back = torch.func.vjp(multiply, a)
+    expected = multiply(a.requires_grad_())
+    assert torch.equal(output, expected)
+    assert torch.equal(*pull_back(grad), *torch.autograd.grad(expected, a, grad))
+
+
 def test_what_is_only_added_is_not_rounded():
-    x, bias = torch.zeros(1, 2, 2), torch.tensor([1000.2, torch.finfo(torch.float32).min])
+    x = torch.zeros(1, 2, 2)
+    bias = torch.tensor([1000.2, torch.finfo(torch.float32).min])
     with cpu_runtime("tf32").autocast():
         sums = torch.baddbmm(bias, x, x), torch.nn.functional.linear(x, x[0], bias=bias)
     assert [torch.equal(total[0, 0], bias) for total in sums] == [True, True]

@@ -68,7 +68,7 @@ def test_a_bad_setting_is_named(config, line, message):
         load(config)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_config_saved_on_windows(config, encoding):
     config.write_bytes("steps = 7\r\nlayers = 2\r\n".encode(encoding))
     assert load(config) == GPTSettings(steps=7, layers=2)

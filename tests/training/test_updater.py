@@ -93,6 +93,7 @@ def test_clamping_in_before_step_does_not_hide_an_overflow():
     model, update = setup(
         "fp16", nn.Linear(4, 1), before_step=lambda: nn.utils.clip_grad_value_(model.parameters(), 100)
     )
+    assert update(model(torch.ones(2, 4)).sum() / 64).stepped
     before = flat(model.parameters())
     assert update(model(torch.ones(2, 4)).sum()).skipped
     assert torch.equal(flat(model.parameters()), before)
@@ -257,12 +258,12 @@ def test_a_step_reads_from_the_device_once(monkeypatch, precision):
         monkeypatch.setattr(torch.Tensor, name, lambda tensor, read=read: reads.append(read) or read(tensor))
     model, update = setup(precision, nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), accumulate=2, clip_norm=1)
     counts = []
-    for scale in (0.01, 0.01, math.nan, 0.01):
+    for scale in (0.01, 0.01, 0.01, 0.01, math.nan, 0.01):
         loss = model(torch.randn(4, 8)).square().mean() * scale
         reads.clear()
         update(loss, weight=torch.tensor(4))
         counts.append(len(reads))
-    assert counts == [0, 1, 0, 1]
+    assert counts[2:] == [0, 1, 0, 1]  # Before the first step, fp16 checks each pass.
 
 
 def test_the_norm_of_a_large_gradient_is_accurate():

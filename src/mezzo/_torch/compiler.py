@@ -1,7 +1,10 @@
 """What `torch.compile` needs to be told, said without importing it, which takes a second."""
 
+import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -36,30 +39,53 @@ def never_traced(function: Function) -> Function:
     return leave_uncompiled(function)
 
 
-def balanced(change: Callable[..., Result], *args: Any) -> Result:
-    """Make a change that will be undone, which the compiler would refuse inside an activation checkpoint."""
-    if torch.compiler.is_compiling():
-        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
-    return change(*args)
+def is_tracing() -> bool:
+    """Whether the tensors here are a compiler's fake ones. `torch.compiler.is_compiling` misses AOTAutograd in 2.11."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_in_use() -> bool:
+    """Whether this process has given anything to `torch.compile`."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return bool(getattr(frames, "cached_backends", None))
+
+
+def keep_in_graph(*functions: Callable[..., None], undo: Callable[[], None]) -> None:
+    """While Dynamo traces: make calls of `functions` nodes of the graph, which run whenever it is traced or replayed.
+
+    They also run for real as Dynamo meets them, so `undo` is called when it is done, or gives up.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    for function in functions:
+        torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(function))
+    InstructionTranslator.current_tx().output.add_cleanup_hook(undo)
+
+
+@contextmanager
+def traced_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """`with mode:` unless its kind is on already, which Dynamo would refuse inside an activation checkpoint."""
+    balanced = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    stack = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+    if any(isinstance(other, type(mode)) for other in stack):
+        yield
+        return
+    balanced(torch._C._push_on_torch_function_stack, mode)
+    try:
+        yield
+    finally:
+        balanced(torch._C._pop_torch_function_stack)
+
+
+def traced_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
 
 
 def surely(condition: bool) -> bool:
     """Whether a test of sizes holds for every size that a graph allows. A plain `if` would narrow those sizes."""
-    if torch.compiler.is_compiling():
-        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
-    return condition
-
-
-def layout_of(tensor: torch.Tensor) -> torch.layout:
-    """`tensor.layout`, which the compiler refuses to read in the backward of a user's `autograd.Function`."""
-    if not torch.compiler.is_dynamo_compiling() or tensor.is_sparse or tensor.is_sparse_csr:
-        return tensor.layout
-    return torch.jagged if tensor.is_nested else torch.strided
-
-
-def has_dense_rows(tensor: torch.Tensor) -> bool:
-    """Whether the last stride is 1. At `tensor.stride` in a user's backward, tracing would stop with autocast off."""
-    return torch.Tensor.stride(tensor, -1) == 1
+    if type(condition) is bool:
+        return condition
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
@@ -68,12 +94,30 @@ def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any)
 
 
 @contextmanager
-def backward_without_autocast() -> Iterator[None]:
-    """The compiler would trace backward under forward's autocast, and lower the products kept in fp32."""
+def without_graph_cache() -> Iterator[None]:
+    """AOTAutograd's cache on disk knows a graph by its calls, and not by the kernels that they were dispatched to."""
     config: Any = torch._functorch.config
-    # Not `config.patch`, which leaves a context variable in the thread at every use.
-    earlier, config.backward_pass_autocast = config.backward_pass_autocast, "off"
+    earlier = config.enable_autograd_cache
+    config.enable_autograd_cache = False  # Not `config.patch`, which leaves a context variable in the thread each time.
     try:
         yield
     finally:
-        config.backward_pass_autocast = earlier
+        config.enable_autograd_cache = earlier
+
+
+def may_retain_graph(function: Any) -> bool:
+    """False for the `autograd.Function` of a compiled graph whose backward overwrites what forward saved."""
+    return getattr(function, "compiled_bw", None) is None or not function.metadata.bw_donated_idxs
+
+
+def is_compiled_call(code: CodeType) -> bool:
+    """Whether this is the wrapper that `torch.compile` puts around a function."""
+    return code.co_name == "compile_wrapper"
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def load_compiler() -> None:
+    importlib.import_module("torch._dynamo")

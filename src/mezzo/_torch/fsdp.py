@@ -1,45 +1,64 @@
-"""FSDP's group of parameters, taught mezzo's dtypes.
+"""FSDP2's group of parameters, taught mezzo's dtypes.
 
 As it comes, a group takes one dtype for all its weights, rounds reduced gradients to that dtype, and needs every rank
-to reach the same parameters. This is the one file that uses its private names.
+to reach the same parameters.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.utils import _pytree as pytree
 
+from mezzo._torch.autograd import is_in_backward
 from mezzo._torch.compiler import never_traced
-from mezzo.distributed.arrivals import is_muted
-from mezzo.engine import keep, rounded_weights, weight_cache
-from mezzo.engine.optim import weights
-from mezzo.errors import MezzoError
-from mezzo.shards import Shard, held
+from mezzo._torch.hooks import unsupported
+from mezzo._torch.tensors import local_part, set_grad, untracked_alias
 
 
-class Unit(FSDPParamGroup):
-    _shards: list[Shard]
-    _narrowed: Mapping[Tensor, str]
+class Member(Protocol):
+    """One sharded parameter, as its group needs it."""
+
+    is_gathered_narrow: bool
+
+    def on_gathered(self, gathered: Tensor) -> None:
+        """Called once, with the whole weight whose memory FSDP fills and frees from then on."""
+
+    def sends(self, has_gradient: bool) -> bool:
+        """Whether this rank's gradient is sent, or zeros in its place."""
+
+    def on_freed(self, gathered: Tensor) -> None: ...
+
+
+class _Group(FSDPParamGroup):
+    _members: list[Member]
+    _policy: MixedPrecisionPolicy
     _model_state: Any
-    """FSDP's state of the whole model, if this unit holds the model's own weights."""
-    _is_dressed: bool
+    """FSDP's state of the whole model, if this group holds the model's own weights."""
+    _gathered: list[nn.Parameter]
+    _has_dtypes = False
 
     def _init_mp_dtypes(self) -> None:
-        as_stored = dataclasses.replace(self.mp_policy, param_dtype=None)
-        for parameter, shard in zip(self.fsdp_params, self._shards, strict=True):
-            parameter.init_dtype_attrs(self.mp_policy if shard.local in self._narrowed else as_stored)
-        self._orig_dtype = self._reduce_dtype = self.mp_policy.reduce_dtype
+        as_stored = dataclasses.replace(self._policy, param_dtype=None)
+        for parameter, member in zip(self.fsdp_params, self._members, strict=True):
+            parameter.init_dtype_attrs(self._policy if member.is_gathered_narrow else as_stored)
+        self._orig_dtype = self._reduce_dtype = self._policy.reduce_dtype
+        self._has_dtypes = True
 
     def pre_forward(self, *arguments: Any) -> Any:
         # The model's own weights stay gathered until backward. If none came, they may be a step old by now.
         if self._model_state and self._training_state is TrainingState.IDLE:
             self._to_sharded()
-        return super().pre_forward(*arguments)
+        result = super().pre_forward(*arguments)
+        if not (self._has_dtypes and self._gathered):
+            raise unsupported("FSDP")
+        return result
 
     def wait_for_unshard(self) -> None:
         with torch.inference_mode(False), torch.no_grad():  # The gathered weights are made once, and must train later.
@@ -47,22 +66,22 @@ class Unit(FSDPParamGroup):
 
     def _to_unsharded(self) -> None:
         super()._to_unsharded()
-        if not self._is_dressed:
-            self._is_dressed = True
-            for shard, gathered in self._gathered():
-                shard.attach(gathered)
-                keep.mark_matrices([gathered], keep.is_kept_matrix(shard.local))
-                rounded_weights.inherit(gathered, shard.local, self._narrowed.get(shard.local))
-                if self._model_state and gathered.requires_grad:
-                    # FSDP learns of backward from the outputs' hooks, and sets none on a distribution or the like.
-                    gathered.register_hook(lambda _: self._model_state._register_root_post_backward_final_callback())
+        if self._gathered:
+            return
+        self._gathered = [parameter.unsharded_param for parameter in self.fsdp_params]
+        for member, gathered in zip(self._members, self._gathered, strict=True):
+            member.on_gathered(gathered)
+            if self._model_state and gathered.requires_grad:
+                # FSDP learns of backward from the outputs' hooks, and sets none on a distribution or the like.
+                gathered.register_hook(lambda _: self._model_state._register_root_post_backward_final_callback())
 
     def post_forward(self, module: nn.Module, input: Any, output: Any) -> Any:
-        weight_cache.clear()  # Or a region would come to hold a 16-bit copy of the whole model.
+        for member, gathered in zip(self._members, self._gathered, strict=False):
+            member.on_freed(gathered)
         if any(map(self._is_borrowed, pytree.tree_leaves(output))):
             output = pytree.tree_map_only(self._is_borrowed, self._make_own, output)
         output = super().post_forward(module, input, output)
-        if self._model_state and torch._C._current_graph_task_id() == -1:
+        if self._model_state and not is_in_backward():
             if not torch.is_grad_enabled():
                 self._to_sharded()
             for parameter in self.fsdp_params:  # Or a freeze or an edit before backward would reach only the copy.
@@ -82,26 +101,21 @@ class Unit(FSDPParamGroup):
 
     def _is_weight(self, tensor: Tensor) -> bool:
         memory = tensor.untyped_storage().data_ptr()
-        return any(memory == gathered.untyped_storage().data_ptr() for _, gathered in self._gathered())
+        return any(memory == gathered.untyped_storage().data_ptr() for gathered in self._gathered)
 
     def _make_own(self, tensor: Tensor) -> Tensor:
         """A weight's memory is about to be freed. A view would lose FSDP's backward hook to an in-place op."""
-        if self._is_weight(tensor) or not tensor.is_contiguous():
-            return tensor.clone()
-        alias: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
-        return alias
+        return tensor.clone() if self._is_weight(tensor) or not tensor.is_contiguous() else untracked_alias(tensor)
 
     @never_traced
     def post_backward(self, *unused: Any) -> None:
-        trained = [(shard, gathered) for shard, gathered in self._gathered() if gathered.requires_grad]
-        dtypes = {gathered.dtype for _, gathered in trained}
+        trained = [pair for pair in zip(self._members, self._gathered, strict=False) if pair[1].requires_grad]
+        dtypes = {gathered.grad_dtype for _, gathered in trained}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        for shard, gathered in trained:
-            if gathered.grad is None or is_muted():
-                weights.set_grad(gathered, gathered.new_zeros(gathered.shape, dtype=dtype))
-            else:
-                weights.set_grad(gathered, gathered.grad.to(dtype))
-                shard.reached = True
+        for member, gathered in trained:
+            grad: Any = gathered.grad
+            is_sent = member.sends(grad is not None)
+            set_grad(gathered, grad.to(dtype) if is_sent else gathered.new_zeros(gathered.shape, dtype=dtype))
         super().post_backward(*unused)
 
     def finalize_backward(self) -> None:
@@ -111,43 +125,57 @@ class Unit(FSDPParamGroup):
             self._training_state = TrainingState.IDLE
         super().finalize_backward()
 
-    def _gathered(self) -> Iterator[tuple[Shard, nn.Parameter]]:
-        if self._is_dressed:
-            yield from zip(self._shards, (parameter.unsharded_param for parameter in self.fsdp_params), strict=True)
+
+_OVERRIDDEN = (
+    "_init_mp_dtypes",
+    "wait_for_unshard",
+    "_to_unsharded",
+    "pre_backward",
+    "post_backward",
+    "finalize_backward",
+)
+if not all(hasattr(FSDPParamGroup, name) for name in _OVERRIDDEN):
+    raise unsupported("FSDP")
 
 
-if missing := [
-    name for name in ("_init_mp_dtypes", "_to_unsharded", "finalize_backward") if not hasattr(FSDPParamGroup, name)
-]:
-    raise MezzoError(f"The FSDP of torch {torch.__version__} has no {missing[0]}. Use torch 2.13, or strategy='ddp'.")
+def default_group() -> Any:
+    return dist.distributed_c10d._get_default_group()
 
 
-def adopt(
+def take_over(
     module: Any,
-    originals: Mapping[tuple[nn.Module, str], Tensor],
-    rows: Mapping[Tensor, slice],
-    narrowed: Mapping[Tensor, str],
+    policy: MixedPrecisionPolicy,
+    rows: Mapping[tuple[nn.Module, str], Tensor],
+    make_member: Callable[[Tensor, Tensor], Member],
     is_model: bool,
 ) -> None:
-    """Put the shards into a module that FSDP took over with empty parameters in their places."""
-    if (group := module._get_fsdp_state()._fsdp_param_group) is None:
+    """Put this rank's `rows` into a module that FSDP was given with empty parameters in their places.
+
+    `make_member` gets each of them, and the `DTensor` parameter that shares its memory.
+    """
+    state = module._get_fsdp_state()
+    group = state._fsdp_param_group
+    if group is None:
         return
-    group.__class__ = Unit
-    group._shards, group._narrowed, group._is_dressed = [], narrowed, False
-    group._model_state = module._get_fsdp_state() if is_model else None
+    group.__class__ = _Group
+    group._members = []
+    group._gathered = []
+    group._policy = policy
+    group._model_state = state if is_model else None
     for parameter in group.fsdp_params:
-        local = originals[parameter._module_info.module, parameter._module_info.param_name]
+        local = rows[parameter._module_info.module, parameter._module_info.param_name]
         whole = nn.Parameter(parameter.to_sharded_dtensor(local.detach()), local.requires_grad)
+        whole.grad_dtype = None  # Or a reduced gradient would be rounded to the weight's.
         parameter._setattr_on_modules(whole)
         parameter.reset_sharded_param()  # It pads a short shard, into new memory.
-        local.data, whole.grad_dtype = held(whole), None
-        group._shards.append(shard := Shard(local, whole, rows[local]))
-        shard.attach(local, whole)
+        local.data = local_part(whole)
+        group._members.append(make_member(local, whole))
 
 
 def enter_at_any_layer(model: Any, layers: Collection[nn.Module]) -> None:
     """Make a call of one of `layers` count as a call of the model, so that `encode` and `model.encoder(x)` work."""
-    state, entries = model._get_fsdp_state(), []
+    state = model._get_fsdp_state()
+    entries = []
 
     def enter(layer: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling() and state._training_state is TrainingState.IDLE:

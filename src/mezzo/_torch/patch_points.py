@@ -7,6 +7,8 @@ import functools
 import inspect
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,9 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.function import BackwardCFunction
+from torch.utils.data._utils import fetch, worker
 
-from mezzo._torch.tracing import without_dispatch_modes, without_torch_function
+from mezzo._torch.hooks import unsupported
+from mezzo._torch.modes import without_modes
 from mezzo.errors import MezzoError
+
+HAS_TORCHSCRIPT = "script" in vars(torch.jit)
+"""`torch.jit.script`, `trace` and `load` are gone from 2.16."""
+parse_to = torch._C._nn._parse_to
 
 
 class PatchPoint(NamedTuple):
@@ -44,8 +52,27 @@ def module_cast() -> PatchPoint:
 
 
 def trace_checks() -> list[PatchPoint]:
-    """Where `torch.jit.trace` checks its graph. There is none from torch 2.16, which has no `torch.jit.trace`."""
-    return [_checked(torch.jit._trace, "_check_trace", torch.jit._trace)] if "trace" in vars(torch.jit) else []
+    """Where `torch.jit.trace` checks its graph."""
+    return [_checked(torch.jit._trace, "_check_trace", torch.jit._trace)] if HAS_TORCHSCRIPT else []
+
+
+def script_from_above(options: dict[str, Any], frames: int) -> dict[str, Any]:
+    """Options for `torch.jit.script` through so many more frames. It looks a class's names up in its caller's."""
+    return options | {"_frames_up": options.get("_frames_up", 0) + frames}
+
+
+def custom_fwd_cast() -> PatchPoint:
+    return _checked(torch.amp.autocast_mode, "_cast", torch.amp.autocast_mode)
+
+
+def sync_batch_norm_check() -> PatchPoint:
+    """Where DDP refuses a `SyncBatchNorm` on a CPU."""
+    return _checked(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", nn.parallel.distributed)
+
+
+def dataset_fetches() -> list[PatchPoint]:
+    """Where a data loader runs a dataset's code, in its own process or in a worker."""
+    return [_checked(kind, "fetch", worker) for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)]
 
 
 def autocast_entry() -> PatchPoint:
@@ -78,6 +105,21 @@ def loss_scale(scaler: GradScaler) -> float:
     return scaler._init_scale if scaler._scale is None else scaler._scale.item()
 
 
+def disable(scaler: GradScaler) -> None:
+    scaler._enabled = False
+
+
+@contextmanager
+def as_constructed(scaler: GradScaler) -> Iterator[None]:
+    """Undo `disable` for a block."""
+    was_enabled = scaler._enabled
+    scaler._enabled = hasattr(scaler, "_init_scale")
+    try:
+        yield
+    finally:
+        scaler._enabled = was_enabled
+
+
 def custom_backward_entry() -> PatchPoint:
     """Runs an `autograd.Function`'s backward. Its caller is C++, so only `check_custom_backward_entry` can tell."""
     return PatchPoint(BackwardCFunction, "apply")
@@ -99,7 +141,7 @@ def check_custom_backward_entry() -> None:
                 raise _unsupported(entry)
             return gradient
 
-    with without_torch_function(), without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
+    with without_modes(), torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         torch.autograd.graph._engine_run_backward((Probe.apply(x),), (x.detach(),), False, False, (x,), True, False)
 
@@ -126,7 +168,4 @@ def _names_used_by(module: Any) -> set[str]:
 
 
 def _unsupported(point: PatchPoint) -> MezzoError:
-    return MezzoError(
-        f"torch {torch.__version__} no longer calls {point.owner.__name__}.{point.name}, which mezzo needs to follow "
-        "the code that it runs. Upgrade mezzo, or install an earlier torch."
-    )
+    return unsupported(f"{point.owner.__name__}.{point.name}")

@@ -10,11 +10,6 @@ from torch import Tensor, nn
 SCHEDULER_PROGRESS = frozenset({"last_epoch", "_step_count", "base_lrs", "_milestones", "T_cur", "T_i"})
 
 
-def compiled_inner(module: nn.Module) -> nn.Module | None:
-    """The module inside a `torch.compile` wrapper, or None for any other module."""
-    return module._modules.get("_orig_mod")
-
-
 def has_custom_loaded_buffer(module: nn.Module, name: str) -> bool:
     """Whether `name` is a buffer of a module that has loading code or loading hooks of its own."""
     overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict

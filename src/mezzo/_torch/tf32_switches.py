@@ -1,4 +1,4 @@
-"""PyTorch's switches for how exactly fp32 products are computed.
+"""PyTorch's switches for how exactly fp32 matmuls are computed.
 
 There are two APIs for them, and reading the older raises once the newer disagrees with it. So both are set,
 and both are put back.
@@ -17,13 +17,12 @@ Value = TypeVar("Value")
 _SWITCHES: dict[str, tuple[Any, ...]] = {
     "cuda": (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn),  # type: ignore[attr-defined]
     "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn),  # type: ignore[attr-defined]
-    "mps": (),
 }
 
 
 def already_set(device_type: str, tf32: bool) -> bool:
     wanted = ("tf32",) if tf32 else ("ieee", "none")
-    return all(switch.fp32_precision in wanted for switch in _SWITCHES[device_type])
+    return all(switch.fp32_precision in wanted for switch in _SWITCHES.get(device_type, ()))
 
 
 def _apply(request: tuple[str, bool]) -> Callable[[], None]:

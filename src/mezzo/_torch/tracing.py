@@ -12,11 +12,6 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 
-# Context managers. They are aliases, since a mode enters them for every op.
-without_dispatch_modes = torch._C._DisableTorchDispatch
-without_torch_function = torch._C.DisableTorchFunction
-without_autocast = torch._C._DisableAutocast
-
 FAKE_TENSOR_ERRORS = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

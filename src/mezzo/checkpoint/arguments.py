@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mezzo._torch.optimizers import takes_hooks
 from mezzo.checkpoint.restore import listing
-from mezzo.distributed.optimizers import is_adopted, localised
+from mezzo.engine import step
+from mezzo.engine.names import parameter_names
 from mezzo.errors import UsageError, suggest
-from mezzo.names import parameter_names
 
 _OPTIONS = ("trainable_only",)
 PER_RANK = "per_rank"
@@ -33,7 +34,7 @@ class Kind(enum.StrEnum):
         if isinstance(value, nn.Module):
             return cls.MODULE
         # Wrappers that skip Optimizer.__init__ lay out their state in their own way.
-        if isinstance(value, Optimizer) and "_optimizer_load_state_dict_pre_hooks" in vars(value):
+        if isinstance(value, Optimizer) and takes_hooks(value):
             return cls.OPTIMIZER
         if isinstance(value, torch.Generator):
             return cls.GENERATOR
@@ -68,6 +69,7 @@ def names_in(state: Mapping[str, object], models: Sequence[nn.Module]) -> dict[T
 def seeing_shards(state: Mapping[str, object]) -> ExitStack:
     stack = ExitStack()
     for optimizer in dict.fromkeys(value for value in state.values() if isinstance(value, Optimizer)):
-        if is_adopted(optimizer):
-            stack.enter_context(localised(optimizer))
+        record = step.current_record(optimizer) if takes_hooks(optimizer) else step.record_in(optimizer)
+        if record is not None:
+            stack.enter_context(step.localised(optimizer, record.engine))
     return stack

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from mezzo._torch.tensors import dtensor_like
 from mezzo.checkpoint.tensor_files import Reader
-from mezzo.shards import is_spread, own_rows, spread_as
+from mezzo.engine.shards import is_spread, own_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Deferred:
     def like(self, live: Any) -> Tensor:
         """Sharded as `live` is, if that is a sharded tensor of the same shape, and otherwise whole."""
         if is_spread(live) and self.reader.shape(self.name) == list(live.shape):
-            return spread_as(live, self.reader.rows(self.name, own_rows(live)))
+            return dtensor_like(live, self.reader.rows(self.name, own_rows(live)))
         return self.fetch(self.name)
 
 

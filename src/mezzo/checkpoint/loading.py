@@ -18,9 +18,9 @@ from mezzo.checkpoint.manifest import Entry
 from mezzo.checkpoint.restore import Restore, apply_all, describe, is_about_the_state, listing, refusal
 from mezzo.checkpoint.tensors import map_tensors, placed_like
 from mezzo.distributed.world import ALONE, World, seed_from
+from mezzo.engine.shards import shard_of
 from mezzo.errors import MezzoError, UsageError, log, suggest
 from mezzo.policy import Policy
-from mezzo.shards import shard_of
 
 _SCHEMAS: dict[str, object] = {Kind.MODULE: modules.ModuleState, Kind.OPTIMIZER: optimizers.OptimizerState}
 
@@ -37,7 +37,8 @@ def load(
     """Restore all of the objects in `state` or none, and return the checkpoint's plain values."""
     with seeing_shards(state):
         with world.together():
-            path, trainable_only = checked_folder(path), trainable_only_in(options)
+            path = checked_folder(path)
+            trainable_only = trainable_only_in(options)
             contents, reader = folder.read(path)
             values, restores = _plan_all(path, contents["entries"], reader, state, models, trainable_only, world)
         if len({frozenset(shards) for shards in world.exchange(list(contents["shards"]))}) > 1:
@@ -64,7 +65,8 @@ def _plan_all(
     values = {
         name: _decode(path, name, entry, owned)[0] for name, entry in entries.items() if entry["kind"] == Kind.VALUE
     }
-    names, restores = names_in(state, models), {}
+    names = names_in(state, models)
+    restores = {}
     objects = [name for name in state if name not in values]
     for name in sorted(objects, key=lambda name: list(Kind).index(Kind.of(state[name]))):
         # A module copies its weights in, so it can read them straight from the mapped files.
@@ -86,7 +88,8 @@ def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: ob
     if name not in entries:
         held = listing(entries, limit=50)
         raise UsageError(f"The checkpoint {path} has no {name!r}.{suggest(name, entries)} It holds {held}.")
-    entry, given = entries[name], type(target).__name__
+    entry = entries[name]
+    given = type(target).__name__
     # PyTorch's optimisers and schedulers accept each other's state without a word, then misbehave.
     same_class = entry["type"] == given or not isinstance(target, Optimizer | LRScheduler)
     if entry["kind"] == Kind.VALUE != Kind.of(target):
@@ -94,7 +97,8 @@ def _check_entry(path: Path, entries: Mapping[str, Entry], name: str, target: ob
     if entry["kind"] != Kind.of(target) or not same_class:
         raise refusal(name, path, f"it was saved from {entry['type']}, not {given}. Pass what was saved.")
     adapts = isinstance(target, torch.Generator) or hasattr(target, "for_other_ranks")
-    if entry["per_rank"] is not None and (ranks := len(entry["per_rank"])) != world.size and not (adapts and ranks):
+    ranks = len(entry["per_rank"] or ())
+    if entry["per_rank"] is not None and ranks != world.size and not (adapts and ranks):
         raise refusal(name, path, f"it holds the state of {ranks} processes, not {world.size}. Leave it out.")
 
 
@@ -108,7 +112,8 @@ def _decode(
 ) -> tuple[Any, list[Any]]:
     """The common state, and each rank's own. If the number of ranks is the same, only this rank's is read."""
     try:
-        state, nodes = tree.decode(entry["state"], fetch, defer), entry["per_rank"] or []
+        state = tree.decode(entry["state"], fetch, defer)
+        nodes = entry["per_rank"] or []
         wanted = [world.rank] if world and len(nodes) == world.size else range(len(nodes))
         per_rank = [tree.decode(node, fetch) if rank in wanted else None for rank, node in enumerate(nodes)]
         if per_rank and entry["kind"] != Kind.GENERATOR:
@@ -141,8 +146,10 @@ def _plan(target: Any, saved: Any, names: Mapping[Tensor, str], trainable_only: 
         case Kind.OPTIMIZER:
             return optimizers.plan(target, saved, names)
         case Kind.GENERATOR:
-            earlier, restore = target.get_state(), target.set_state
+            earlier = target.get_state()
+            restore = target.set_state
         case _:
-            earlier, restore = map_tensors(target.state_dict(), torch.clone), target.load_state_dict
+            earlier = map_tensors(target.state_dict(), torch.clone)
+            restore = target.load_state_dict
     saved = resolve(saved, earlier)
     return schedulers.guarded(Restore(lambda: restore(placed_like(saved, earlier)), lambda: restore(earlier)), target)

@@ -11,7 +11,9 @@ from mezzo.errors import UsageError
 
 NAME = "mezzo-manifest.json"
 FORMAT = "mezzo-checkpoint"
-VERSION = 1
+VERSION = 2
+# Version 1 lacks only some fields of the loss scale, which have defaults.
+_OPENS = (1, VERSION)
 # The save's random token, the rank and a count. Only files named so are ever opened or deleted.
 SHARD_NAME = re.compile(r"mezzo-[0-9a-f]{16}-[0-9]{5}-[0-9]{5}\.safetensors")
 
@@ -73,7 +75,7 @@ def loads(raw: bytes, path: Path) -> Manifest:
         raise UsageError(f"{path} has version {version}, and this release reads up to {VERSION}. Upgrade mezzo.")
     if raw != _seal(raw.partition(b", ")[2]):
         raise damaged(path, "its checksum does not match")
-    if version != VERSION or not conforms(document, Manifest):
+    if version not in _OPENS or not conforms(document, Manifest):
         raise damaged(path, "a field is missing or has the wrong type")
     for name in document["shards"]:
         if not SHARD_NAME.fullmatch(name):

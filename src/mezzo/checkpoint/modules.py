@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mezzo._torch import state_dicts
+from mezzo._torch.modules import uncompiled
+from mezzo._torch.tensors import dtensor_like
 from mezzo.checkpoint.deferred import resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
+from mezzo.engine.names import plain_name
 from mezzo.engine.optim import weights
+from mezzo.engine.shards import held, is_spread, local, spread_like
 from mezzo.errors import UsageError
-from mezzo.names import plain_name
-from mezzo.shards import held, is_spread, local, spread_as, spread_like
 
 _DEFAULT_METADATA = {"version": 1}
 
@@ -28,8 +30,8 @@ class ModuleState(TypedDict):
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, whose own `state_dict` override the wrapper would skip."""
-    inner = state_dicts.compiled_inner(module)
-    return module if inner is None else unwrap(inner)
+    inner = uncompiled(module)
+    return module if inner is module else unwrap(inner)
 
 
 def _parameters_by_key(module: nn.Module, values: Mapping[str, object]) -> dict[str, nn.Parameter]:
@@ -188,6 +190,6 @@ def _gathered(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     for key, parameter in parameters.items():
         value = values[key]
         if is_spread(value) and parameter not in wholes:
-            on_device: Any = spread_as(value, held(value).to(value.device_mesh.device_type))
+            on_device: Any = dtensor_like(value, held(value).to(value.device_mesh.device_type))
             wholes[parameter] = on_device.full_tensor().cpu()
     return values | {key: wholes[parameter] for key, parameter in parameters.items() if parameter in wholes}

@@ -12,13 +12,15 @@ from mezzo.checkpoint import stepping
 from mezzo.checkpoint.deferred import Deferred, resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
 from mezzo.checkpoint.tensors import check_range, is_dense, map_tensors, placed_like
+from mezzo.engine import step
+from mezzo.engine.loss_scale import LossScale
+from mezzo.engine.names import unique_labels
 from mezzo.engine.optim import lean, moments
 from mezzo.engine.optim.borrowing import load_without_casting, parameters_of
 from mezzo.engine.optim.loaded import FLOATS
+from mezzo.engine.shards import Shard, held, shard_of, whole_shape
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
-from mezzo.names import unique_labels
-from mezzo.shards import Shard, held, shard_of, whole_shape
 
 # These describe this process's parameters and kernels, not the run, so the live optimiser keeps its own.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -27,6 +29,8 @@ _HOST_SCALARS = ("step", "mu_product")
 # The optimisers that have a fused step, and what it walks in memory alongside each parameter.
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 _WALKED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
+# Among the extra keys, so that an fp16 loop with no updater resumes exactly too.
+_LOSS_SCALE = "mezzo_loss_scale"
 
 
 class Parameter(TypedDict):
@@ -55,7 +59,8 @@ def _labelled(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[dict[st
 
 def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState:
     extra = dict(optimizer.state_dict())
-    states, groups = dict(extra.pop("state")), []
+    states = dict(extra.pop("state"))
+    groups = []
     for group, params in zip(extra.pop("param_groups"), _labelled(optimizer, names), strict=True):
         records = {
             label: Parameter(dtype=param.dtype, shape=_shape(param), state=_to_store(states.pop(index, None), param))
@@ -63,13 +68,23 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
         }
         settings = {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
         groups.append(Group(settings=settings, params=records))
+    scale = _loss_scale(optimizer)
+    if scale is not None:
+        # An overflow that awaits its step belongs to gradients, which only an updater saves.
+        extra[_LOSS_SCALE] = scale.state_dict() | {"overflow": 0.0}
     return OptimizerState(groups=groups, shared=states, extra=extra)
+
+
+def _loss_scale(optimizer: Optimizer) -> LossScale | None:
+    record = step.record_in(optimizer)
+    return None if record is None else record.engine.loss_scale
 
 
 def _to_store(state: dict[Any, Any] | None, param: Tensor) -> dict[Any, Any] | None:
     # A checkpoint holds whole fp32 weights, so their lower halves are not stored again here.
     state = state and lean.without_remainder(state)
-    if not state or (shard := shard_of(param)) is None:
+    shard = shard_of(param)
+    if not state or shard is None:
         return state
     moments.unpack_exactly(state)  # A shard's blocks of codes are not the whole tensor's.
     return {key: shard.spread(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
@@ -97,34 +112,46 @@ def _shape(param: Tensor) -> torch.Size | None:
 
 
 def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str]) -> Restore:
-    earlier, earlier_groups = optimizer.state_dict(), optimizer.param_groups
+    earlier = optimizer.state_dict()
+    earlier_groups = optimizer.param_groups
     if len(saved["groups"]) != len(earlier_groups):
         raise UsageError(
             f"the checkpoint has {len(saved['groups'])} parameter groups and the optimiser has "
             f"{len(earlier_groups)}. Build the optimiser as it was when saved."
         )
-    groups, states = [], []
+    groups = []
+    states = []
     for number, params in enumerate(_labelled(optimizer, names)):
-        live, group = earlier["param_groups"][number], saved["groups"][number]
+        live = earlier["param_groups"][number]
+        group = saved["groups"][number]
         records = _match(group["params"], params, number, ordered=isinstance(optimizer, torch.optim.LBFGS))
         groups.append(live | placed_like(resolve(group["settings"], None), live))
         for index, (label, param), record in zip(live["params"], params.items(), records, strict=True):
-            if (state := _converted(optimizer, label, record, param)) is not None:
+            state = _converted(optimizer, label, record, param)
+            if state is not None:
                 if type(optimizer) in _FUSABLE or live.get("fused"):
                     _check_moments(label, state, record["shape"] if is_lazy(param) else param.shape)
                 if type(optimizer) in _FUSABLE and (live.get("fused") or lean.of(optimizer) is not None):
                     _suit_fused_step(state, param)
                 states.append((index, param, state, live))
 
-    extra, shared = resolve(saved["extra"], None), resolve(saved["shared"], None)
+    extra = resolve(saved["extra"], None)
+    shared = resolve(saved["shared"], None)
+    saved_scale = extra.pop(_LOSS_SCALE, None)
+    scale = _loss_scale(optimizer)
+    earlier_scale = None if scale is None else scale.state_dict()
 
     def apply() -> None:
         # Placed only now, since loading a lazy module is what gives its parameters a layout.
         placed = {index: _placed(state, param, group) for index, param, state, group in states}
         _load_uncast(optimizer, {**extra, "state": shared | placed, "param_groups": groups})
         stepping.check(optimizer, earlier["param_groups"], unique_labels(parameters_of(optimizer), names))
+        if scale is not None and saved_scale is not None:
+            scale.load_state_dict(saved_scale)
 
     def undo() -> None:
+        if scale is not None:
+            scale.load_state_dict(earlier_scale)
         _load_uncast(optimizer, earlier)
         optimizer.param_groups = earlier_groups
 
@@ -145,18 +172,20 @@ def _match(saved: dict[str, Parameter], live: dict[str, Tensor], number: int, or
 
 def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tensor) -> dict[Any, Any] | None:
     """Check a parameter's state, and convert it if it was saved under another precision."""
-    there, here, state = record["shape"], _shape(param), record["state"]
+    there = record["shape"]
+    here = _shape(param)
     if there is not None and here is not None and there != here:
         raise UsageError(
             f"{label!r} is of shape {tuple(there)} in the checkpoint and {tuple(here)} in the optimiser. "
             "Build the model as it was when saved."
         )
-    state = _for_shard(state, shard) if state and (shard := shard_of(param)) else resolve(state, None)
+    shard = shard_of(param)
+    state = _for_shard(record["state"], shard) if record["state"] and shard else resolve(record["state"], None)
     if state is None or (lean.of(optimizer) is not None and param.dtype is torch.bfloat16):
         return state  # A lean optimiser converts what it loads.
     if record["dtype"] == param.dtype:
         return state
-    lean.conform(optimizer, param, state)
+    lean.conform(None, param, state)
 
     def follow(tensor: Tensor) -> Tensor:
         if tensor.dtype != record["dtype"] or not (tensor.is_floating_point() or tensor.is_complex()):
@@ -173,7 +202,8 @@ def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tenso
 def _check_moments(label: str, state: dict[Any, Any], shape: torch.Size | None) -> None:
     """PyTorch's fused CPU steps do not compare sizes, so a short moment would have them write past its end."""
     for key in _WALKED:
-        if (moment := state.get(key)) is not None and not (isinstance(moment, Tensor) and moment.shape == shape):
+        moment = state.get(key)
+        if moment is not None and not (isinstance(moment, Tensor) and moment.shape == shape):
             raise UsageError(f"the {key} of {label!r} does not have its shape. Load an earlier checkpoint.")
 
 
@@ -182,7 +212,8 @@ def _suit_fused_step(state: dict[Any, Any], param: Tensor) -> None:
     # A 16-bit weight's fp32 moments are left whole, for the preset to round.
     others = (torch.float64,) if param.dtype in HALF else FLOATS
     for key in _WALKED:
-        if (moment := state.get(key)) is not None and moment.dtype in others and param.dtype in FLOATS:
+        moment = state.get(key)
+        if moment is not None and moment.dtype in others and param.dtype in FLOATS:
             state[key] = moment.to(torch.promote_types(param.dtype, torch.float32))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mezzo.checkpoint.manifest import StoredTensor
 from mezzo.distributed.world import World
-from mezzo.shards import held
+from mezzo.engine.shards import held
 
 Box = tuple[slice, ...]
 

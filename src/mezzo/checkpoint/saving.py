@@ -26,9 +26,11 @@ def save(
     world: World = ALONE,
 ) -> None:
     """Replace the checkpoint in the folder `path` with `state`. `models` name the optimisers' parameters."""
-    common, own = tree.Encoder(), tree.Encoder()  # Apart, so that no rank's own tensor passes for a common one.
+    common = tree.Encoder()
+    own = tree.Encoder()  # Apart, so that no rank's own tensor passes for a common one.
     with world.together(), seeing_shards(state):
-        path, trainable_only = checked_folder(path), trainable_only_in(options)
+        path = checked_folder(path)
+        trainable_only = trainable_only_in(options)
         if not state:
             raise UsageError("There is nothing to save. Pass keywords, as in save(path, model=model).")
         names = names_in(state, models)
@@ -48,11 +50,13 @@ def _entry(
     trainable_only: bool,
     world: World,
 ) -> Entry:
-    kind, per_rank = Kind.of(value), None
+    kind = Kind.of(value)
+    per_rank = None
     state: Any = value
     match kind:
         case Kind.MODULE:
-            value, state = modules.unwrap(value), modules.capture(value, trainable_only)
+            state = modules.capture(value, trainable_only)
+            value = modules.unwrap(value)
         case Kind.OPTIMIZER:
             state = optimizers.capture(value, names)
         case Kind.GENERATOR:

@@ -52,13 +52,15 @@ def check(
 
 
 def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Tensor, label: str) -> None:
-    state, shapes = optimizer.state.get(param, {}), _factors(param) if type(optimizer) is optim.Adafactor else {}
+    state = optimizer.state.get(param, {})
+    shapes = _factors(param) if type(optimizer) is optim.Adafactor else {}
     added = [name for setting, name in _ADDED.get(type(optimizer), {}).items() if group.get(setting)]
     own = (*_STATE[type(optimizer)], *added, *shapes)
     fills_gaps = lean.of(optimizer) is not None and param.dtype is torch.bfloat16 and fused_route.covers(optimizer)
     needed = own if any(name in state for name in own) and not fills_gaps else ()
     for name in dict.fromkeys((*own, *_COUNTS, "momentum_buffer")):
-        if (value := state.get(name)) is None and name not in needed:
+        value = state.get(name)
+        if value is None and name not in needed:
             continue
         what = f"the {name} of {label!r}"
         if name in _COUNTS:
@@ -79,12 +81,14 @@ def _factors(param: Tensor) -> dict[str, tuple[int, ...]]:
 
 def _check_moment(moment: Any, scales: Any, param: Tensor, shape: tuple[int, ...], what: str) -> None:
     if scales is None:
-        fits, needed = is_floating_like(moment, param), "a floating tensor"
+        fits = is_floating_like(moment, param)
+        needed = "a floating tensor"
     else:
         pairs = (count_blocks(param.numel()), 2)
         fits = _is_of(scales, torch.int16) and scales.shape == pairs
         require(fits, f"the table of scales for {what}", scales, f"a torch.int16 tensor of shape {pairs}")
-        fits, needed = _is_of(moment, moments.PACKED), "8-bit codes"
+        fits = _is_of(moment, moments.PACKED)
+        needed = "8-bit codes"
     require(fits and moment.shape == shape, what, moment, f"{needed} of shape {shape}")
 
 

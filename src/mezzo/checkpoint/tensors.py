@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from mezzo._torch.tensors import dtensor_like
+from mezzo.engine.shards import held, is_spread
 from mezzo.errors import UsageError
-from mezzo.shards import held, is_spread, spread_as
 
 
 def is_dense(value: object) -> bool:
@@ -55,7 +56,7 @@ def _tensors_in(state: object) -> Iterator[Tensor]:
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
-    return spread_as(tensor, cpu_copy(held(tensor))) if is_spread(tensor) else tensor.to("cpu", copy=True)
+    return dtensor_like(tensor, cpu_copy(held(tensor))) if is_spread(tensor) else tensor.to("cpu", copy=True)
 
 
 def placed_like(saved: Any, live: object) -> Any:

@@ -16,8 +16,8 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from mezzo._torch.state_dicts import has_metadata, metadata_of, uncoalesced_parts, with_metadata
 from mezzo.checkpoint.tensor_files import DTYPES
 from mezzo.checkpoint.tensors import dtype_name, identity
+from mezzo.engine.shards import is_spread
 from mezzo.errors import UsageError
-from mezzo.shards import is_spread
 
 Json = Any
 Where = tuple[object, ...]

@@ -13,7 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-# Gradients go to DDP in buckets of this size, since each hand-over is a small backward pass of its own.
+from mezzo.distributed import replicas
+from mezzo.distributed.world import World
+
+# Gradients go to DDP this many bytes at a time, since each hand-over is a small backward pass of its own.
 _BUCKET_BYTES = 2**22
 
 
@@ -70,10 +73,12 @@ class Reducer:
         bucket: dict[Tensor, Tensor] = {}
 
         def arrive(parameter: Tensor) -> None:
-            if (gradient := parameter.grad) is not None and self._takes(parameter, gradient):
+            gradient = parameter.grad
+            if gradient is not None and self._takes(parameter, gradient):
                 bucket[parameter] = gradient
             if sum(held.nbytes for held in bucket.values()) >= _BUCKET_BYTES:
-                if (known := factor()) is not None:
+                known = factor()
+                if known is not None:
                     self._send(bucket, known)
                     for sent in bucket:
                         sent.grad = None
@@ -85,10 +90,10 @@ class Reducer:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrive))
             yield
 
-    def finish(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """Send what is left, and return the mean of each gradient that any rank sent.
+    def finish(self, gradients: dict[Tensor, Tensor], world: World) -> dict[Tensor, Tensor]:
+        """Take this reducer's parameters out of `gradients`, and return the mean of each that any rank has sent.
 
-        What DDP cannot take stays in `gradients`: sparse ones, and late parts from reentrant checkpointing.
+        Most means are views of the buckets, which the next round overwrites.
         """
         for parameter in reversed([p for p in self.parameters if p not in self._sent]):
             taken = parameter in gradients and self._takes(parameter, gradients[parameter])
@@ -96,9 +101,16 @@ class Reducer:
         means = {}
         for parameter, leaf in self._stand_ins.items():
             if leaf.grad is not None:
-                self._places[parameter], leaf.grad = leaf.grad, None
+                self._places[parameter] = leaf.grad
+                leaf.grad = None
                 means[parameter] = _laid_out_as(parameter, self._places[parameter])
         self._sent.clear()
+        # DDP takes no sparse gradient, and no late part from a reentrant checkpoint.
+        left = {p: gradients.pop(p) for p in self.parameters if p in gradients}
+        (left_on_each_rank,) = world.gather(len(left))
+        if any(left_on_each_rank):
+            for parameter, mean in replicas.average_by_hand(self.parameters, left, world).items():
+                means[parameter] = means[parameter] + mean if parameter in means else mean
         return means
 
     def _takes(self, parameter: Tensor, gradient: Tensor) -> bool:
@@ -116,6 +128,13 @@ class Reducer:
                 # One pass over memory copies and scales, where DDP would take two.
                 leaf.grad = torch.mul(gradient.to(leaf.dtype), factor / dist.get_world_size(), out=place)
         _Reach.apply(*(self._stand_ins[parameter] for parameter in gradients)).backward()
+
+
+def reducer_for(parameters: Sequence[Tensor], dtype: torch.dtype, earlier: Reducer | None) -> Reducer | None:
+    """The `earlier` one if it still fits, and no error has cut its round short."""
+    if earlier and not earlier.is_mid_round and list(map(id, earlier.parameters)) == list(map(id, parameters)):
+        return earlier
+    return Reducer(parameters, dtype) if parameters else None
 
 
 def _add_up(state: None, bucket: Any) -> Any:

@@ -1,24 +1,52 @@
 """Sharding a prepared model with FSDP2."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from mezzo._torch import fsdp as units
+from mezzo._torch import fsdp
+from mezzo._torch.modules import intercept_conversions, parameter_table
 from mezzo.distributed.layout import Layout, gathered_narrow, modules_outside
 from mezzo.distributed.world import World
+from mezzo.engine import weight_cache
 from mezzo.engine.offloading import move
 from mezzo.engine.optim import weights
+from mezzo.engine.preparing import glob_for
+from mezzo.engine.records import RECORD, record_of
+from mezzo.engine.shards import Shard, local, rows_of, shard_of
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
-from mezzo.shards import local, rows_of, shard_of
+
+
+@dataclasses.dataclass
+class _Member:
+    shard: Shard
+    is_gathered_narrow: bool
+
+    def on_gathered(self, gathered: Tensor) -> None:
+        _share_record(self.shard.local, gathered)
+        if gathered.dtype is torch.float16:
+            gathered.grad_dtype = torch.float32  # In true units it would underflow.
+
+    def sends(self, has_gradient: bool) -> bool:
+        is_sent = has_gradient and not self.shard.is_muted
+        self.shard.reached |= is_sent
+        return is_sent
+
+    def on_freed(self, gathered: Tensor) -> None:
+        weight_cache.forget(gathered)  # Or a region would come to hold a 16-bit copy of the whole model.
+
+
+def _share_record(local: Tensor, other: Tensor) -> None:
+    """The shard, the model's `DTensor` and the gathered weight are one parameter."""
+    vars(other)[RECORD] = record_of(local)
 
 
 def shard(
@@ -37,33 +65,44 @@ def shard(
         _cut(parameter, slice(None) if parameter in already_cut else rows[parameter])
     move(model, device, staying=rows if offload else ())
 
-    originals = {(m, name): p for m in model.modules() for name, p in m._parameters.items() if p in rows}
+    originals = {(m, name): p for m in model.modules() for name, p in parameter_table(m).items() if p in rows}
     empty = {
         p: nn.Parameter(torch.empty(shape, dtype=p.dtype, device="meta"), p.requires_grad)
         for p, shape in layout.shapes.items()
     }
     for (module, name), parameter in originals.items():
-        module._parameters[name] = empty[parameter]
+        parameter_table(module)[name] = empty[parameter]
+    dtypes = MixedPrecisionPolicy(policy.compute, policy.reduce, cast_forward_inputs=False)
     options: dict[str, Any] = {
-        "mesh": DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), device.type),
-        "mp_policy": MixedPrecisionPolicy(policy.compute, policy.reduce, cast_forward_inputs=False),
+        "mesh": DeviceMesh.from_group(fsdp.default_group(), device.type),
+        "mp_policy": dtypes,
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
     }
-    for unit, members in layout.units.items():
-        fully_shard(unit, ignored_params={*unit.parameters()} - {empty[p] for p in members}, **options)
-    for unit in layout.units:
-        units.adopt(unit, originals, rows, narrowed, is_model=unit is model)
 
-    blocks = layout.units.keys() - {model}
+    def make_member(local: Tensor, whole: Tensor) -> _Member:
+        record = record_of(local)
+        record.shard = Shard(local, whole, rows[local])
+        if local in narrowed:
+            record.rounded_as = glob_for(narrowed[local])
+        _share_record(local, whole)
+        return _Member(record.shard, local in narrowed)
+
+    for block, members in layout.groups.items():
+        fully_shard(block, ignored_params={*block.parameters()} - {empty[p] for p in members}, **options)
+    for block in layout.groups:
+        fsdp.take_over(block, dtypes, originals, make_member, is_model=block is model)
+
+    blocks = layout.groups.keys() - {model}
     layers = {*modules_outside(model, blocks), *blocks} - {model}
-    units.enter_at_any_layer(model, [layer for layer in layers if next(layer.parameters(), None) is not None])
+    fsdp.enter_at_any_layer(model, [layer for layer in layers if next(layer.parameters(), None) is not None])
     for module in {module for module, _ in originals}:
         module.register_load_state_dict_pre_hook(_load_shards)
-    vars(model)["_apply"] = functools.partial(_refuse_changes, model)
+    intercept_conversions(model, functools.partial(_refuse_changes, model))
 
 
 def _cut(parameter: Tensor, rows: slice) -> None:
-    remainder, parameter.grad = weights.remainder_of(parameter), None
+    remainder = weights.remainder_of(parameter)
+    parameter.grad = None
     parameter.data = parameter.data[rows].clone(memory_format=torch.contiguous_format)
     weights.set_remainder(parameter, None if remainder is None else remainder[rows].clone(), initial=True)
 
@@ -71,7 +110,8 @@ def _cut(parameter: Tensor, rows: slice) -> None:
 def _load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let `load_state_dict` take whole tensors as well as sharded ones, and keep all 32 bits of a split weight."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        shard, value = shard_of(parameter), state.get(prefix + name)
+        shard = shard_of(parameter)
+        value = state.get(prefix + name)
         if shard and isinstance(value, Tensor) and value.shape == shard.whole.shape:
             rows = shard.cut(value)
             if rows.device != shard.local.device or not rows.is_set_to(shard.local):

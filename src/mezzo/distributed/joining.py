@@ -27,7 +27,8 @@ class Strategy(enum.StrEnum):
 
     @classmethod
     def parse(cls, text: object, ranks: int | None = None) -> "Strategy":
-        name, names = str(text).strip().lower(), ["auto", *map(str, cls)]
+        name = str(text).strip().lower()
+        names = ["auto", *map(str, cls)]
         if name not in names:
             raise UsageError(f"Unknown strategy {text!r}.{suggest(name, names)} Use one of {', '.join(names)}.")
         if name == "auto":
@@ -42,7 +43,8 @@ def count_processes() -> int:
 def own_device(request: str | torch.device) -> str | torch.device:
     """Each process on a machine takes a GPU of its own, unless it names one."""
     if str(request).strip().lower() in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        index, present = _from_launcher("LOCAL_RANK", 0), torch.cuda.device_count()
+        index = _from_launcher("LOCAL_RANK", 0)
+        present = torch.cuda.device_count()
         if present == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:  # A scheduler may show each process one GPU.
             index = 0
         if index >= present:
@@ -87,7 +89,8 @@ def _joined() -> bool:
 
 
 def _from_launcher(name: str, default: int) -> int:
-    if not (text := os.environ.get(name, str(default))).isdecimal():
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
         raise UsageError(f"The environment's {name} is {text!r}, not a number. Unset it, or start with torchrun.")
     return int(text)
 
@@ -95,9 +98,11 @@ def _from_launcher(name: str, default: int) -> int:
 def _make_group(backend: str) -> None:
     c10d: Any = dist
     store = c10d.HashStore()
-    rank, size = 0, count_processes()
+    rank = 0
+    size = count_processes()
     if size > 1:
-        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        if missing:
             raise UsageError(
                 f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start the processes with torchrun, or pass "
                 "strategy='single' to let each train alone."
@@ -119,7 +124,8 @@ def _agree_on_prefix(store: Any, rank: int, size: int) -> str:
         prefix: str = store.get(token).decode()
         store.set(f"{prefix}/told/{rank}", "")
         return prefix
-    deadline, waiting = time.monotonic() + TIMEOUT.total_seconds(), list(range(1, size))
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    waiting = list(range(1, size))
     while waiting := [other for other in waiting if not store.check([f"{token}/told/{other}"])]:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"Rank {waiting[0]} did not join within {TIMEOUT}.")

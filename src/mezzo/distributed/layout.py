@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch.modules import CONVOLUTION
 from mezzo.distributed.replicas import is_plain
-from mezzo.engine.carry import kept_parameters, own_modules
 from mezzo.engine.keep import matches
+from mezzo.engine.layers import kept_parameters, own_modules
+from mezzo.engine.names import parameter_names, plain_name
 from mezzo.errors import UsageError, suggest
 from mezzo.kernels.operands import HALF
-from mezzo.names import parameter_names, plain_name
 from mezzo.policy import Policy
 
 Blocks = Sequence[str | type[nn.Module]]
@@ -20,7 +21,7 @@ Blocks = Sequence[str | type[nn.Module]]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    units: dict[nn.Module, list[Tensor]]
+    groups: dict[nn.Module, list[Tensor]]
     """Each block's sharded parameters, and last the model's own."""
     shapes: dict[Tensor, torch.Size]
     """The whole shape of every sharded parameter."""
@@ -35,12 +36,12 @@ def lay_out(model: nn.Module, blocks: Blocks | None, shared: Collection[Tensor] 
     outside = {p for module in modules_outside(model, found) if module in own for p in module.parameters(False)}
     users = Counter(p for block in found for p in block.parameters())
     eligible = {p for module in own for p in module.parameters(False) if _is_shardable(p, module) and p not in shared}
-    units = {
+    groups = {
         block: [p for p in block.parameters() if p in eligible and users[p] == 1 and p not in outside]
         for block in found
     }
-    units[model] = [p for p in model.parameters() if p in eligible and p in outside]
-    return Layout(units, {p: p.shape for parameters in units.values() for p in parameters})  # type: ignore[arg-type]
+    groups[model] = [p for p in model.parameters() if p in eligible and p in outside]
+    return Layout(groups, {p: p.shape for parameters in groups.values() for p in parameters})  # type: ignore[arg-type]
 
 
 def modules_outside(module: nn.Module, blocks: Collection[nn.Module]) -> Iterator[nn.Module]:
@@ -51,10 +52,10 @@ def modules_outside(module: nn.Module, blocks: Collection[nn.Module]) -> Iterato
 
 
 def gathered_narrow(model: nn.Module, policy: Policy) -> dict[Tensor, str]:
-    """The fp32 weights that only 16-bit products read, by name. Sending those in 16 bits changes no result."""
+    """The fp32 weights that only 16-bit matmuls read, by name. Sending those in 16 bits changes no result."""
     if policy.compute not in HALF or policy.fp8:  # fp8 rounds from fp32, and would round them twice.
         return {}
-    kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+    kinds = (nn.Linear, CONVOLUTION, nn.MultiheadAttention)
     others = {
         parameter
         for module in model.modules()

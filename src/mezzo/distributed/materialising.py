@@ -4,7 +4,6 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +11,26 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from mezzo._torch.modules import buffer_table, parameter_table
+from mezzo._torch.tensors import version
 from mezzo.distributed.world import World
+from mezzo.engine.names import plain_name
 from mezzo.errors import UsageError, log
-from mezzo.names import plain_name
-
-
-@contextmanager
-def replacing_values(model: nn.Module) -> Iterator[None]:
-    """Recurrent layers watch their weights through weak references, which would forbid a change of device."""
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    for module in recurrent:
-        module._flat_weight_refs = []
-    try:
-        yield
-    finally:
-        for module in recurrent:
-            module._init_flat_weights()
 
 
 def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping[Tensor, slice]) -> set[Tensor]:
     """Fill the model from safetensors, reading only the `rows` of those that have any. Return what was filled."""
-    stored, names = _open(Path(source).expanduser()), dict[Tensor, list[str]]()
+    stored = _open(Path(source).expanduser())
+    names: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
             names.setdefault(tensor, []).append(plain_name(name))
     found = {}
     for tensor, aliases in names.items():  # A tied weight is stored under one of its names.
-        if (key := next((name for name in aliases if name in stored), None)) is not None:
-            if (shape := stored[key].get_shape()) != list(tensor.shape):
+        key = next((name for name in aliases if name in stored), None)
+        if key is not None:
+            shape = stored[key].get_shape()
+            if shape != list(tensor.shape):
                 raise UsageError(
                     f"{key!r} is of shape {shape} in {source} and {list(tensor.shape)} in the model. "
                     "Build the model that the file was saved from."
@@ -47,11 +38,13 @@ def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping
             found[tensor] = stored[key]
         elif tensor.is_meta:
             raise UsageError(f"{source} lacks {aliases[0]!r}. Its keys must be those of model.state_dict().")
-    if kept := [aliases[0] for tensor, aliases in names.items() if tensor not in found]:
+    kept = [aliases[0] for tensor, aliases in names.items() if tensor not in found]
+    if kept:
         log.warning(
             "%s lacks %d of the model's tensors, such as %r. They keep their values.", source, len(kept), kept[0]
         )
-    if unused := sorted(stored.keys() - set(itertools.chain(*names.values()))):
+    unused = sorted(stored.keys() - set(itertools.chain(*names.values())))
+    if unused:
         log.warning("The model has no place for %d of the tensors in %s, such as %r.", len(unused), source, unused[0])
     for tensor, lazy in found.items():
         _become(tensor, lazy[rows.get(tensor, ...)].to(tensor.dtype, copy=True))
@@ -70,7 +63,8 @@ def _open(source: Path) -> dict[str, Any]:
             file = safe_open(path, framework="pt", device="cpu")
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot read {path} as safetensors: {error}. Check the path.") from None
-        if twice := sorted(stored.keys() & file.keys()):
+        twice = sorted(stored.keys() & file.keys())
+        if twice:
             raise UsageError(f"More than one file in {source} holds {twice[0]!r}. Give weights= the one that you want.")
         stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  (It is no dict.)
     return stored
@@ -83,7 +77,7 @@ def initialise(
     places = [
         (module, table, name, tensor)
         for module in model.modules()
-        for table in (module._parameters, module._buffers)
+        for table in (parameter_table(module), buffer_table(module))
         for name, tensor in table.items()
         if tensor is not None
     ]
@@ -97,15 +91,15 @@ def initialise(
         fresh = {t: _like(shadows[t], "cpu", torch.nan if t.is_floating_point() else 0) for t in batch}
         try:
             for _, table, name, tensor in places:
-                table[name] = fresh.get(tensor, shadows[tensor])  # type: ignore[assignment]
+                table[name] = fresh.get(tensor, shadows[tensor])
             with torch.no_grad():
                 _run_initialisers(model, {module for module, _, _, tensor in places if tensor in fresh})
             values = {tensor: table[name] for _, table, name, tensor in places if tensor in fresh}
         finally:
             for _, table, name, tensor in places:
-                table[name] = tensor  # type: ignore[assignment]
+                table[name] = tensor
         for tensor, value in values.items():
-            untouched = value is fresh[tensor] and not (value.is_floating_point() or value._version)
+            untouched = value is fresh[tensor] and not (value.is_floating_point() or version(value))
             if value is None or value.is_meta or value.isnan().any() or untouched:
                 raise UsageError(
                     f"{names[tensor]} is on the meta device, and nothing initialises it. Set it in its module's "
@@ -123,7 +117,8 @@ def _run_initialisers(model: nn.Module, owners: set[nn.Module]) -> None:
         for reset in filter(None, (_method(module, name, 0) for name in ("reset_parameters", "_reset_parameters"))):
             reset()
     for module in involved:
-        if init_weights := _method(module, "_init_weights", 1):
+        init_weights = _method(module, "_init_weights", 1)
+        if init_weights:
             for inner in _leading_to(module, owners):
                 init_weights(inner)
 

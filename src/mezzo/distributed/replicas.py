@@ -6,33 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch.modules import buffer_table, unsaved_buffers
 from mezzo.distributed.world import World
 from mezzo.engine.optim import weights
+from mezzo.engine.records import peek, record_of
+from mezzo.engine.shards import local
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
-from mezzo.shards import local
-
-_SHARED = "_mezzo_among_ranks"
 
 
 def mark(parameters: Iterable[Tensor], shared: bool) -> None:
     for parameter in parameters:
-        if shared:
-            vars(parameter)[_SHARED] = True
-        else:
-            vars(parameter).pop(_SHARED, None)
+        record_of(parameter).is_on_all_ranks = shared
 
 
 def is_marked(parameter: Tensor) -> bool:
-    """Whether the ranks hold this parameter in common, whole or in shards."""
-    return _SHARED in vars(local(parameter))
-
-
-def share_new(parameters: Iterable[Tensor], world: World) -> None:
-    """Give rank 0's values to those that no `prepare` has seen, such as a group that was added to an optimiser."""
-    new = list(itertools.filterfalse(is_marked, parameters))
-    copy_from_rank_0(new, world)
-    mark(new, shared=True)
+    return peek(parameter).is_on_all_ranks
 
 
 def check_alike(models: Sequence[nn.Module], policy: Policy, world: World) -> None:
@@ -64,7 +53,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def _parts(tensor: Tensor) -> Iterator[Tensor]:
     yield tensor
-    if (remainder := weights.remainder_of(tensor)) is not None:
+    remainder = weights.remainder_of(tensor)
+    if remainder is not None:
         yield remainder
 
 
@@ -77,7 +67,8 @@ class Owners:
         self._models: list[nn.Module] = []
 
     def of(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
-        if (wanted := set(map(local, parameters))) != self._parameters:
+        wanted = set(map(local, parameters))
+        if wanted != self._parameters:
             self._parameters = wanted
             self._models = [m for m in self._candidates if not wanted.isdisjoint(map(local, m.parameters()))]
         return self._models
@@ -89,8 +80,8 @@ def merge_buffers(models: Iterable[nn.Module], share: float, world: World) -> No
         buffer: name
         for model in models
         for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_inference()
+        for name, buffer in buffer_table(module).items()
+        if buffer is not None and name not in unsaved_buffers(module) and not buffer.is_inference()
     }
     running = {buffer: None for buffer, name in found.items() if name in ("running_mean", "running_var")}
     copy_from_rank_0((buffer for buffer in found if buffer not in running), world)

@@ -7,17 +7,15 @@ import torch
 from torch import nn
 
 from mezzo import hardware
-from mezzo.engine.carry import instance_forward, own_modules, set_instance_forward
 from mezzo.engine.keep import Kept
+from mezzo.engine.layers import instance_forward, own_modules, set_instance_forward
+from mezzo.engine.names import plain_name
 from mezzo.errors import UsageError, log
 from mezzo.extras import import_extra
 from mezzo.kernels.operands import HALF
-from mezzo.names import plain_name
 
-# fp8 units take matrices in tiles of this size. Emulation keeps to it too, so that a CPU run predicts a GPU run.
+# fp8 tensor cores take matrices in tiles of this size. Emulation keeps to it too, so that a CPU run predicts a GPU run.
 TILE = 16
-
-_CONVERTED = "_mezzo_fp8"
 
 
 def check_available(device: torch.device) -> None:
@@ -34,7 +32,7 @@ def check_available(device: torch.device) -> None:
 def apply(model: nn.Module, enabled: bool, kept: Kept, device: torch.device) -> None:
     """Undo any earlier conversion of `model`'s own layers, and if `enabled`, convert those that allow it."""
     for module in own_modules(model):
-        if vars(module).pop(_CONVERTED, False):
+        if type(getattr(instance_forward(module), "__self__", None)).__name__ == "Fp8Linear":
             set_instance_forward(module, None)
     if not enabled:
         return
@@ -44,16 +42,16 @@ def apply(model: nn.Module, enabled: bool, kept: Kept, device: torch.device) -> 
     layers = dict(_candidates(model, kept))
     left_out: dict[str, list[str]] = {}
     for name, layer in layers.items():
-        if obstacle := _obstacle(layer):
+        obstacle = _obstacle(layer)
+        if obstacle:
             left_out.setdefault(obstacle, []).append(name)
         else:
             set_instance_forward(layer, Fp8Linear(layer, row_multiple=TILE if native else 1, native=native).forward)
-            vars(layer)[_CONVERTED] = True
     log.warning(_summary(len(layers), left_out))
 
 
 def _candidates(model: nn.Module, kept: Kept) -> Iterator[tuple[str, nn.Linear]]:
-    """The layers whose product would run in bf16, in `nn.Linear.forward`."""
+    """The layers whose matmul would run in bf16, in `nn.Linear.forward`."""
     own = set(own_modules(model)) - kept.modules
     # Attention reads this layer's weight, and never calls it.
     uncalled = {module.out_proj for module in model.modules() if _keeps_forward_of(nn.MultiheadAttention, module)}

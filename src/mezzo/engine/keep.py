@@ -2,16 +2,13 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from torch import Tensor, nn
+from torch import nn
 
-from mezzo.errors import suggest
-from mezzo.names import plain_name
-
-_MARK = "_mezzo_kept"
+from mezzo.engine.names import plain_name
+from mezzo.errors import suggest, warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,25 +20,12 @@ class Kept:
 
     @functools.cached_property
     def matrices(self) -> frozenset[nn.Parameter]:
-        """The products that take one of these run in fp32, whichever module computes them."""
+        """The matmuls that take one of these run in fp32, whichever module computes them."""
         return frozenset(filter(_is_matrix, self.parameters))
 
 
 def _is_matrix(parameter: nn.Parameter) -> bool:
     return nn.parameter.is_lazy(parameter) or parameter.ndim > 1
-
-
-def mark_matrices(parameters: Iterable[Tensor], kept: bool) -> None:
-    for parameter in parameters:
-        if kept:
-            vars(parameter)[_MARK] = True
-        else:
-            vars(parameter).pop(_MARK, None)
-
-
-def is_kept_matrix(tensor: Tensor) -> bool:
-    """Whether `tensor` is a kept matrix, or a view of one such as its transpose."""
-    return hasattr(tensor, _MARK) or hasattr(tensor._base, _MARK)
 
 
 def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = ()) -> Kept:
@@ -55,10 +39,9 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
     for glob in globs:
         hits = [name for name in names if matches(name, glob)]
         if not hits:
-            warnings.warn(
+            warn(
                 f"keep_fp32: {glob!r} matches no module or parameter of {type(model).__name__}."
-                f"{suggest(glob, names)} The names are those of model.named_parameters().",
-                stacklevel=5,
+                f"{suggest(glob, names)} The names are those of model.named_parameters()."
             )
         matched.update(hits)
     for prefix, module in modules.items():
@@ -70,7 +53,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
     kept_parameters = {p for module in kept_modules for p in module.parameters(recurse=False)}
     for name in matched & parameters.keys():
         kept_parameters.add(parameters[name])
-        # Its module may scale or mask a matrix first, and the product would then round the result.
+        # Its module may scale or mask a matrix first, and the matmul would then round the result.
         if _is_matrix(parameters[name]):
             kept_modules.add(modules[name.rpartition(".")[0]])
     return Kept(frozenset(kept_modules), frozenset(kept_parameters))

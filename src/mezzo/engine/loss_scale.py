@@ -4,6 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mezzo.engine.optim.loaded import is_number, require
 
 # Every scale is a power of two, so that scaling and unscaling round nothing.
@@ -17,21 +20,22 @@ BURST = 8
 
 @dataclasses.dataclass
 class LossScale:
-    """Halves on an overflow, and doubles after a long run without one."""
+    """Halves on an overflow, and doubles after a long run without one. Checkpoints store these fields."""
 
     value: float = INITIAL
     good_steps: int = 0
     overflows_in_a_row: int = 0
     before_overflows: float = INITIAL
     recovering: bool = False
+    has_stepped: bool = False
+    """Until then, a backward pass that overflows is repeated at a lower scale."""
+    fitted: float = CEILING
+    """The scale that the latest such pass ended on, which the first step adopts."""
+    overflow: Tensor | float = 0.0
+    """Above zero if a pass since the last step overflowed. It stays on the device until that step reads it."""
 
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> "LossScale":
-        scale = cls(**state)
-        for name, value in vars(scale).items():
-            require(is_number(value), f"the loss scale's {name}", value, "a number")
-        require(0 < scale.value < math.inf, "the loss scale", scale.value, "a number above 0")
-        return scale
+    def note(self, overflow: Tensor) -> None:
+        self.overflow = overflow + self.overflow
 
     def overflowed(self) -> None:
         if self.overflows_in_a_row == 0:
@@ -42,6 +46,9 @@ class LossScale:
         self.good_steps = 0
 
     def succeeded(self) -> None:
+        if not self.has_stepped:
+            self.value = min(self.value, self.fitted)
+        self.has_stepped = True
         self.overflows_in_a_row = 0
         self.good_steps += 1
         # After a burst, waiting out the interval for each doubling would flush gradients to zero for an age.
@@ -49,3 +56,16 @@ class LossScale:
         if self.recovering or self.good_steps >= GROWTH_INTERVAL:
             self.value = min(self.value * 2, CEILING)
             self.good_steps = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"overflow": float(self.overflow)}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """None is the state of a precision with no scale. One with no `has_stepped` was found by skipping steps."""
+        loaded = LossScale() if state is None else LossScale(**{"has_stepped": True, **state})
+        for name, value in vars(loaded).items():
+            require(is_number(value), f"the loss scale's {name}", value, "a number")
+        for value in (loaded.value, loaded.fitted):
+            require(0 < value < math.inf, "the loss scale", value, "a number above 0")
+        loaded.overflow = float(torch.as_tensor(loaded.overflow))
+        vars(self).update(vars(loaded))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch.modules import convert_tensors
 from mezzo.engine import weight_cache
 from mezzo.engine.optim.weights import remainder_of
 from mezzo.errors import UsageError
@@ -47,7 +48,7 @@ def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = (
     weight_cache.clear()  # An enclosing region would hold its 16-bit copies on the device.
     # Weights that were moved under inference mode could never be trained again.
     with torch.inference_mode(False):
-        model._apply(place)
+        convert_tensors(model, place)
         for parameter in model.parameters():
             remainder_of(parameter)  # It follows its weight when asked for.
 

@@ -22,11 +22,12 @@ def widen_outputs(value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         changes = _widened_fields(dict(value.items()))
-        value = copy.copy(value) if changes else value
+        if changes:
+            value = dict(value) if type(value) is dict else copy.copy(value)  # The compiler cannot `copy` a dict.
         for name, item in changes.items():
             value[name] = item
-    elif names := _field_names(value):
-        changes = _widened_fields({name: getattr(value, name, None) for name in names})
+    else:
+        changes = _widened_fields({name: getattr(value, name, None) for name in _field_names(value)})
         value = copy.copy(value) if changes else value
         for name, item in changes.items():
             object.__setattr__(value, name, item)  # It may be frozen.

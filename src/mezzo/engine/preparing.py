@@ -1,84 +1,68 @@
-"""Preparing a model, or each of a pipeline's: its device, its weights' format and the rules it carries."""
+"""Preparing a model: its device, its weights' format and the rules that it carries."""
 
 import itertools
-import warnings
-import weakref
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
 
 import torch
 from torch import nn
 
-from mezzo.engine import fp8, rounded_weights
-from mezzo.engine.carry import carry, is_prepared, own_modules
+from mezzo._torch.modules import buffer_table, uncompiled
+from mezzo.engine import fp8
+from mezzo.engine.core import Engine
 from mezzo.engine.keep import Kept, find_kept
+from mezzo.engine.layers import attach, own_modules, record_in
+from mezzo.engine.names import plain_name
 from mezzo.engine.offloading import move
 from mezzo.engine.optim import storage
-from mezzo.engine.rules import Rules
-from mezzo.errors import UsageError
-from mezzo.integrations import diffusers
+from mezzo.engine.records import record_of
+from mezzo.errors import UsageError, warn
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
 
-_FOLLOWS_PIPELINE = "_mezzo_follows_pipeline"
 
-
-class PreparedModels:
-    """A runtime's models in the order of preparing, without keeping any alive."""
-
-    def __init__(self) -> None:
-        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-
-    def add(self, model: nn.Module) -> None:
-        self._models[id(model)] = model
-
-    def __iter__(self) -> Iterator[nn.Module]:
-        return iter(list(self._models.values()))
-
-
-def inner_model(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper."""
-    return dict(model.named_children()).get("_orig_mod", model)
-
-
-def prepare_model(model: nn.Module, policy: Policy, device: torch.device, offload: bool = False) -> None:
-    model = inner_model(model)
+def prepare_model(model: nn.Module, engine: Engine, offload: bool = False) -> None:
+    model = uncompiled(model)
     _refuse_unusable(model)
-    kept = find_kept(model, policy.keep_fp32)
-    _refuse_unstorable(model, policy, kept)
-    _convert(model, policy, kept, device, offload)
+    kept = find_kept(model, engine.policy.keep_fp32)
+    _refuse_unstorable(model, engine.policy, kept)
+    _convert(model, engine, kept, offload)
     _warn_of_surprises(model, kept)
-    vars(model).pop(_FOLLOWS_PIPELINE, None)
 
 
-def prepare_pipeline(pipeline: object, policy: Policy, device: torch.device, offload: bool = False) -> list[nn.Module]:
-    """Prepare and return the pipeline's models, less any that the user prepared as a model of its own."""
-    parts = diffusers.PipelineModels(pipeline)
-    models = {name: m for name, m in parts.named_children() if not is_prepared(m) or _FOLLOWS_PIPELINE in vars(m)}
-    kept = find_kept(parts, policy.keep_fp32, whole=[name for name, m in models.items() if diffusers.forces_upcast(m)])
+def prepare_parts(parts: nn.Module, in_fp32: Collection[str], engine: Engine, offload: bool) -> list[nn.Module]:
+    """Prepare and return a pipeline's models, less any that the user prepared as a model of its own."""
+    records = {name: record_in(model) for name, model in parts.named_children()}
+    names = [name for name, record in records.items() if not (record and record.is_model) or record.follows_pipeline]
+    models = {name: parts.get_submodule(name) for name in names}
+    kept = find_kept(parts, engine.policy.keep_fp32, whole=[name for name in names if name in in_fp32])
     for name, model in models.items():
         _refuse_unusable(model, name)
-        _refuse_unstorable(model, policy, kept, name)
+        _refuse_unstorable(model, engine.policy, kept, name)
     for model in models.values():
-        _convert(model, policy, kept, device, offload)
+        _convert(model, engine, kept, offload)
         _warn_of_surprises(model, kept)
-        vars(model)[_FOLLOWS_PIPELINE] = True
-    diffusers.keep_latents_in_fp32(pipeline)
+        record_in(model).follows_pipeline = True  # type: ignore[union-attr]
     return list(models.values())
 
 
-def _convert(model: nn.Module, policy: Policy, kept: Kept, device: torch.device, offload: bool) -> None:
-    home = torch.device("cpu") if offload else device
+def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> None:
+    home = torch.device("cpu") if offload else engine.device
     elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
     wide = {name: p for name, p in model.named_parameters() if p.dtype is torch.float32}
     for module in own_modules(model):
-        storage.store_module(module, policy, home, kept.parameters)
+        storage.store_module(module, engine.policy, home, kept.parameters)
     if elsewhere:
         move(model, home)  # For the buffers, now that the weights have gone ahead in their smaller format.
     for name, parameter in wide.items():
-        if parameter.dtype in HALF:
-            rounded_weights.mark(parameter, name)
-    fp8.apply(model, policy.fp8, kept, device)
-    carry(model, Rules(device, policy.compute, policy.tf32), Rules(device, torch.float32), kept)
+        record_of(parameter).rounded_as = glob_for(name) if parameter.dtype in HALF else None
+    fp8.apply(model, engine.policy.fp8, kept, engine.device)
+    attach(model, engine, kept)
+
+
+def glob_for(name: str) -> str:
+    """One glob for this parameter in every block."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", plain_name(name))
 
 
 def _refuse_unusable(model: nn.Module, prefix: str = "") -> None:
@@ -104,22 +88,22 @@ def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str
 
 
 def _warn_of_surprises(model: nn.Module, kept: Kept) -> None:
-    own, elsewhere, narrow = set(own_modules(model)), [], []
+    own = set(own_modules(model))
+    elsewhere = []
+    narrow = []
     for name, module in model.named_modules():
-        mean = module._buffers.get("running_mean")
+        mean = dict(buffer_table(module).items()).get("running_mean")  # TorchScript's table has no `get`.
         if module not in own and module in kept.modules:
             elsewhere.append(name)
         elif mean is not None and mean.dtype in HALF and any(p.requires_grad for p in module.parameters()):
             narrow.append(name)
     if elsewhere:
-        warnings.warn(
+        warn(
             f"keep_fp32 does not reach {elsewhere[0]!r}, which was prepared as a model of its own. "
-            "Put the glob in that model's policy.",
-            stacklevel=5,
+            "Put the glob in that model's policy."
         )
     if narrow:
-        warnings.warn(
+        warn(
             f"The running statistics of {narrow[0]!r} arrived in 16 bits, where an average stalls short of its "
-            "target, and buffers are never cast. Call .float() on the norm layers before rt.prepare.",
-            stacklevel=5,
+            "target, and buffers are never cast. Call .float() on the norm layers before rt.prepare."
         )

@@ -1,97 +1,40 @@
-"""Entering and leaving a stretch of code that runs under some rules."""
+"""Entering and leaving a stretch of code that runs under some rules: eagerly, in a graph, and again in backward."""
 
+import dataclasses
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
-import torch.fx.experimental.proxy_tensor  # torch.autocast reads this module under any function mode.
-import torch.utils.checkpoint
+from torch.compiler import is_dynamo_compiling
 
-from mezzo._torch import tf32_switches
-from mezzo._torch.compiler import (
-    backward_without_autocast,
-    balanced,
-    compile_only_callees,
-    constant_when_compiled,
-    leave_uncompiled,
-)
-from mezzo._torch.shared_setting import SharedSetting
+from mezzo._torch import compiler, dispatcher, hooks, modes, tf32_switches
+from mezzo._torch.compiler import compile_only_callees, constant_when_compiled, leave_uncompiled
 from mezzo.engine import weight_cache
-from mezzo.engine.rules import Rules
-from mezzo.kernels.operands import HALF
+from mezzo.engine.records import RECORD
+from mezzo.engine.rules import Rules, RulesKey, Scope, current
+
+if TYPE_CHECKING:
+    from mezzo.engine.core import Engine
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-@leave_uncompiled
-def active_rules() -> Rules | None:
-    for index in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(index)
-        if isinstance(mode, Rules):
-            return mode
-    return None
-
-
-@leave_uncompiled
-def rules_in_force() -> Rules | None:
-    """The active rules, or else those that the mode of `mezzo run` applies by itself."""
-    if (rules := active_rules()) is not None:
-        return rules
-    for index in range(torch._C._len_torch_function_stack()):
-        if isinstance(held := getattr(torch._C._get_function_stack_at(index), "rules", None), Rules):
-            return held
-    return None
-
-
-def _replace_rules(rules: Rules | None) -> Rules | None:
-    """Swap `rules` for the active ones, which are returned. Were they stacked, both would cast each op."""
-    previous, above = active_rules(), []
-    while previous is not None and not isinstance(mode := torch._C._pop_torch_function_stack(), Rules):
-        above.append(mode)
-    if rules is not None:
-        torch._C._push_on_torch_function_stack(rules)
-    for mode in reversed(above):
-        torch._C._push_on_torch_function_stack(mode)
-    return previous
-
-
-@contextmanager
-def _applied(rules: Rules, lowering: bool) -> Iterator[None]:
-    dtype = rules.compute if lowering else None
-    with torch.autocast(rules.device_type, dtype, enabled=lowering, cache_enabled=False):
-        previous = balanced(_replace_rules, rules)
-        try:
-            if torch.compiler.is_compiling():
-                _warn_unless_switches_are_set(rules.device_type, rules.tf32 and rules.native)
-                yield
-            else:
-                with (
-                    _switches(rules),
-                    _recomputation.held(None),
-                    weight_cache.lifetime(),
-                    backward_without_autocast(),
-                ):
-                    yield
-        finally:
-            balanced(_replace_rules, previous)
-
-
 class Region:
-    """A reusable context manager and decorator that applies `rules`. `torch.compile` traces through it."""
+    """A reusable context manager and decorator that applies a scope's rules. `torch.compile` traces through it."""
 
     @leave_uncompiled
-    def __init__(self, rules: Rules, lowering: bool = True) -> None:
-        self._rules = rules
-        self._lowering = lowering and rules.compute in HALF
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self._entries: list[AbstractContextManager[None]] = []
 
     @leave_uncompiled
     def __enter__(self) -> None:
-        entry = _applied(self._rules, self._lowering)
+        entry = _in_graph(self._scope) if is_dynamo_compiling() else _entered(self._scope)
         entry.__enter__()
         self._entries.append(entry)
 
@@ -100,76 +43,194 @@ class Region:
         self._entries.pop().__exit__(None, None, None)
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        rules, lowering = self._rules, self._lowering
+        scope = self._scope
 
         @functools.wraps(function)
         @compile_only_callees
         def in_region(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            with Region(rules, lowering):
+            with Region(scope):
                 return function(*args, **kwargs)
 
         return in_region
 
 
 @contextmanager
-def outside_regions(*device_types: str) -> Iterator[None]:
-    """Suspend the active rules, and autocast on these devices, so that ops keep the dtypes they are given."""
-    with ExitStack() as stack:
-        stack.callback(_replace_rules, _replace_rules(None))
-        for device_type in filter(torch.amp.is_autocast_available, device_types):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
+def applied(scope: Scope, lowering: bool = True) -> Iterator[None]:
+    """The rules alone, for a stretch as long as a whole script: no weight is cached, and TF32 is left as it is."""
+    rules = scope.rules
+    lowering = lowering and rules.lowers
+    with nullcontext() if rules.compute is None else _autocast(rules, lowering), compiler.without_graph_cache():
+        undo = _switch_to(scope, lowering)
+        try:
+            yield
+        finally:
+            undo()
+
+
+@contextmanager
+def _entered(scope: Scope, lowering: bool = True) -> Iterator[None]:
+    with applied(scope, lowering), around_model(scope.engine, scope.rules):
         yield
 
 
 @contextmanager
-def updating(rules: Rules) -> Iterator[None]:
-    """Step outside any region for backward and the optimiser."""
+def around_model(engine: "Engine | None", rules: Rules | None = None) -> Iterator[None]:
+    """What a region holds beside the rules."""
+    with weight_cache.lifetime(), ExitStack() as stack:
+        if engine is not None:
+            stack.enter_context(holding_tf32(rules or engine.scope.rules))
+            if engine.kept_matrices is not None and compiler.is_in_use():
+                stack.enter_context(modes.function_mode(engine.kept_matrices))
+        yield
+
+
+def _autocast(rules: Rules, lowering: bool) -> AbstractContextManager[Any]:
+    return torch.autocast(rules.device_type, rules.compute if lowering else None, lowering, cache_enabled=False)
+
+
+def _switch_to(scope: Scope, lowering: bool) -> Callable[[], None]:
+    rules = scope.rules
+    undo = functools.partial(
+        _restore, current.scope, dispatcher.switch_on(rules.number, rules.compute if lowering else None)
+    )
+    current.scope = scope
+    return undo
+
+
+def _restore(scope: Scope | None, switches: dispatcher.Switches) -> None:
+    current.scope = scope
+    dispatcher.restore(switches)
+
+
+def abandon() -> None:
+    """Take this thread out of a stretch that `applied` began, for the rest of it."""
+    if current.scope is not None:
+        torch.set_autocast_enabled(current.scope.rules.device_type, False)
+        dispatcher.switch_off()
+        current.scope = None
+
+
+@contextmanager
+def outside_regions() -> Iterator[None]:
+    """Suspend the rules, and all autocast, so that ops keep the dtypes they are given."""
+    outer = current.scope
+    current.scope = None
     try:
-        with outside_regions(rules.device_type), _switches(rules):
+        with dispatcher.without_autocast():
             yield
     finally:
-        weight_cache.clear()
+        current.scope = outer
 
 
-def _switches(rules: Rules) -> AbstractContextManager[None]:
+@contextmanager
+def as_written(engine: "Engine") -> Iterator[None]:
+    """For arithmetic that is no model's, such as an optimiser's. Its own 16-bit matmuls still take the fast routes."""
+    with outside_regions(), holding_tf32(engine.scope.rules):
+        undo = _switch_to(engine.as_written, lowering=False)
+        try:
+            yield
+        finally:
+            undo()
+
+
+def holding_tf32(rules: Rules) -> AbstractContextManager[None]:
     return tf32_switches.setting.held((rules.device_type, rules.tf32 and rules.native))
 
 
 @constant_when_compiled
-def _warn_unless_switches_are_set(device_type: str, tf32: bool) -> None:
+def active_key() -> RulesKey | None:
+    """The rules in force, as a value that the compiler may keep: it guards on the switches that go with them."""
+    return None if current.scope is None else current.scope.rules.key
+
+
+# In a graph
+
+
+class _GraphEntries(threading.local):
+    def __init__(self) -> None:
+        self.undos: list[Callable[[], None]] = []
+
+
+_graph_entries = _GraphEntries()
+
+
+@contextmanager
+def _in_graph(scope: Scope) -> Iterator[None]:
+    """The graph gets a node at each end. AOTAutograd runs them as it traces, so the rules' casts are compiled in."""
+    rules = scope.rules
+    _ready_graph(rules.device_type, rules.tf32 and rules.native)
+    with _autocast(rules, rules.lowers), tracing_kept_matrices(scope):
+        _enter_in_graph(*rules.key)
+        try:
+            yield
+        finally:
+            _leave_in_graph()
+
+
+def tracing_kept_matrices(scope: Scope) -> AbstractContextManager[None]:
+    """Every layer asks for this in a graph, since Dynamo takes function modes off as it enters a checkpoint."""
+    mode = None if scope.engine is None else scope.engine.kept_matrices
+    return nullcontext() if mode is None else compiler.traced_function_mode(mode)
+
+
+def _enter_in_graph(device: str, compute: torch.dtype | None, tf32: bool, in_model: bool) -> None:
+    rules = Rules(device, compute, tf32, in_model)
+    _graph_entries.undos.append(_switch_to(Scope(rules), rules.lowers))
+
+
+def _leave_in_graph() -> None:
+    if _graph_entries.undos:
+        _graph_entries.undos.pop()()
+
+
+@constant_when_compiled
+def _ready_graph(device_type: str, tf32: bool) -> None:
+    depth = len(_graph_entries.undos)
+
+    def unwind() -> None:
+        while len(_graph_entries.undos) > depth:
+            _leave_in_graph()
+
+    compiler.keep_in_graph(_enter_in_graph, _leave_in_graph, undo=unwind)
     if not tf32_switches.already_set(device_type, tf32):
         warnings.warn(
-            f"A compiled graph cannot turn TF32 {'on' if tf32 else 'off'}, so its fp32 products follow "
+            f"A compiled graph cannot turn TF32 {'on' if tf32 else 'off'}, so its fp32 matmuls follow "
             "PyTorch's global switches. Call the compiled code inside `with rt.autocast():`.",
             stacklevel=2,
         )
 
 
-def _in_current_region(function: Callable[..., Any]) -> Callable[..., Any]:
-    rules = active_rules()
-    return function if rules is None else Region(rules, rules.lowering())(function)
+# Again in backward
 
 
-def _carry_rules_into_recomputation(_: None) -> Callable[[], None]:
-    """Activation checkpointing restores autocast but no function mode, and offers no hook for one.
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """Where a part of forward ran. Calling it gives a context manager that goes back there."""
 
-    So while a region is open, its two entry points hand it a function that enters the region again.
-    """
-    module: Any = torch.utils.checkpoint
-    start, forward = module._checkpoint_without_reentrant_generator, module.CheckpointFunction.forward
+    scope: Scope | None
+    lowering: bool
 
-    def start_in_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return start(_in_current_region(function), *args, **kwargs)
-
-    def forward_in_region(ctx: Any, function: Callable[..., Any], /, *args: Any) -> Any:
-        return forward(ctx, _in_current_region(function), *args)
-
-    def install(start: Callable[..., Any], forward: Callable[..., Any]) -> None:
-        module._checkpoint_without_reentrant_generator = start
-        module.CheckpointFunction.forward = staticmethod(forward)
-
-    install(start_in_region, forward_in_region)
-    return lambda: install(start, forward)
+    @leave_uncompiled
+    def __call__(self) -> AbstractContextManager[None]:
+        if self.scope is not None:
+            return _entered(self.scope, self.lowering)
+        return nullcontext() if current.scope is None else outside_regions()
 
 
-_recomputation = SharedSetting(_carry_rules_into_recomputation)
+@leave_uncompiled
+def snapshot() -> Snapshot:
+    scope = current.scope if dispatcher.is_on() else None
+    return Snapshot(scope, scope is not None and scope.rules.is_lowering())
+
+
+def _snapshot_for_function(ctx: Any) -> Snapshot | None:
+    """A custom function's backward runs as its forward did, as under `custom_bwd`, for it may be a checkpoint's."""
+    if current.scope is None:
+        return None
+    vars(ctx)[RECORD] = current.scope.engine  # Its graph may hide every weight.
+    return snapshot() if dispatcher.is_on() else None
+
+
+def install() -> None:
+    hooks.around_recomputation(_snapshot_for_function, snapshot)
+    hooks.on_parameter_data(weight_cache.forget)

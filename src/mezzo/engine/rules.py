@@ -1,220 +1,201 @@
-"""The op rules of one policy on one device, as a function mode.
+"""The op rules of one policy on one device, as kernels at a dispatch key of mezzo's own.
 
-PyTorch's autocast stays on beneath the mode. Its switch tells the rules where a model turned it off, and it
-covers the ops that no function mode sees, such as those inside TorchScript.
+Only the ops of `op_table` enter Python. PyTorch's autocast stays on beneath the rules: its switch shows where a model
+has asked for fp32, and checkpoints, `custom_fwd` and the compiler all know how to keep it.
 """
 
-import types
+import dataclasses
+import functools
+import math
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from mezzo import hardware
-from mezzo._torch.compiler import balanced, layout_of, leave_uncompiled
-from mezzo.engine import rounded_weights, weight_cache
-from mezzo.engine.keep import is_kept_matrix
-from mezzo.engine.op_table import RULES, Rule, rule_for
+from mezzo._torch import dispatcher
+from mezzo._torch.autograd import is_func_transforming
+from mezzo._torch.compiler import leave_uncompiled
+from mezzo._torch.dispatcher import without_autocast, without_rules
+from mezzo._torch.tensors import base
+from mezzo.engine import weight_cache
+from mezzo.engine.op_table import RULES, Rule
+from mezzo.engine.records import RECORD, peek_all
+from mezzo.errors import log
 from mezzo.kernels.cpu import attention, cross_entropy, gelu, lookups, matmul, pages
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors, tensors_in, widen
 from mezzo.kernels.reference import tf32, widened
 
-_CASTABLE = (torch.float32, *HALF)
+if TYPE_CHECKING:
+    from mezzo.engine.core import Engine
+
+CASTABLE = (torch.float32, *HALF)
 _DENSE = (torch.strided, torch.jagged)
+_COMPUTES = (None, *CASTABLE)
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+# For ops that every layer of a transformer calls. These parse their arguments sooner than the op objects do.
+_BINDINGS: dict[Op, Op] = {
+    _ATTENTION: torch.nn.functional.scaled_dot_product_attention,
+    torch.ops.aten.pow.Tensor_Scalar: torch.pow,
+    torch.ops.aten.rsqrt.default: torch.rsqrt,
+}
+
+RulesKey = tuple[str, torch.dtype | None, bool, bool]
 
 
-class Rules(TorchFunctionMode):
-    """Never changed once made, so that any thread may enter it. `region.Region` does the entering."""
+class Rules:
+    """Never changed once made, so that any thread may use it.
 
-    def __init__(self, device: torch.device, compute: torch.dtype, tf32: bool = False) -> None:
-        super().__init__()
+    With no `compute`, the code's own autocast regions choose the dtype, and outside them nothing is cast.
+    """
+
+    def __init__(
+        self, device: torch.device | str, compute: torch.dtype | None, tf32: bool = False, in_model: bool = False
+    ) -> None:
+        device = torch.device(device)
+        self.key: RulesKey = str(device), compute, tf32, in_model
+        self.number = 4 * _COMPUTES.index(compute) + 2 * tf32 + in_model
         self.device_type = device.type
         self.compute = compute
-        self.native = hardware.Format.of(compute, tf32) in hardware.native_formats(device)
+        self.lowers = compute in HALF
         self.tf32 = tf32
+        self.native = hardware.Format.of(compute or torch.float32, tf32) in hardware.native_formats(device)
+        # A linear layer with at most this many multiplications goes straight to PyTorch's 16-bit kernel.
+        self.most_direct = matmul.MOST_UNROUTED if device.type == "cpu" else math.inf if self.native else 0
+        self._by_dtype = {dtype: Rules(device, dtype) for dtype in HALF} if compute is None else {}
 
-    @leave_uncompiled
-    def __torch_function__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if (rule := rule_for(func)) is None:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs = kwargs or {}
-        if kwargs.get("out") is not None:  # As under autocast, a caller who supplies the output has chosen its dtype.
-            return func(*args, **kwargs)
-        return _HANDLERS[rule](self, func, args, kwargs)
-
-    def lowering(self) -> bool:
-        """Whether products run in 16 bits here. They do not where autocast is off, or set to fp32."""
+    def is_lowering(self) -> bool:
+        """Whether matmuls run in 16 bits here. They do not where autocast is off, or set to fp32."""
         return (
-            self.compute in HALF
+            self.lowers
             and torch.is_autocast_enabled(self.device_type)
             and torch.get_autocast_dtype(self.device_type) in HALF
         )
 
-    def without_autocast(self) -> AbstractContextManager[Any]:
-        if torch.compiler.is_compiling():
-            return torch.autocast(self.device_type, enabled=False)
-        return torch._C._DisableAutocast()
+    def apply(self, rule: Rule, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        rules = self
+        if self.compute is None:
+            if not torch.is_autocast_enabled(self.device_type):
+                return self._as_written(rule, op, args, kwargs)
+            rules = self._by_dtype.get(torch.get_autocast_dtype(self.device_type)) or self
+        lowering = rules.is_lowering()
+        with without_autocast():
+            return _HANDLERS[rule](rules, lowering, op, args, kwargs)
 
-    def _cast(self, dtype: torch.dtype, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        has_backward, on_cpu = torch.is_grad_enabled(), self.device_type == "cpu"
+    def _as_written(self, rule: Rule, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """No operand is cast, but a 16-bit matmul still takes the fast route."""
+        if rule is Rule.MATMUL:
+            dtypes = {tensor.dtype for tensor in tensors_in(args, kwargs) if tensor.is_floating_point()}
+            if len(dtypes) == 1 and dtypes <= self._by_dtype.keys():
+                with without_autocast():
+                    return self._by_dtype[dtypes.pop()]._multiply(op, args, kwargs)
+        with without_rules():
+            return op(*args, **kwargs)
+
+    def _cast(self, dtype: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        on_cpu = self.device_type == "cpu"
 
         def cast(tensor: Tensor) -> Tensor:
-            found = tensor.dtype
-            if has_backward and found in HALF:
-                tensor = weight_cache.use(tensor)
-            if found is dtype or found not in _CASTABLE:
+            is_here = tensor.is_cpu if on_cpu else tensor.device.type == self.device_type
+            if not is_here or tensor.dtype not in CASTABLE:
                 return tensor
-            if not (tensor.is_cpu if on_cpu else tensor.device.type == self.device_type) or _names_a_mask(tensor):
-                return tensor
-            return pages.cast(tensor, dtype) if dtype is torch.float32 else weight_cache.narrow(tensor, dtype)
+            if type(tensor) is nn.Parameter:
+                return weight_cache.cast(tensor, dtype)
+            return tensor if tensor.dtype is dtype else pages.cast(tensor, dtype)
 
         return map_arguments(cast, args, kwargs)
 
-    def _product(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _matmul(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         operands = tensors_in(args, kwargs)
-        if any(map(is_kept_matrix, operands)):
-            return self._fp32(op, args, kwargs)
-        lowering = self.lowering()
-        if not lowering and self.compute in HALF:
-            for operand in operands:
-                rounded_weights.notice_widening(operand)
-        args, kwargs = self._cast(self.compute if lowering else torch.float32, args, kwargs)
+        records = peek_all([*operands, *map(base, operands)])
+        if True in [record.is_kept_matrix for record in records]:
+            return self._fp32(lowering, op, args, kwargs)
         if lowering:
-            return self.multiply(op, args, kwargs)
-        with self.without_autocast():
-            return tf32.product(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
+            result = self._multiply(op, *self._cast(self.compute, args, kwargs))
+            if self.compute is torch.float16:
+                map_tensors(mark_with_engine, result)
+            return result
+        for record in records if self.lowers else ():
+            if record.rounded_as:
+                _notice_widening(record.rounded_as)
+        args, kwargs = self._cast(torch.float32, args, kwargs)
+        return tf32.matmul(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
 
-    def multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """A product whose operands are already in the 16-bit compute dtype, by the fastest route."""
-        with self.without_autocast():
-            if op is F.scaled_dot_product_attention:
-                if not self.native and (result := attention.decode(*args, **kwargs)) is not None:
-                    return result
-                if attention.applies(*args, **kwargs):
-                    return attention.attend(*args, **kwargs)
-            if (result := matmul.attempt(op, args, kwargs, self.native)) is not None:
+    def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
+        if self.device_type == "cpu":
+            if op is _ATTENTION:
+                result = attention.attempt(self.native, *args, **kwargs)
+            else:
+                result = matmul.attempt(op, args, kwargs, self.native)
+            if result is not None:
                 return result
-            operands = tensors_in(args, kwargs)
-            # Most sparse layouts have no 16-bit kernel.
-            is_native = self.native and all(layout_of(operand) in _DENSE for operand in operands)
-            # It was not if the product is of float64 or integers, or on another device.
-            was_cast = not is_native and any(operand.dtype is self.compute for operand in operands)
-            if was_cast and not matmul.needs_no_widening(op, args):
-                return widened.product(op, args, kwargs, self.compute)
-            if not (torch.compiler.is_compiling() and torch.get_autocast_dtype(self.device_type) is self.compute):
-                return op(*args, **kwargs)
-        # The compiler's eager backend replays its graph under this mode, which takes autocast's absence to mean fp32.
+        operands = tensors_in(args, kwargs)
+        # Most sparse layouts have no 16-bit kernel.
+        is_native = self.native and False not in [operand.layout in _DENSE for operand in operands]
+        # None was cast if the matmul is of float64 or integers, or on another device.
+        if is_native or self.compute not in [operand.dtype for operand in operands]:
+            return op(*args, **kwargs)
+        return widened.matmul(op, args, kwargs, self.compute)
+
+    def _fp32(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self._cast(torch.float32, args, kwargs)
         return op(*args, **kwargs)
 
-    def _fp32_as_on_cuda(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
-            return op(*args, **kwargs)  # Its softmax and sums widen as they read, with no fp32 copy.
-        return self._fp32(op, args, kwargs)
+    def _cross_entropy(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = cross_entropy.attempt(*args) if self.lowers and self.device_type == "cpu" else None
+        return self._fp32(lowering, op, args, kwargs) if result is None else result
 
-    def _fp32(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = self._cast(torch.float32, args, kwargs)
-        with self.without_autocast():
-            return op(*args, **kwargs)
-
-    def _cross_entropy(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self.compute in HALF and self.device_type == "cpu":
-            with self.without_autocast():
-                if (result := cross_entropy.attempt(args, kwargs)) is not None:
-                    return result
-        return self._fp32(op, args, kwargs)
-
-    def _gelu(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = gelu.attempt(args, kwargs)
+    def _gelu(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = gelu.attempt(*args, **kwargs) if self.device_type == "cpu" else None
         return op(*args, **kwargs) if result is None else result
 
-    def _widest(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        dtypes = [operand.dtype for operand in tensors_in(args, kwargs) if operand.dtype in _CASTABLE]
-        if not self.lowering() or any(dtype is not self.compute for dtype in dtypes):
-            return self._fp32(op, args, kwargs)
-        with self.without_autocast():
-            return op(*args, **kwargs)
+    def _widest(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        dtypes = {operand.dtype for operand in tensors_in(args, kwargs)}.intersection(CASTABLE)
+        return op(*args, **kwargs) if lowering and dtypes <= {self.compute} else self._fp32(lowering, op, args, kwargs)
 
-    def _into_first(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if args[0].dtype in _CASTABLE:
-            args, kwargs = self._cast(args[0].dtype, args, kwargs)
-        return op(*args, **kwargs)
+    def _into_first(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        target, *sources = args
+        if target.dtype in CASTABLE:
+            sources, kwargs = self._cast(target.dtype, tuple(sources), kwargs)  # type: ignore[assignment]
+        return op(target, *sources, **kwargs)
 
-    def _same_dtype(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        dtype = (args[0] if args else kwargs["input"]).dtype
-        result = self._fp32(op, args, kwargs)
-        return map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, result)
+    def _same_dtype(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = self._fp32(lowering, op, args, kwargs)
+        return map_tensors(lambda t: t.to(args[0].dtype) if t.dtype is torch.float32 else t, result)
 
-    def _statistics(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        copies: list[tuple[Tensor, Tensor]] = []
-        source, lowering = args[0] if args else kwargs["input"], self.lowering()
-        mixes_dtypes = lowering and not torch._C._are_functorch_transforms_active()  # Under vmap the kernel cannot.
-
-        def meet(tensor: Tensor) -> Tensor:
-            wide = tensor if tensor is source and mixes_dtypes else widen(tensor)
-            if wide is not tensor and tensor is not source and not isinstance(tensor, torch.nn.Parameter):
-                copies.append((tensor, wide))
-            return wide
-
-        args, kwargs = map_arguments(meet, args, kwargs)
-        with self.without_autocast():
-            result = op(*args, **kwargs)
+    def _statistics(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        source, weight, bias, *statistics = args[:5]
+        mixes_dtypes = lowering and not is_func_transforming()  # Under vmap the kernel cannot.
+        wide = map_tensors(widen, [weight, bias, *statistics])
+        result = op(source if mixes_dtypes else widen(source), *wide, *args[5:], **kwargs)
         # A model that arrived in 16 bits keeps its buffers so, and the op has updated their fp32 copies.
-        for buffer, wide in copies:
-            if not buffer.requires_grad:
-                buffer.copy_(wide)
-        return result.to(source.dtype) if lowering and not mixes_dtypes else result
-
-    def _look_up(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op is F.embedding_bag:  # Its per-sample weights must match the table.
-            return (self._fp32 if lookups.sums_in_16_bits(args[1]) else self._widest)(op, args, kwargs)
-        return lookups.look_up(op, args, kwargs)
-
-    def _composite(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        balanced(torch._C._push_on_torch_function_stack, self)
-        try:
-            return _BODIES[op](*args, **kwargs)
-        finally:
-            balanced(torch._C._pop_torch_function_stack)
-
-    def _python_method(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        return getattr(args[0], op.__name__)(*args[1:], **kwargs)
-
-    def _uncast(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        with self.without_autocast():
-            return op(*args, **kwargs)
-
-    def _conversion(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        is_widening = op is Tensor.float and len(args) == 1 and not kwargs
-        result = pages.cast(args[0], torch.float32) if is_widening else op(*args, **kwargs)
-        if result.dtype is torch.float32 and self.compute in HALF and not self.lowering():
-            rounded_weights.notice_widening(args[0])
+        for buffer, copy in zip(statistics, wide[2:], strict=True):
+            if buffer is not copy and not buffer.requires_grad:
+                buffer.copy_(copy)
+        if lowering and not mixes_dtypes:
+            return result.to(source.dtype) if isinstance(result, Tensor) else (result[0].to(source.dtype), *result[1:])
         return result
 
-    def _untracked_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        weight_cache.clear()
+    def _look_up(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return lookups.look_up(op, args, kwargs) if self.device_type == "cpu" else op(*args, **kwargs)
+
+    def _embedding_bag(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return (self._fp32 if lookups.sums_in_16_bits(args[0]) else self._widest)(lowering, op, args, kwargs)
+
+    def _exponential(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        drawn = op(*args, **kwargs)
+        return drawn.clamp_(min=2.0**-24) if drawn.dtype is torch.float16 else drawn
+
+    def _uncast(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)
 
 
-def _names_a_mask(tensor: Tensor) -> bool:
-    """PyTorch's `causal_lower_right` is a tensor in type alone, and a cast would drop what it stands for."""
-    return type(tensor).__module__ == "torch.nn.attention.bias"
-
-
-def _body(function: Any) -> Op:
-    """A copy of a function from `torch.nn.functional` that runs its body instead of calling the mode again."""
-    namespace = {**function.__globals__, "has_torch_function": lambda operands: False}
-    return types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__)
-
-
-_BODIES = {function: _body(function) for function, rule in RULES.items() if rule is Rule.COMPOSITE}
-
-_HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
-    Rule.PRODUCT: Rules._product,
-    Rule.FP32_AS_ON_CUDA: Rules._fp32_as_on_cuda,
+_HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
+    Rule.MATMUL: Rules._matmul,
+    Rule.FP32_AS_ON_CUDA: Rules._fp32,
     Rule.FP32: Rules._fp32,
     Rule.CROSS_ENTROPY: Rules._cross_entropy,
     Rule.GELU: Rules._gelu,
@@ -223,9 +204,114 @@ _HANDLERS: dict[Rule, Callable[[Rules, Op, Args, Kwargs], Any]] = {
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
     Rule.LOOKUP: Rules._look_up,
-    Rule.COMPOSITE: Rules._composite,
-    Rule.PYTHON_METHOD: Rules._python_method,
+    Rule.EMBEDDING_BAG: Rules._embedding_bag,
+    Rule.EXPONENTIAL: Rules._exponential,
     Rule.UNCAST: Rules._uncast,
-    Rule.CONVERSION: Rules._conversion,
-    Rule.UNTRACKED_WRITE: Rules._untracked_write,
 }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """Some rules, and the engine behind them. Each model has a scope of its own, which tells when it is running."""
+
+    rules: Rules
+    engine: "Engine | None" = None
+
+
+class _Current(threading.local):
+    """Only forward runs in a scope. A recomputation enters its forward's scope anew, on whichever thread."""
+
+    scope: Scope | None = None
+    rules_applied = 0
+    """Counts the ops that a rule may have changed."""
+
+
+current = _Current()
+
+
+def mark_with_engine(result: Tensor) -> Tensor:
+    """Let backward find the loss scale for this matmul, even if no prepared weight in the graph trains."""
+    if result.grad_fn is not None and current.scope is not None and current.scope.engine is not None:
+        result.grad_fn.metadata[RECORD] = current.scope.engine  # type: ignore[index]
+    return result
+
+
+@functools.cache
+def _notice_widening(glob: str) -> None:
+    log.warning(
+        f"The model multiplies by {glob} in fp32, but this preset has rounded it to 16 bits. To keep all its bits, "
+        f"prepare the original weights with policy.replace(keep_fp32={(glob,)!r})."
+    )
+
+
+def install() -> None:
+    widened_by_cuda = dispatcher.autocast_names("CUDA")
+    dispatcher.register(RULES, lambda op: _kernel(op, dispatcher.name_of(op) in widened_by_cuda))
+
+
+def _are_activations(*operands: Tensor) -> bool:
+    """Whether each may be cast, and none is a view of a weight, which may be kept in fp32."""
+    for operand in operands:  # noqa: SIM110
+        if operand.dtype not in CASTABLE or hasattr(base(operand), RECORD):
+            return False
+    return True
+
+
+def _kernel(op: Op, has_cuda_rule: bool) -> Op:
+    """On a GPU, Python is the whole cost of a small op. So the calls that need no cast take just this one frame."""
+    rule = RULES[dispatcher.name_of(op)]
+    call = _BINDINGS.get(op) or dispatcher.unboxed(op)
+    is_left_to_cuda = has_cuda_rule and rule is Rule.FP32_AS_ON_CUDA
+
+    @leave_uncompiled
+    def by_rule(*args: Any, **kwargs: Any) -> Any:
+        current.rules_applied += 1
+        if current.scope is not None:
+            return current.scope.rules.apply(rule, op, args, kwargs)
+        with without_rules():  # On a thread to which PyTorch has copied the switch.
+            return call(*args, **kwargs)
+
+    @leave_uncompiled
+    def in_fp32(*args: Any, **kwargs: Any) -> Any:
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.dtype in HALF:
+                break
+        else:
+            with without_autocast():
+                return call(*args, **kwargs)
+        if is_left_to_cuda and arg.is_cuda and torch.is_autocast_enabled("cuda"):
+            current.rules_applied += 1
+            with without_rules():  # Its softmax and sums widen as they read, with no fp32 copy.
+                return call(*args, **kwargs)
+        return by_rule(*args, **kwargs)
+
+    @leave_uncompiled
+    def attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        scope = current.scope
+        if scope is None or not (scope.rules.lowers and type(query) is type(key) is type(value) is Tensor):
+            return by_rule(query, key, value, *args, **kwargs)
+        rules = scope.rules
+        dtype: Any = rules.compute
+        is_direct = (
+            (query.dtype is key.dtype is value.dtype is dtype or _are_activations(query, key, value))
+            and (not args or args[0] is None or args[0].dtype in (torch.bool, dtype))
+            and query.is_cpu is (rules.device_type == "cpu")
+            and not query.is_nested
+            and key.ndim > 1
+            and query.numel() * key.shape[-2] <= rules.most_direct
+            and torch.is_autocast_enabled(rules.device_type)
+            and torch.get_autocast_dtype(rules.device_type) is dtype
+        )
+        if not is_direct:
+            return by_rule(query, key, value, *args, **kwargs)
+        current.rules_applied += 1
+        dispatcher.suspend_rules()  # Autocast, beneath them, casts the operands.
+        try:
+            result = call(query, key, value, *args, **kwargs)
+        finally:
+            dispatcher.resume_rules()
+        return mark_with_engine(result) if dtype is torch.float16 and torch.is_grad_enabled() else result
+
+    if op is _ATTENTION:
+        return attend
+    return in_fp32 if rule in (Rule.FP32, Rule.FP32_AS_ON_CUDA) else by_rule

@@ -3,26 +3,36 @@
 Autocast's own cache is never dropped, so a region around a training loop would not see an optimiser step.
 """
 
+import dataclasses
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mezzo._torch.autograd import is_func_transforming
+from mezzo._torch.tensors import version
 from mezzo.kernels.cpu import pages
 
 
-class _Cache(threading.local):
-    def __init__(self) -> None:
-        # Holding the weight keeps its id from being used again.
-        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, tuple[int, int, bool], Tensor]] | None = None
-        # For each 16-bit weight used so far: its version, and from its second use on, where its gradients meet.
-        self.uses: dict[Tensor, tuple[int, Tensor | None]] = {}
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    weight: Tensor
+    """Holding it keeps its id from being used again."""
+    stamp: tuple[Any, ...]
+    shared: Tensor | None
+    """The copy of an fp32 weight. For a 16-bit one, from its second use on, where its gradients meet."""
 
 
-_cache = _Cache()
+class _Current(threading.local):
+    entries: dict[int, _Entry] | None = None
+
+
+_current = _Current()
+# Those of all threads, since any of them may write to a weight.
+_caches: dict[int, dict[int, _Entry]] = {}
 
 
 class _Reuse(torch.autograd.Function):
@@ -37,7 +47,7 @@ class _Reuse(torch.autograd.Function):
         return grad, None
 
 
-class _Meeting(torch.autograd.Function):
+class _Fp32Sum(torch.autograd.Function):
     """An fp32 tensor with a 16-bit weight's shape and no memory, so that autograd sums gradients for it in fp32."""
 
     @staticmethod
@@ -49,61 +59,63 @@ class _Meeting(torch.autograd.Function):
         return grad
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or type(tensor) is not nn.Parameter
-        or _cache.copies is None
-        or tensor.is_inference()
-        or tensor.layout is not torch.strided
-        or torch._C._are_functorch_transforms_active()
+def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`. However often a weight is used, it is narrowed once, and its gradients add up in fp32."""
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    stored = weight.dtype
+    is_wide = stored is torch.float32
+    if stored is dtype and (is_wide or not trains):
+        return weight
+    entries = _current.entries
+    if (
+        entries is None
+        or not (is_wide or trains)
+        or weight.is_inference()
+        or weight.layout is not torch.strided
+        or is_func_transforming()
         # A CUDA graph must record the cast, or it would replay the weights of today.
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+        or (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return pages.cast(weight, dtype)
+
+    stamp = version(weight), weight.data_ptr(), is_wide and dtype, torch.is_inference_mode_enabled()
+    entry = entries.get(id(weight))
+    if entry is None or entry.stamp != stamp:
+        if stored is dtype:
+            result = weight
+        elif weight.is_cpu and 4 * weight.numel() >= pages.LARGE_BYTES:
+            result = pages.cast(weight, dtype)
+        else:
+            result = weight.to(dtype=dtype)
+        entries[id(weight)] = _Entry(weight, stamp, result if is_wide else None)
+        return result
+    if entry.shared is None:
+        entry.shared = _Fp32Sum.apply(weight)
+    if is_wide:
+        copy = entry.shared.detach() if entry.shared.requires_grad else entry.shared
+        return _Reuse.apply(weight, copy) if trains else copy
+    return pages.cast(_Reuse.apply(entry.shared, weight.detach()), dtype)
 
 
-def use(tensor: Tensor) -> Tensor:
-    """A 16-bit tensor as it is. If it is a weight that is used again and again, its gradients will add up in fp32."""
-    if not (tensor.requires_grad and torch.is_grad_enabled() and _is_tracked(tensor)):
-        return tensor
-    version, meeting = _cache.uses.get(tensor, (None, None))
-    if version != tensor._version:
-        _cache.uses[tensor] = tensor._version, None
-        return tensor
-    if meeting is None:
-        _cache.uses[tensor] = version, (meeting := _Meeting.apply(tensor))
-    reused: Tensor = _Reuse.apply(meeting, tensor.detach())
-    return reused
-
-
-def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to(dtype)`, from the cache if it is a weight."""
-    if not _is_tracked(tensor) or (copies := _cache.copies) is None:
-        return pages.cast(tensor, dtype)
-    stamp = tensor._version, tensor.data_ptr(), torch.is_inference_mode_enabled()
-    _, cached_stamp, copy = copies.get((id(tensor), dtype), (None, None, tensor))
-    if cached_stamp == stamp:
-        return _Reuse.apply(tensor, copy) if tensor.requires_grad and torch.is_grad_enabled() else copy
-    copy = pages.cast(tensor, dtype)
-    copies[id(tensor), dtype] = tensor, stamp, copy.detach()
-    return copy
+def forget(weight: Tensor) -> None:
+    for entries in list(_caches.values()):
+        entries.pop(id(weight), None)
 
 
 def clear() -> None:
-    if not torch.compiler.is_compiling() and _cache.copies is not None:
-        _cache.copies.clear()
-        _cache.uses.clear()
+    for entries in list(_caches.values()):
+        entries.clear()
 
 
 @contextmanager
 def lifetime() -> Iterator[None]:
     """Cache copies until the outermost of these blocks ends."""
-    outer = _cache.copies
-    if outer is None:
-        _cache.copies = {}
+    if _current.entries is not None:
+        yield
+        return
+    _current.entries = _caches[threading.get_ident()] = {}
     try:
         yield
     finally:
-        if outer is None:
-            clear()
-        _cache.copies = outer
+        _current.entries = None
+        del _caches[threading.get_ident()]

@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from mezzo._torch.modules import uncompiled
 from mezzo._torch.shared_setting import SharedSetting
-from mezzo.engine.carry import is_prepared, widen_inputs
-from mezzo.engine.region import active_rules, outside_regions
+from mezzo.distributed.layout import Blocks
+from mezzo.distributed.placing import Placement
+from mezzo.engine.layers import is_prepared, widen_inputs
+from mezzo.engine.region import active_key, outside_regions
 from mezzo.kernels.operands import HALF
 
 _running: ContextVar[frozenset[nn.Module]] = ContextVar("running", default=frozenset())
@@ -25,23 +28,22 @@ def is_pipeline(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.Module) and isinstance(getattr(value, "components", None), dict)
 
 
-class PipelineModels(nn.Module):
-    """A pipeline's models under their names in it, and without `torch.compile`'s wrappers."""
-
-    def __init__(self, pipeline: Any) -> None:
-        super().__init__()
-        for name, part in pipeline.components.items():
-            if isinstance(part, nn.Module):
-                self.add_module(name, getattr(part, "_orig_mod", part))
-
-
-def forces_upcast(model: nn.Module) -> bool:
-    """An autoencoder says so if its activations overflow fp16."""
-    return bool(getattr(getattr(model, "config", None), "force_upcast", False))
+def models_of(pipeline: Any) -> nn.Module:
+    """A module that holds the pipeline's models under their names in it, and without `torch.compile`'s wrappers."""
+    models = nn.Module()
+    for name, part in pipeline.components.items():
+        if isinstance(part, nn.Module):
+            models.add_module(name, uncompiled(part))
+    return models
 
 
-def keep_latents_in_fp32(pipeline: Any) -> None:
-    """Python looks for `__call__` on the class alone, so the pipeline moves to a subclass of the same name."""
+def prepare(pipeline: Any, placement: Placement, offload: bool, blocks: Blocks | None) -> None:
+    models = models_of(pipeline)
+    configs = {name: getattr(model, "config", None) for name, model in models.named_children()}
+    # An autoencoder says so if its activations overflow fp16.
+    in_fp32 = [name for name, config in configs.items() if getattr(config, "force_upcast", False)]
+    placement.place_parts(models, in_fp32, offload, blocks)
+    # Python looks for `__call__` on the class alone, so the pipeline moves to a subclass of the same name.
     kind: type = type(pipeline)
     pipeline.__class__ = _subclass(vars(kind).get("_mezzo_base", kind))
 
@@ -50,14 +52,14 @@ def keep_latents_in_fp32(pipeline: Any) -> None:
 def _subclass(base: type) -> type:
     @functools.wraps(base.__call__)
     def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-        models = PipelineModels(pipeline)
+        models = models_of(pipeline)
         modules = {module for model in filter(is_prepared, models.children()) for module in model.modules()}
         with ExitStack() as stack:
             stack.callback(_running.reset, _running.set(_running.get() | modules))
             for cls in set(map(_dtype_owner, set(map(type, modules)))) - {None}:
                 stack.enter_context(_dtype_property(cls).held(None))
-            # Some schedulers blend their steps with products, which the caller's region would round.
-            stack.enter_context(outside_regions(*{parameter.device.type for parameter in models.parameters()}))
+            # Some schedulers blend their steps with matmuls, which the caller's region would round.
+            stack.enter_context(outside_regions())
             args, kwargs = widen_inputs(args, kwargs)
             return base.__call__(pipeline, *args, **kwargs)
 
@@ -87,7 +89,7 @@ def _dtype_property(cls: Any) -> SharedSetting[None]:
     def dtype(model: nn.Module) -> Any:
         stored = read(model)
         # The model's own code runs in a region, and is told what it would be told without a pipeline.
-        asked_by_pipeline = active_rules() is None and model in _running.get()
+        asked_by_pipeline = active_key() is None and model in _running.get()
         return torch.float32 if asked_by_pipeline and stored in HALF else stored
 
     replacement = original.getter(dtype)

@@ -20,7 +20,7 @@ from mezzo.recipes.recipe import Task
 from mezzo.recipes.runs import explain_memory_errors
 from mezzo.recipes.settings import TrainSettings
 from mezzo.tools.compare import Comparison
-from mezzo.tools.compare.contest import Contest
+from mezzo.tools.compare.comparison import Experiment
 
 STEPS = 100
 JSON = "compare.json"
@@ -39,14 +39,14 @@ def compare(
 ) -> Comparison:
     """`out` is only checked, so that no run is wasted on a folder that cannot take the results."""
     settings = _settings(name, config, flags)
-    contest = Contest.checked(precisions, seeds, settings.device, settings.seed)
-    dataclasses.replace(settings, seed=contest.seeds[-1])  # Refuses seeds that run past the largest.
+    experiment = Experiment.checked(precisions, seeds, settings.device, settings.seed)
+    dataclasses.replace(settings, seed=experiment.seeds[-1])  # Refuses seeds that run past the largest.
     _check_writable(out)
     with tempfile.TemporaryDirectory(prefix="mezzo-compare-") as folder:
         with explain_memory_errors():
-            _lay_groundwork(name, settings, Path(folder), contest.device, announce)
+            _lay_groundwork(name, settings, Path(folder), experiment.device, announce)
         torch.cuda.empty_cache()
-        return contest.run(functools.partial(_train, name, settings, Path(folder)), name, announce)
+        return experiment.run(functools.partial(_train, name, settings, Path(folder)), name, announce)
 
 
 def _settings(name: str, config: Path | None, flags: Mapping[str, Any]) -> TrainSettings:
@@ -76,7 +76,8 @@ def _lay_groundwork(
 ) -> None:
     """Read the data, which refuses any that is bad, and train an earlier stage once for all the runs."""
     task, exact = _task(name, settings, scratch, device)
-    if stage := task.earlier:
+    stage = task.earlier
+    if stage:
         announce(f"Training the {stage.name} in fp32 for {stage.settings.steps} steps, once for all runs.")
         for _ in _losses(Trainer(name, stage.task, stage.settings, exact, RunFolder(scratch), stage.name)):
             pass
@@ -86,7 +87,8 @@ def _lay_groundwork(
 def _train(name: str, settings: TrainSettings, scratch: Path, rt: Runtime, seed: int) -> Iterator[float]:
     settings = dataclasses.replace(settings, seed=seed)
     task, exact = _task(name, settings, scratch, rt.device)
-    if stage := task.earlier:
+    stage = task.earlier
+    if stage:
         stage.task.model.load_state_dict(torch.load(scratch / _EARLIER_WEIGHTS, weights_only=True))
         exact.prepare(stage.task.model)
     return _losses(Trainer(name, task, settings, rt, RunFolder(scratch)))

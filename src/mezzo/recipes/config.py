@@ -54,7 +54,8 @@ def read_config(path: Path, recipe: str, kind: type[TrainSettings]) -> dict[str,
 def _advice(text: str, fault: str) -> str:
     place = re.search(r"at line (\d+)", fault)
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-    if odd := re.search(r"[^\S \t]|[\u200b\u2018\u2019\u201c\u201d\ufeff]", line):  # As pasted from a web page.
+    odd = re.search(r"[^\S \t]|[\u200b\u2018\u2019\u201c\u201d\ufeff]", line)
+    if odd:  # As pasted from a web page.
         return f"Replace the {unicodedata.name(odd[0], 'control character').lower()} there with plain spaces or quotes."
     if "\\" in line:
         return _WINDOWS_PATHS

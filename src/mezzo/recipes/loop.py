@@ -161,7 +161,8 @@ class Trainer:
                 if stopping and not final:
                     raise Stopped(stopping, self.stage, progress.step)
             self.summarize(evaluation or self.evaluate(final=True))
-        if self.stage and (stopping := self._agree_on(stop.signal)):  # This stage is done, but the run is not.
+        stopping = self._agree_on(stop.signal) if self.stage else 0
+        if stopping:  # This stage is done, but the run is not.
             raise Stopped(stopping, self.stage, progress.step)
 
     def _journal(self) -> AbstractContextManager[Journal | None]:

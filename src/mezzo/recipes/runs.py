@@ -117,7 +117,8 @@ def _finish_earlier_stage(main: Trainer, folder: RunFolder | None, watcher: Watc
 
 def _refuse_changes(before: TrainSettings, after: TrainSettings) -> None:
     old, new = before.fixed(), after.fixed()
-    if changes := [f"{name!r} from {old[name]} to {new[name]}" for name in old if old[name] != new[name]]:
+    changes = [f"{name!r} from {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
+    if changes:
         raise UsageError(
             f"A resumed run cannot change {', '.join(changes)}. Undo that, or train anew in another --out."
         )
@@ -146,7 +147,8 @@ def _sample(run: Path, flags: Mapping[str, Any], out: Path | None) -> str:
     folder = RunFolder(run)
     manifest, trained = folder.read_trained()
     recipe = find_recipe(manifest.recipe)
-    if foreign := sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)}):
+    foreign = sorted(flags.keys() - {field.name for field in dataclasses.fields(recipe.sample_settings)})
+    if foreign:
         raise UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {manifest.recipe}. Leave it out.")
     settings = recipe.sample_settings.for_run(trained, flags)
     is_picture = recipe.suffix in PICTURE_SUFFIXES

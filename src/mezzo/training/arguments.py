@@ -93,7 +93,7 @@ def checked_loss(loss: Any) -> Tensor:
             "The loss depends on no trainable parameter. Compute it outside torch.no_grad(), without "
             ".detach(), from parameters with requires_grad=True."
         )
-    # The loss scale starts at 65536, which fp16 cannot hold.
+    # Its gradient is the loss scale, which starts above fp16's maximum.
     return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
 
 

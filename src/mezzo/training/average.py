@@ -8,27 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mezzo.engine.names import parameter_names
 from mezzo.engine.optim import weights
 from mezzo.engine.optim.loaded import is_count, is_floating_like, require
+from mezzo.engine.shards import local, shard_of, spread_like, whole_shape
 from mezzo.errors import UsageError
-from mezzo.names import parameter_names
-from mezzo.shards import local, shard_of, spread_like, whole_shape
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _EXPONENT = 0x7F800000
 
 
 class Average:
-    """Held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move."""
+    """A moving average of a model's trainable weights. Make one with `Runtime.ema`.
+
+    It is held in fp32 under every preset: at a decay of 0.9999 a bf16 average would never move.
+
+    Example:
+        >>> rt = mezzo.Runtime("bf16-true", "cpu")
+        >>> ema = rt.ema(rt.prepare(torch.nn.Linear(4, 1)), decay=0.999)
+        >>> rt.save("runs/last", ema=ema)
+    """
 
     def __init__(self, model: nn.Module, decay: float, device: torch.device | None, warmup: bool = False) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"rt.ema takes a torch.nn.Module, not a {type(model).__name__}.")
         if not (isinstance(decay, (float, numbers.Real)) and 0 <= decay <= 1):
             raise UsageError(f"decay is the share of the average that each step keeps, from 0 to 1, not {decay!r}.")
-        self._model, self._decay, self._device, self._warmup = model, float(decay), device, warmup
+        self._model = model
+        self._decay = float(decay)
+        self._device = device
+        self._warmup = warmup
         self._averages: dict[Tensor, Tensor] = {}
-        self._applied, self._updates = False, 0
+        self._applied = False
+        self._updates = 0
         self._include_trainable()
 
     def _include_trainable(self) -> None:
@@ -41,7 +53,17 @@ class Average:
         return value.to(self._device or parameter.device, copy=True)
 
     def update(self) -> None:
-        """Move towards the present weights. An updater that was given this average calls it after each step."""
+        """Move towards the present weights. An updater that was given this average calls it after each step.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> ema = rt.ema(model, decay=0.999)
+            >>> optimizer = torch.optim.AdamW(model.parameters())
+            >>> model(torch.ones(4)).sum().backward()
+            >>> optimizer.step()
+            >>> ema.update()
+        """
         self.check_not_applied()
         self._include_trainable()
         self._updates += 1
@@ -64,7 +86,18 @@ class Average:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average in the model for this block, then restore the weights exactly."""
+        """Put the average in the model for this block, then restore the weights exactly.
+
+        Returns:
+            A context manager. Inside it, the weights are the average rounded to the preset's format.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> ema = rt.ema(model, decay=0.999)
+            >>> with ema.applied():
+            ...     averaged = rt.full_state_dict(model)
+        """
         self.check_not_applied()
         originals: dict[Tensor, Tensor] = {}
         self._applied = True
@@ -79,11 +112,34 @@ class Average:
                 weights.write(parameter, original)
 
     def state_dict(self) -> dict[str, Any]:
+        """The average's state. `rt.save` calls this.
+
+        Returns:
+            The averaged `weights` by name, which are not copies, and the number of `updates`.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> ema = rt.ema(model, decay=0.999)
+            >>> ema.state_dict()["weights"]["bias"].dtype
+            torch.float32
+        """
         names = parameter_names([self._model])
         averages = {names[p]: spread_like(p, average) for p, average in self._averages.items() if p in names}
         return {"weights": averages, "updates": self._updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. `rt.load` calls this.
+
+        Args:
+            state: From an average of the same model, under any precision.
+
+        Example:
+            >>> rt = mezzo.Runtime("bf16-true", "cpu")
+            >>> model = rt.prepare(torch.nn.Linear(4, 1))
+            >>> ema = rt.ema(model, decay=0.999)
+            >>> rt.ema(model, decay=0.999).load_state_dict(ema.state_dict())
+        """
         parameters = {name: parameter for parameter, name in parameter_names([self._model]).items()}
         for name, saved in state["weights"].items():
             if name not in parameters or whole_shape(parameters[name]) != saved.shape:

@@ -1,31 +1,33 @@
 """One accumulation group: the gradient of a weighted mean, built up one micro-batch at a time."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mezzo._torch.tensors import set_grad, sparse_values
 from mezzo.engine import gradients
 from mezzo.engine.optim.loaded import FLOATS, is_count, is_number, require
-from mezzo.engine.optim.weights import set_grad
+from mezzo.engine.records import peek_all
 from mezzo.errors import UsageError
-from mezzo.shards import shard_of
+from mezzo.kernels.operands import HALF
 
 Number = float | Tensor
+Backward = Callable[[Tensor], None]
 
 _TINY = torch.finfo(torch.float32).tiny
 
 
 @dataclasses.dataclass
 class Group:
-    """Holds the sum of `scale * weight / largest * gradient` over its micro-batches.
+    """Holds the sum of `weight / largest * gradient` over its micro-batches.
 
     The total weight is unknown until the end, so each loss counts relative to the largest weight so far. That
-    factor is at most 1 whatever the weights' unit, so it cannot overflow fp16. A weight given as a tensor stays
+    factor is at most 1 whatever the weights count, so it cannot overflow fp16. A weight given as a tensor stays
     one, because reading it would wait for the device.
     """
 
@@ -33,52 +35,40 @@ class Group:
     largest: Number = 0.0
     total: Number = 0.0
     loss_sum: Number = 0.0
-    """Only whether it is finite matters: if it is not, the loss scale is not to blame."""
-    scaled_in_forward: bool = False
-    """A scaled gradient went into a loss, so the scale may be to blame after all."""
+    """Only whether it is finite matters: if it is not, a batch may have spoilt the running statistics."""
     sums: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
     """Kept out of `.grad` between calls, where another loss's backward could add to them."""
 
-    def add(
-        self,
-        loss: Tensor,
-        weight: Number,
-        scale: float,
-        parameters: Sequence[Tensor],
-        retain_graph: bool,
-        alone: bool,
-    ) -> None:
+    def add(self, loss: Tensor, weight: Number, parameters: Sequence[Tensor], backward: Backward, alone: bool) -> None:
         """Run backward. `alone` says that this micro-batch is the whole group."""
         share = self.share(weight)
-        counted, hooks = loss.detach(), []
-        if isinstance(weight, Tensor):
-            # A negative weight must show in the total, where it is refused, and not cancel another.
-            weight = torch.where(weight < 0, -torch.inf, weight)
-            if not alone:
-                # The mean over no items is NaN, and only the device knows whether there were any.
-                unless_empty = functools.partial(gradients.zero_unless, weight > 0)
-                hooks = [p.register_hook(unless_empty) for p in parameters if p.requires_grad]
-                counted = torch.where(weight > 0, counted, 0)
+        with ExitStack() as hooks:
+            if isinstance(weight, Tensor):
+                # A negative weight must show in the total, where it is refused, and not cancel another.
+                weight = torch.where(weight < 0, -torch.inf, weight)
+                if not alone:  # The mean over no items is NaN, and only the device knows whether there were any.
+                    _zero_unless(weight > 0, parameters, hooks)
+            self._run(backward, loss * share, parameters, alone)
+        self.total = self.total + weight
+        self.loss_sum = self.loss_sum + loss.detach()
+
+    def add_nothing(self, loss: Tensor, parameters: Sequence[Tensor], backward: Backward, alone: bool) -> None:
+        """Run backward for a batch with no weight, because other ranks need this one's part in their messages."""
+        pairs = zip(parameters, peek_all(parameters), strict=True)
+        receiving = [p for p, record in pairs if record.shard or (record.sync and record.sync.is_foreign)]
+        try:
+            with _zero_unless(loss.new_zeros((), dtype=torch.bool), receiving, ExitStack()):
+                self._run(backward, loss * 0, receiving, alone)
+        finally:
+            gradients.clear(parameters)
+        self.loss_sum = self.loss_sum + loss.detach()
+
+    def _run(self, backward: Backward, loss: Tensor, parameters: Sequence[Tensor], alone: bool) -> None:
         self.attach(parameters)
         try:
-            # No `inputs=` here: reentrant checkpointing would leave their gradients at None.
-            (loss * (share * scale)).backward(retain_graph=retain_graph)
+            backward(loss)
         finally:
-            self.sums = gradients.take(parameters, as_sums=not alone)
-            for hook in hooks:
-                hook.remove()
-        self.total = self.total + weight
-        self.loss_sum = self.loss_sum + counted
-
-    def add_nothing(self, loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool, alone: bool) -> None:
-        """Run backward for a batch with no weight, because other ranks need this one's part in their messages."""
-        shards = [parameter for parameter in parameters if shard_of(parameter)]
-        self.attach(shards)
-        try:
-            (loss * 0).backward(retain_graph=retain_graph)
-        finally:
-            self.sums |= gradients.take(shards, as_sums=not alone)
-            gradients.clear(parameters)
+            self.sums |= _take(parameters, as_sums=not alone)
 
     def share(self, weight: Number) -> Number:
         """Count `weight` towards the largest, rescale the sums to match, and return its ratio to the largest."""
@@ -92,8 +82,8 @@ class Group:
         gradients.multiply(self.sums.values(), previous / self.largest)
         return weight / self.largest
 
-    def unit(self) -> Number:
-        """The factor that turns the sums into the weighted mean, loss scale aside."""
+    def mean_factor(self) -> Number:
+        """The factor that turns the sums into the weighted mean."""
         if isinstance(self.total, Tensor):
             return self.largest / self.total.clamp(min=_TINY)
         return self.largest / self.total if self.total else 1.0
@@ -105,24 +95,27 @@ class Group:
     def attach(self, parameters: Sequence[Tensor]) -> None:
         """Move the sums into `.grad`, in place of whatever other backward passes left there."""
         for parameter in parameters:
-            set_grad(parameter, self.sums.pop(parameter, None))
+            total = self.sums.pop(parameter, None)
+            if total is None or total.dtype is parameter.dtype:
+                parameter.grad = total
+            else:
+                set_grad(parameter, total)
 
-    def state_dict(self, labels: Mapping[Tensor, str], scale: float) -> dict[str, Any]:
+    def state_dict(self, labels: Mapping[Tensor, str]) -> dict[str, Any]:
         sums = {label: self.sums[parameter] for parameter, label in labels.items() if parameter in self.sums}
-        return {**vars(self), "sums": sums, "scale": scale}
+        return {**vars(self), "sums": sums, "scale": 1.0}
 
     @classmethod
-    def from_state_dict(
-        cls, state: dict[str, Any], labels: Mapping[Tensor, str], scale: float, device: torch.device
-    ) -> "Group":
-        """Rebuild a saved group under the loss scale `scale`, which another precision will have changed."""
-        fields = {name: value for name, value in state.items() if name not in ("sums", "scale")}
+    def from_state_dict(cls, state: dict[str, Any], labels: Mapping[Tensor, str], device: torch.device) -> "Group":
+        """A checkpoint's sums carry its factor `scale`, which may be a loss scale."""
+        fields = {name: value for name, value in state.items() if name not in ("sums", "scale", "scaled_in_forward")}
         fields = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()}
         group = cls(**fields)
         group._check(state["scale"])
         parameters = {label: parameter for parameter, label in labels.items()}
         for key, saved in state["sums"].items():
-            if key not in parameters or (parameter := parameters[key]).shape != saved.shape:
+            parameter = parameters.get(key)
+            if parameter is None or parameter.shape != saved.shape:
                 raise UsageError(
                     f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
                     "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
@@ -132,15 +125,46 @@ class Group:
                 group.sums[parameter] = saved.to(parameter.device, dtype, copy=True)
             else:  # In the parameter's own layout, as autograd would have made it.
                 group.sums[parameter] = torch.empty_like(parameter, dtype=dtype).copy_(saved)
-        gradients.multiply(group.sums.values(), scale / state["scale"])
+        gradients.multiply(group.sums.values(), 1 / state["scale"])
         return group
 
     def _check(self, scale: Any) -> None:
-        for name in ("calls", "scaled_in_forward"):
-            require(is_count(value := getattr(self, name)), f"the group's {name}", value, "a count")
+        require(is_count(self.calls), "the group's calls", self.calls, "a count")
         for name in ("largest", "total", "loss_sum"):
             value = getattr(self, name)
             # A step stacks those that are tensors, to read them all at once.
             stacks = not isinstance(value, Tensor) or (value.ndim == 0 and value.dtype in FLOATS)
             require(is_number(value) and stacks, f"the group's {name}", value, "a number")
         require(is_number(scale) and 0 < scale < math.inf, "the group's loss scale", scale, "a number above 0")
+
+
+def _zero_unless(condition: Tensor, parameters: Iterable[Tensor], hooks: ExitStack) -> ExitStack:
+    """Let gradients through only if `condition` holds. Multiplying by zero instead would keep a NaN."""
+
+    def zeroed(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not gradient.is_sparse:
+            return None if gradient is None else torch.where(condition, gradient, 0)
+        gradient = gradient.clone()
+        sparse_values(gradient).masked_fill_(~condition, 0)
+        return gradient
+
+    for parameter in parameters:
+        if parameter.requires_grad:
+            hooks.enter_context(parameter.register_hook(zeroed))
+    return hooks
+
+
+def _take(parameters: Iterable[Tensor], as_sums: bool) -> dict[Tensor, Tensor]:
+    """Move the gradients out of `.grad`, each into memory of its own, and in fp32 if more will be added."""
+    taken = {}
+    addresses = set()
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None:
+            parameter.grad = None
+            gradient = gradient.float() if as_sums and gradient.dtype in HALF else gradient
+            # Autograd gives `a[None] + b[None]` one gradient twice, which would then be scaled twice.
+            address = (sparse_values(gradient) if gradient.is_sparse else gradient).data_ptr()
+            taken[parameter] = gradient.clone() if address in addresses else gradient
+            addresses.add(address)
+    return taken

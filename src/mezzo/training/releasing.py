@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mezzo.engine import gradients
+from mezzo.engine import gradients, step
 from mezzo.engine.optim import borrowing
 from mezzo.errors import MezzoError
 
@@ -32,7 +32,7 @@ class Released:
         return not math.isfinite(self.norms.get(parameter, 0.0))
 
 
-def backward(loss: Tensor, scale: float, optimizers: Sequence[Optimizer], retain_graph: bool) -> Released:
+def backward(run: Callable[[], None], optimizers: Sequence[Optimizer]) -> Released:
     released = Released()
     owners: dict[Tensor, list[tuple[Optimizer, dict[str, Any]]]] = {}
     for optimizer in optimizers:
@@ -51,18 +51,16 @@ def backward(loss: Tensor, scale: float, optimizers: Sequence[Optimizer], retain
             )
         if parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-        if scale != 1:
-            parameter.grad = parameter.grad / scale  # Not in place: autograd may give another the same memory.
         released.norms[parameter] = gradients.total_norm([parameter.grad], parameter.device).item()
         for optimizer, group in () if released.is_faulty(parameter) else owners[parameter]:
-            with borrowing.only(optimizer, group, [parameter]):
+            with borrowing.only(optimizer, group, [parameter]), step.checked():
                 optimizer.step()
         parameter.grad = None
 
     gradients.clear(owners)
     hooks = [p.register_post_accumulate_grad_hook(arrive) for p in owners if p.requires_grad]
     try:
-        (loss * scale).backward(retain_graph=retain_graph)
+        run()
     finally:
         gradients.clear(owners)
         for hook in hooks:

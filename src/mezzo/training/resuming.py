@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from mezzo.engine.statistics import RunningStatistics
+from mezzo.engine.core import Engine
+from mezzo.engine.step import Guard
 from mezzo.errors import UsageError
 from mezzo.training import random_state
 from mezzo.training.average import Average
 from mezzo.training.group import Group
-from mezzo.training.skips import Skips
+
+# The ranks agree on these only at a step. Inside a group, only some may have overflowed yet.
+_OWN_SCALE_FIELDS = ("overflow", "fitted")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,31 +23,36 @@ class Parts:
 
     schedulers: Sequence[Any]
     averages: Sequence[Average]
-    statistics: RunningStatistics
-    skips: Skips
+    engine: Engine
+    guard: Guard
     group: Group
     labels: Mapping[Tensor, str]
     accumulate: int
     sharded: bool
-    device: torch.device
 
 
 def capture(parts: Parts) -> dict[str, Any]:
+    scale = parts.engine.loss_scale
+    common = None if scale is None else scale.state_dict()
+    own = {} if common is None else {name: common.pop(name) for name in _OWN_SCALE_FIELDS}
     return {
         "schedulers": [{"kind": type(s).__name__, "state": s.state_dict()} for s in parts.schedulers],
         "averages": [average.state_dict() for average in parts.averages],
-        **parts.skips.state_dict(),
+        "loss_scale": common,
+        "skips_in_a_row": parts.guard.skips_in_a_row,
         "per_rank": {
-            "group": parts.group.state_dict(parts.labels, parts.skips.scale),
+            "group": parts.group.state_dict(parts.labels),
+            "loss_scale": own,
             "sharded": parts.sharded,
-            "statistics": parts.statistics.state_dict(),
-            "random": random_state.capture(parts.device),
+            "statistics": parts.engine.statistics.state_dict(),
+            "random": random_state.capture(parts.engine.device),
         },
     }
 
 
 def for_other_ranks(saved: Sequence[dict[str, Any]], rank: int) -> dict[str, Any]:
-    if calls := max(own["group"]["calls"] for own in saved):
+    calls = max(own["group"]["calls"] for own in saved)
+    if calls:
         raise UsageError(
             f"its {len(saved)} ranks were {calls} calls into an accumulation group, which cannot be dealt anew. "
             f"Load on {len(saved)} ranks and save after a step, or leave the updater out of rt.load."
@@ -53,8 +60,8 @@ def for_other_ranks(saved: Sequence[dict[str, Any]], rank: int) -> dict[str, Any
     return saved[0] | {"random": random_state.derive(saved[0]["random"], rank)}
 
 
-def restore(parts: Parts, state: dict[str, Any]) -> tuple[Skips, Group]:
-    """Load what changes in place, and return the two parts that are built anew."""
+def restore(parts: Parts, state: dict[str, Any]) -> Group:
+    """Load what changes in place, and return the group, which is built anew."""
     saved = [scheduler["kind"] for scheduler in state["schedulers"]]
     live = [type(scheduler).__name__ for scheduler in parts.schedulers]
     if saved != live:
@@ -68,24 +75,28 @@ def restore(parts: Parts, state: dict[str, Any]) -> tuple[Skips, Group]:
             f"The saved updater has {len(averages)} moving averages, but this one has {len(parts.averages)}. "
             "Load into an updater without ema=, or leave the updater out of rt.load."
         )
-    skips, own = parts.skips.restored(state), state["per_rank"]
-    group = _restored_group(parts, own, skips.scale)
+    own = state["per_rank"]
+    group = _restored_group(parts, own)
+    if parts.engine.loss_scale is not None:
+        scale = state["loss_scale"]
+        parts.engine.loss_scale.load_state_dict(None if scale is None else scale | own.get("loss_scale", {}))
+    parts.guard.skips_in_a_row = int(state["skips_in_a_row"])
     for average, saved_average in zip(parts.averages, averages, strict=False):
         average.load_state_dict(saved_average)
     for scheduler, saved_scheduler in zip(parts.schedulers, state["schedulers"], strict=True):
         scheduler.load_state_dict(saved_scheduler["state"])
-    parts.statistics.load_state_dict(own["statistics"])
-    random_state.restore(own["random"], parts.device)
-    return skips, group
+    parts.engine.statistics.load_state_dict(own["statistics"])
+    random_state.restore(own["random"], parts.engine.device)
+    return group
 
 
-def _restored_group(parts: Parts, own: dict[str, Any], scale: float) -> Group:
+def _restored_group(parts: Parts, own: dict[str, Any]) -> Group:
     if own["group"]["calls"] and own.get("sharded", False) != parts.sharded:
         raise UsageError(
             "The saved updater is part of the way through an accumulation group, under another strategy. "
             "Load with that strategy and save after a step, or leave the updater out of rt.load."
         )
-    group = Group.from_state_dict(own["group"], parts.labels, scale, parts.device)
+    group = Group.from_state_dict(own["group"], parts.labels, parts.engine.device)
     if group.calls >= parts.accumulate:
         raise UsageError(
             f"The saved updater is {group.calls} calls into a group, but this one has accumulate="

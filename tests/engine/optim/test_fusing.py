@@ -47,7 +47,13 @@ def test_the_step_is_fused_only_where_the_user_left_it_open(kind, settings, fuse
 
 def test_momentum_starts_late_for_a_parameter_that_was_unused():
     pairs = prepared_and_plain(small_network(), lambda parameters: SGD(parameters, lr=0.01, momentum=0.9))
-    part, whole = (lambda model: model[0](torch.ones(8)).sum()), (lambda model: model(torch.ones(8)).sum())
+
+    def part(model):
+        return model[0](torch.ones(8)).sum()
+
+    def whole(model):
+        return model(torch.ones(8)).sum()
+
     assert_same_steps(pairs, [part, whole, whole])
 
 

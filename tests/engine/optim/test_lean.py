@@ -63,7 +63,8 @@ def feed(model, optimizer, steps):
 
 def travel(precision, make, lr, steps):
     torch.manual_seed(0)
-    rt, model = cpu_runtime(precision), matrices()
+    rt = cpu_runtime(precision)
+    model = matrices()
     model, optimizer = rt.prepare(model, make(model.parameters(), lr))
     start = flat(rt.full_state_dict(model).values()).double()
     feed(model, optimizer, range(steps))
@@ -109,10 +110,12 @@ def test_bytes_per_parameter(precision, size):
     ("precision", "name"), [("bf16-true", "AdamW"), ("bf16-true", "NAdam"), ("bf16-compact", "AdamW")]
 )
 def test_replicas_round_alike_and_leave_the_random_stream_alone(precision, name):
-    original, results = matrices(), []
+    original = matrices()
+    results = []
     for seed in (1, 2):
         torch.manual_seed(seed)
-        before, model = torch.get_rng_state(), copy.deepcopy(original)
+        before = torch.get_rng_state()
+        model = copy.deepcopy(original)
         feed(*cpu_runtime(precision).prepare(model, (FUSED | GENERAL)[name](model.parameters(), 1e-3)), range(3))
         assert torch.equal(torch.get_rng_state(), before)
         results.append(flat(model.parameters()))
@@ -126,7 +129,9 @@ def test_a_hand_made_checkpoint_resumes_bit_for_bit(precision, name):
         model = matrices()
         return cpu_runtime(precision).prepare(model, FUSED[name](model.parameters(), 1e-3))
 
-    first, second, file = build(), build(), io.BytesIO()
+    first = build()
+    second = build()
+    file = io.BytesIO()
     feed(*first, range(3))
     torch.save([part.state_dict() for part in first], file)
     file.seek(0)
@@ -139,7 +144,8 @@ def test_a_hand_made_checkpoint_resumes_bit_for_bit(precision, name):
 
 @pytest.mark.parametrize("precision", LEAN_PRESETS)
 def test_a_hand_made_checkpoint_loads_under_fp32_weights(precision):
-    model, twin = matrices(), matrices()
+    model = matrices()
+    twin = matrices()
     model, optimizer = cpu_runtime(precision).prepare(model, optim.AdamW(model.parameters()))
     twin, wide = cpu_runtime("bf16").prepare(twin, optim.AdamW(twin.parameters()))
     feed(model, optimizer, [0])
@@ -171,7 +177,9 @@ def test_a_step_of_its_own_gets_its_arguments():
 
 @pytest.mark.parametrize("made", ["before", "after"])
 def test_schedulers_hooks_and_closures_work_as_before(made):
-    rt, model, calls = cpu_runtime("bf16-split"), nn.ParameterList([torch.zeros(2)]), []
+    rt = cpu_runtime("bf16-split")
+    model = nn.ParameterList([torch.zeros(2)])
+    calls = []
     optimizer = optim.SGD(model.parameters(), lr=1)
     optimizer.register_step_post_hook(lambda *_: calls.append(None))
     scheduler = StepLR(optimizer, 1, 0.5) if made == "before" else None
@@ -187,7 +195,8 @@ def test_schedulers_hooks_and_closures_work_as_before(made):
 
 @pytest.mark.parametrize("precision", ["bf16-split", "bf16-true"])
 def test_lbfgs_converges(precision):
-    model, target = nn.ParameterList([torch.zeros(8)]), torch.randn(8)
+    model = nn.ParameterList([torch.zeros(8)])
+    target = torch.randn(8)
     model, optimizer = cpu_runtime(precision).prepare(model, optim.LBFGS(model.parameters()))
 
     def closure():
@@ -206,7 +215,8 @@ def test_sparse_gradients(kind):
     results = []
     for precision in ("bf16-split", "fp32"):
         torch.manual_seed(0)
-        rt, model = cpu_runtime(precision), nn.Embedding(6, 4, sparse=True)
+        rt = cpu_runtime(precision)
+        model = nn.Embedding(6, 4, sparse=True)
         update = rt.updater(rt.prepare(model, kind(model.parameters(), lr=0.1))[1], accumulate=2, clip_norm=1)
         for _ in range(4):
             update(model(torch.tensor([1, 1, 4])).sum())
@@ -218,7 +228,8 @@ def test_sparse_gradients(kind):
 def test_kept_unfrozen_and_added_parameters_all_train_and_are_clipped_alike(kind):
     results = []
     for precision in ("bf16-split", "fp32"):
-        rt, model = cpu_runtime(precision, ("0",)), nn.ParameterList([torch.ones(4) for _ in range(3)])
+        rt = cpu_runtime(precision, ("0",))
+        model = nn.ParameterList([torch.ones(4) for _ in range(3)])
         model[2].requires_grad_(False)
         optimizer = kind(model.parameters(), lr=1e-4)
         update = rt.updater(rt.prepare(model, optimizer)[1], clip_norm=1e-8)
@@ -233,7 +244,8 @@ def test_kept_unfrozen_and_added_parameters_all_train_and_are_clipped_alike(kind
 
 def test_preparing_again_in_fp32_goes_on_from_the_same_point():
     model, twin = (torch.manual_seed(0) and matrices() for _ in range(2))
-    optimizer, plain = optim.AdamW(model.parameters()), optim.AdamW(twin.parameters())
+    optimizer = optim.AdamW(model.parameters())
+    plain = optim.AdamW(twin.parameters())
     for precision, steps in (("fp32", [0]), ("bf16-split", [1, 2]), ("fp32", [3])):
         feed(*cpu_runtime(precision).prepare(model, optimizer), steps)
     feed(twin, plain, range(4))
@@ -249,7 +261,8 @@ def test_preparing_again_in_fp32_goes_on_from_the_same_point():
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_changes(precision, make, message):
-    rt, model = cpu_runtime(precision), small_network()
+    rt = cpu_runtime(precision)
+    model = small_network()
     for refuse in (lambda optimizer: rt.prepare(model, optimizer), rt.updater):
         with pytest.raises(MezzoError, match=message):
             refuse(make(model.parameters()))

@@ -15,7 +15,8 @@ def exported(model):
 def test_weights_are_narrowed_and_buffers_and_kept_layers_are_not(precision):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[0].requires_grad_(False)
-    x, rt = torch.randn(16, 4), cpu_runtime(precision, ("3",))
+    x = torch.randn(16, 4)
+    rt = cpu_runtime(precision, ("3",))
     exact = model(x)
     assert relative_error(rt.prepare(model)(x), exact) < 2**-5
     assert [layer.weight.dtype for layer in model] == [rt.policy.weights] * 3 + [torch.float32]
@@ -49,7 +50,8 @@ def test_split_loses_no_bit_on_the_way_in_or_out():
     ],
 )
 def test_weights_written_after_prepare_take_effect(precision, overwrite):
-    rt, model = cpu_runtime(precision), nn.Linear(8, 8, bias=False)
+    rt = cpu_runtime(precision)
+    model = nn.Linear(8, 8, bias=False)
     update = rt.updater(rt.prepare(model, torch.optim.SGD(model.parameters(), lr=0.25))[1])
     overwrite(model)
     update(model(torch.ones(8)).sum())
@@ -57,7 +59,9 @@ def test_weights_written_after_prepare_take_effect(precision, overwrite):
 
 
 def test_clamping_and_masking_after_each_step_do_not_lose_small_updates():
-    rt, model, mask = cpu_runtime("bf16-split"), nn.ParameterList([torch.ones(8)]), torch.eye(8)[0]
+    rt = cpu_runtime("bf16-split")
+    model = nn.ParameterList([torch.ones(8)])
+    mask = torch.eye(8)[0]
     update = rt.updater(rt.prepare(model, torch.optim.SGD(model.parameters(), lr=2**-16))[1])
     for _ in range(16):
         update(model[0].sum())

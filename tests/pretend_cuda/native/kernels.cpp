@@ -2,11 +2,13 @@
 //
 // The other files are headers so that PyTorch's own, which take most of the build's time, are compiled once.
 
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "rules.h"
 #include "staging.h"
@@ -175,6 +177,17 @@ void pretend_cuda_resize_storage(c10::StorageImpl* storage, size_t bytes) {
   }
   storage->set_data_ptr_noswap(std::move(memory));
   storage->set_nbytes(bytes);
+}
+
+// Autograd's thread frees a pass's Python objects after `backward` has returned, and aborts the process if Python is
+// shutting down by then. It takes passes in order, so it is done with them once it has run one that holds none.
+void pretend_cuda_wait_for_autograd() {
+  std::thread([] {
+    try {
+      at::empty({}, kDevice).requires_grad_().clone().backward();
+    } catch (const c10::Error&) {  // A forked process has no such thread.
+    }
+  }).join();
 }
 
 int pretend_cuda_get_sync_debug_mode() {

@@ -1,5 +1,6 @@
 """The bindings that a CUDA build has and a CPU build lacks. `torch.cuda`'s own Python runs on top of them."""
 
+import atexit
 import ctypes
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ def install(library: ctypes.CDLL) -> None:
     _bind_storages(library)
     _bind_sync_debug_mode(library)
     _bind_generator(library)
+    atexit.register(library.pretend_cuda_wait_for_autograd)
 
 
 def _bind_device() -> None:

@@ -35,7 +35,7 @@ def counting(tmp_path, length):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_every_way_of_saving_gives_the_same_tokens(tmp_path, monkeypatch, encoding, newline):
     monkeypatch.setattr(text, "CHUNK_CHARACTERS", 7)
     (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))

@@ -166,7 +166,7 @@ def test_one_error_counts_all_the_broken_pictures(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_caption_reads_the_same_however_it_was_saved(folder, encoding):
     (folder / "1.txt").write_bytes(" a café,\r\n\tat\xa0night 猫\r\n".encode(encoding))
     data = read(folder)

@@ -79,7 +79,7 @@ def test_any_json_is_read_or_refused_by_name(file, junk, depth):
     assert str(file) in message
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_files_as_people_save_them(file, encoding):
     expected = read_tasks(write(file, task()), 4)
     text = json.dumps(task() | {"name": "é"}, indent=2, sort_keys=True, ensure_ascii=False)

@@ -35,12 +35,14 @@ def test_bf16_gets_no_loss_scale_since_one_changes_nothing(model):
         return flat(torch.autograd.grad(scale * loss, list(model.parameters()))) / scale
 
     def factor_on_the_loss(precision):
-        rt, factors = Runtime(precision, "cpu"), []
+        rt = Runtime(precision, "cpu")
+        factors = []
         prepared = copy.deepcopy(model)
         prepared, optimizer = rt.prepare(prepared, torch.optim.SGD(prepared.parameters()))
         with rt.autocast():
             loss = loss_of(prepared, quizzes)
-        loss.register_hook(factors.append)
+        # A tensor's hook would see true units.
+        loss.grad_fn.register_prehook(lambda gradients: factors.append(gradients[0]))
         rt.updater(optimizer)(loss)
         return factors[0]
 

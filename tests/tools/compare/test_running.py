@@ -106,7 +106,7 @@ def test_an_overflow_is_a_divergence_that_names_its_layer():
     assert run(train, "fp16").detail == "The loss is inf at step 1. The first layer seen to overflow is 1."
 
 
-def test_a_penalty_that_overflows_while_the_loss_scale_comes_down_is_no_divergence():
+def test_a_penalty_that_overflows_at_the_first_loss_scale_is_no_divergence():
     def train(rt, seed):
         model, update = prepared(rt, nn.Linear(2, 1), rate=0)
         for _ in range(4):
@@ -116,7 +116,7 @@ def test_a_penalty_that_overflows_while_the_loss_scale_comes_down_is_no_divergen
             yield loss
 
     found = run(train, "fp16")
-    assert not math.isfinite(found.losses[0])
+    assert all(map(math.isfinite, found.losses))
     assert found.finished, found.detail
     assert found.final_loss == pytest.approx(run(train).final_loss, rel=2**-9)
 

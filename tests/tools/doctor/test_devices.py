@@ -27,10 +27,6 @@ from tests.tools.doctor.support import (
 )
 
 
-def fails_on_cuda(request, device, reason):
-    request.applymarker(pytest.mark.xfail(device.type == "cuda", reason=reason, raises=AssertionError, strict=True))
-
-
 def run_on(device, context, function):
     """Call a function of no arguments. A checkpoint calls it again in backward, on the device's thread."""
 
@@ -162,10 +158,8 @@ CHECKPOINTED = """
 
 
 @both_checkpoints
-def test_the_command_blames_a_gradient_inside_a_checkpoint(request, device, reentrant, tmp_path):
+def test_the_command_blames_a_gradient_inside_a_checkpoint(device, reentrant, tmp_path):
     """In a new process, where each thread numbers its autograd nodes from zero, so that the numbers collide."""
-    if reentrant:
-        fails_on_cuda(request, device, "The doctor takes a node's number to be unique across threads.")
     script = write(tmp_path / "train.py", CHECKPOINTED)
     command = ["doctor", "--json", "report.json", script, str(device), str(reentrant)]
     done = subprocess.run([sys.executable, "-m", "mezzo", *command], cwd=tmp_path, capture_output=True, text=True)
@@ -174,9 +168,7 @@ def test_the_command_blames_a_gradient_inside_a_checkpoint(request, device, reen
     assert script.read_text().splitlines()[first["line"] - 1].endswith("# blamed"), done.stderr
 
 
-def test_backward_inside_a_region(request, device):
-    fails_on_cuda(request, device, "The doctor does not carry the caller's region to autograd's thread.")
-
+def test_backward_inside_a_region(device):
     def program(faulty):
         x = torch.randn(4, 4, device=device, requires_grad=True)
         loss = (x @ x).sum()  # shown
@@ -296,6 +288,5 @@ def test_a_healthy_loop_gives_no_alarm_and_the_same_weights(device, dtype):
 
 
 @both_checkpoints
-def test_a_healthy_loop_with_checkpoints_gives_no_alarm(request, device, reentrant):
-    fails_on_cuda(request, device, "The doctor blames the CPU region that the checkpoint itself opens.")
+def test_a_healthy_loop_with_checkpoints_gives_no_alarm(device, reentrant):
     assert_silent(train, device, FP16, reentrant)

@@ -72,7 +72,7 @@ def test_a_default_device_hides_no_fault():
 def test_a_function_that_pytorch_no_longer_calls_is_refused(name, monkeypatch):
     names_used_by = patch_points._names_used_by
     monkeypatch.setattr(patch_points, "_names_used_by", lambda module: names_used_by(module) - {name})
-    with pytest.raises(mezzo.MezzoError, match=f"no longer calls .*{name}"), mezzo.diagnose():
+    with pytest.raises(mezzo.MezzoError, match=f"cannot hook into .*{name}"), mezzo.diagnose():
         pytest.fail("The block ran unexamined.")
 
 
@@ -80,5 +80,5 @@ def test_a_custom_backward_that_bypasses_the_patch_is_refused(monkeypatch):
     unused = patch_points.PatchPoint(torch.autograd.function.BackwardCFunction, "apply_jvp")
     monkeypatch.setattr(patch_points, "custom_backward_entry", lambda: unused)
     patch_points.check_custom_backward_entry.cache_clear()
-    with pytest.raises(mezzo.MezzoError, match="no longer calls BackwardCFunction"), mezzo.diagnose(quiet=True):
+    with pytest.raises(mezzo.MezzoError, match="cannot hook into BackwardCFunction"), mezzo.diagnose(quiet=True):
         torch.amp.GradScaler("cpu").scale(ones().sum())

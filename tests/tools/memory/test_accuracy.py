@@ -14,7 +14,7 @@ from mezzo import Runtime, predict_memory
 from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
-from tests.support import Call, pretend_units
+from tests.support import Call, pretend_native
 
 NAMES = [name for name, policy in PRESETS.items() if not policy.candidates]
 
@@ -85,7 +85,7 @@ def test_where_weights_dominate(precision):
 
 
 def test_on_a_cpu_with_no_16_bit_unit(monkeypatch):
-    pretend_units(monkeypatch)
+    pretend_native(monkeypatch)
     assert_predicted(gpt(32, 128, dropout=0.1), gpt_loss, "bf16", batch_size=4)
 
 

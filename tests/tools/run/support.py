@@ -23,7 +23,7 @@ def launched(precision=None):
         yield launch
 
 
-def product_dtype():
+def matmul_dtype():
     return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
 
 

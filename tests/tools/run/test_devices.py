@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils.data import DataLoader
 
 from tests.support import flat, small_network
-from tests.tools.run.support import BF16, FP16, FP32, each_precision, launched, old_spellings, product_dtype, train
+from tests.tools.run.support import BF16, FP16, FP32, each_precision, launched, matmul_dtype, old_spellings, train
 
 pytestmark = old_spellings
 
@@ -168,10 +168,10 @@ def test_legacy_tensor_types():
 def test_cuda_as_the_default_device():
     with launched("bf16"):
         with torch.device("cuda"):
-            assert (nn.Linear(2, 2).weight.device.type, product_dtype()) == ("cpu", BF16)
+            assert (nn.Linear(2, 2).weight.device.type, matmul_dtype()) == ("cpu", BF16)
         try:
             torch.set_default_device("cuda")
-            assert (torch.ones(1).device.type, product_dtype()) == ("cpu", BF16)
+            assert (torch.ones(1).device.type, matmul_dtype()) == ("cpu", BF16)
         finally:
             torch.set_default_device(None)
         assert torch.ones(1).half().dtype is BF16
@@ -364,7 +364,7 @@ def test_compiled_code_is_redirected_and_overridden_in_one_graph(precision, dtyp
 @each_precision
 def test_threads_run_as_the_script_does(precision, dtype):
     def work():
-        return torch.ones(1).cuda().half().dtype, product_dtype()
+        return torch.ones(1).cuda().half().dtype, matmul_dtype()
 
     with launched(precision), ThreadPoolExecutor(1) as pool:
         assert pool.submit(work).result() == (dtype, dtype)
@@ -382,6 +382,6 @@ class Rotations:
 def test_a_dataset_may_use_cuda_and_is_not_lowered(workers):
     with launched("bf16"), warnings.catch_warnings(record=True) as warned:
         [batch] = DataLoader(Rotations(), 2, pin_memory=True, **workers)
-        assert product_dtype() is BF16
+        assert matmul_dtype() is BF16
     assert torch.equal(batch, torch.full((2, 2, 2), 1.001))
     assert not [warning for warning in warned if "pin_memory" in str(warning.message)]

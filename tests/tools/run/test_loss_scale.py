@@ -138,10 +138,12 @@ def test_a_closure_is_scaled_and_lowered():
 
 
 @pytest.mark.parametrize("with_closure", [False, True])
-def test_an_overflow_skips_the_step_until_the_scale_fits(with_closure):
-    with launched("fp16") as launch:
+def test_an_overflow_skips_the_step_until_the_scale_fits(caplog, with_closure):
+    with launched("fp16"):
         model = small_network()
-        optimizer, before = torch.optim.AdamW(model.parameters(), weight_decay=0.5), flat(model.parameters())
+        train(model, torch.optim.SGD(model.parameters()), [0])  # Until a step, a pass that overflows is repeated.
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
+        before = flat(model.parameters())
 
         def closure():
             optimizer.zero_grad()
@@ -155,13 +157,15 @@ def test_an_overflow_skips_the_step_until_the_scale_fits(with_closure):
     assert 0 < skipped < 12
     assert flat(model.parameters()).isfinite().all()
     assert not torch.equal(flat(model.parameters()), before)
-    assert f"steps skipped while the scale was too high: {skipped}" in launch.summary()
+    assert caplog.text.count("Skipped a step, as its gradient overflowed fp16") == skipped
 
 
 def test_an_overflow_in_one_micro_batch_skips_the_whole_step_and_no_other():
     with launched("fp16"):
         model = small_network()
-        optimizer, before = torch.optim.SGD(model.parameters(), 0.1), flat(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train(model, optimizer, [0])
+        before = flat(model.parameters())
         for factor in (100, 0.1):
             (loss_of(model) * factor).backward()
         optimizer.step()

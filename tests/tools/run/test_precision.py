@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mezzo
 from mezzo.tools.run.table import Launch
-from tests.support import Call, OpLog, flat, output_dtypes, pretend_units, relative_error, small_network
+from tests.support import Call, OpLog, flat, output_dtypes, pretend_native, relative_error, small_network
 from tests.tools.run.support import (
     BF16,
     FP16,
@@ -17,8 +17,8 @@ from tests.tools.run.support import (
     gradient_of,
     launched,
     loss_of,
+    matmul_dtype,
     old_spellings,
-    product_dtype,
     train,
 )
 
@@ -27,12 +27,12 @@ pytestmark = old_spellings
 
 @each_precision
 def test_a_script_with_no_autocast_multiplies_in_the_precision_both_ways(precision, dtype, monkeypatch):
-    pretend_units(monkeypatch, "bf16", "fp16")
+    pretend_native(monkeypatch, "bf16", "fp16")
     with launched(precision):
         model = small_network().cuda()
         with OpLog() as log:
             train(model, torch.optim.AdamW(model.parameters()), [0])
-    assert log.products == [dtype] * 5
+    assert log.matmuls == [dtype] * 5
     assert flat(model.parameters()).dtype is gradient_of(model).dtype is FP32
 
 
@@ -43,9 +43,9 @@ def test_the_scripts_regions_are_overridden(precision, dtype):
         regions += [torch.amp.autocast(device_type="cuda:0", dtype=FP16), torch.autocast("cpu")]
         for region in regions:
             with region:
-                assert product_dtype() is dtype
-        assert torch.autocast("cuda", FP16)(product_dtype)() is dtype
-        assert product_dtype() is dtype
+                assert matmul_dtype() is dtype
+        assert torch.autocast("cuda", FP16)(matmul_dtype)() is dtype
+        assert matmul_dtype() is dtype
 
 
 @each_precision
@@ -106,21 +106,21 @@ def test_a_scaler_saved_in_bf16_loads_in_fp16():
 def test_a_region_with_autocast_off_stays_in_fp32(precision, dtype):
     with launched(precision):
         with torch.autocast("cuda", enabled=False):
-            assert product_dtype() is FP32
+            assert matmul_dtype() is FP32
             assert nn.Linear(2, 2)(torch.ones(2)).dtype is FP32
             with torch.autocast("cuda"):
-                assert product_dtype() is dtype
+                assert matmul_dtype() is dtype
         with torch.cuda.amp.autocast(False):
-            assert product_dtype() is FP32
+            assert matmul_dtype() is FP32
         with torch.autocast("cuda", dtype=torch.float32):
-            assert product_dtype() is FP32
-        assert product_dtype() is dtype
+            assert matmul_dtype() is FP32
+        assert matmul_dtype() is dtype
 
 
 def test_a_setting_that_leaves_autocast_off_is_overridden_only_outside_a_model():
     def region(_=None, amp=False):
         with torch.autocast("cuda", enabled=amp):
-            return product_dtype()
+            return matmul_dtype()
 
     with launched("bf16"):
         assert (region(), Call(region)()) == (BF16, FP32)
@@ -130,11 +130,11 @@ def test_initial_weights_angles_and_optimiser_steps_are_not_lowered():
     class Orthogonal(nn.Module):
         def __init__(self):
             super().__init__()
-            self.dtype = product_dtype()
+            self.dtype = matmul_dtype()
 
     class Preconditioned(torch.optim.Optimizer):
         def step(self):
-            return product_dtype()
+            return matmul_dtype()
 
     with launched("bf16"):
         positions, frequencies = torch.arange(300.0), torch.ones(2)
@@ -142,7 +142,7 @@ def test_initial_weights_angles_and_optimiser_steps_are_not_lowered():
         assert torch.einsum("i,j->ij", positions, frequencies).dtype is FP32
         assert (positions[:, None] @ frequencies[None]).dtype is FP32
         assert Preconditioned([nn.Parameter(torch.ones(1))], {}).step() is FP32
-        assert product_dtype() is BF16
+        assert matmul_dtype() is BF16
 
 
 def test_a_step_that_raises_does_not_turn_the_precision_off():
@@ -194,13 +194,13 @@ def test_custom_functions_see_one_precision_both_ways(precision, dtype, cast_inp
             @staticmethod
             @torch.amp.custom_fwd(device_type="cuda", cast_inputs=cast_inputs)
             def forward(context, x):
-                seen.extend([x.dtype, product_dtype()])
+                seen.extend([x.dtype, matmul_dtype()])
                 return x * 2
 
             @staticmethod
             @torch.amp.custom_bwd(device_type="cuda")
             def backward(context, grad):
-                seen.append(product_dtype())
+                seen.append(matmul_dtype())
                 return grad * torch.full((), 2, device="cuda")
 
         loss_of(Call(lambda self, x: Double.apply(self.layer(x)), layer=nn.Linear(8, 4))).backward()
@@ -215,8 +215,8 @@ def test_checkpointing_recomputes_in_the_same_precision(precision, dtype, reentr
 
     def block(x):
         with torch.autocast("cuda", enabled=False):
-            exact = product_dtype()
-        seen.append((product_dtype(), exact))
+            exact = matmul_dtype()
+        seen.append((matmul_dtype(), exact))
         return model[2](F.dropout(x).half() + torch.ones(16, device="cuda"))
 
     def gradient(call):
@@ -264,23 +264,23 @@ def test_fp32_equals_the_script_edited_by_hand_bit_for_bit():
 
 def test_with_no_precision_the_scripts_choices_stand():
     with launched():
-        assert (product_dtype(), torch.ones(1).half().dtype) == (FP32, FP16)
+        assert (matmul_dtype(), torch.ones(1).half().dtype) == (FP32, FP16)
         assert nn.Linear(2, 2).cuda().bfloat16().weight.dtype is BF16
         assert torch.amp.GradScaler("cuda").is_enabled()
         with torch.autocast("cuda"):
-            assert (product_dtype(), torch.is_autocast_enabled()) == (FP16, True)
+            assert (matmul_dtype(), torch.is_autocast_enabled()) == (FP16, True)
             with torch.autocast("cuda", BF16):
-                assert (product_dtype(), torch.get_autocast_dtype("cuda")) == (BF16, BF16)
-        assert (product_dtype(), torch.is_autocast_enabled()) == (FP32, False)
+                assert (matmul_dtype(), torch.get_autocast_dtype("cuda")) == (BF16, BF16)
+        assert (matmul_dtype(), torch.is_autocast_enabled()) == (FP32, False)
 
 
-def test_with_no_precision_16_bit_products_take_the_fast_route(monkeypatch):
-    pretend_units(monkeypatch)
+def test_with_no_precision_16_bit_matmuls_take_the_fast_route(monkeypatch):
+    pretend_native(monkeypatch)
     with launched():
         x = torch.ones(64, 64, device="cuda").half()
         with OpLog() as log:
             y = x @ x
-    assert (y.dtype, log.products) == (FP16, [FP32])
+    assert (y.dtype, log.matmuls) == (FP16, [FP32])
 
 
 def test_with_no_precision_a_scripts_own_mismatch_is_still_an_error():

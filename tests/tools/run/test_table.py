@@ -9,7 +9,7 @@ from torch.optim import optimizer
 
 from mezzo.tools.run.table import Launch
 from tests.support import small_network
-from tests.tools.run.support import FP16, FP32, launched, product_dtype, train
+from tests.tools.run.support import FP16, FP32, launched, matmul_dtype, train
 
 
 def attributes(table):
@@ -46,7 +46,7 @@ def test_every_patch_is_undone_after_a_crash(precision):
     finally:
         torch.autocast_decrement_nesting()
     assert (attributes(table), switches()) == before
-    assert (product_dtype(), torch.ones(1).half().dtype) == (FP32, FP16)
+    assert (matmul_dtype(), torch.ones(1).half().dtype) == (FP32, FP16)
 
 
 def test_importing_mezzo_and_making_a_launch_patch_nothing():

@@ -124,7 +124,7 @@ def test_a_fault_that_only_one_batch_shows():
     assert mezzo.tune(model, runs, precision="fp16", tolerance=0.01).keep_fp32 == ("first",)
 
 
-def test_a_product_in_a_parents_own_code_keeps_that_parent():
+def test_a_matmul_in_a_parents_own_code_keeps_that_parent():
     def score(self, x):
         return ((300 * self.query(x)) @ (300 * self.key(x)).T / 1e5).softmax(-1) @ x
 

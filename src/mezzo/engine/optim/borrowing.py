@@ -69,8 +69,3 @@ def load_without_casting(optimizer: Optimizer) -> tuple[RemovableHandle, Removab
         optimizer.register_load_state_dict_pre_hook(uncast.take_out),
         optimizer.register_load_state_dict_post_hook(uncast.put_back, prepend=True),
     )
-
-
-def takes_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that skips `Optimizer.__init__` does not, though it may answer for the hooks of the one it wraps."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)

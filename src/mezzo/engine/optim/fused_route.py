@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
+from mezzo.engine import gradients
 from mezzo.engine.optim import moments, weights
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
@@ -27,16 +29,20 @@ def _moment_names(optimizer: Optimizer, group: Group) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
 
-def _advance(state: moments.State) -> int:
-    """Count one more step, on the CPU, where reading the count does not wait for the device."""
-    counter = state.get("step")
-    # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
-    count = 1 + int(state.get("momentum_buffer") is not None if counter is None else counter)
-    if isinstance(counter, Tensor) and counter.is_cpu:
-        counter.fill_(count)
-    else:
-        state["step"] = torch.tensor(float(count), device="cpu")
-    return count
+def _advance(states: Sequence[moments.State]) -> list[int]:
+    """Count one more step in each, on the CPU, where reading the count does not wait for the device."""
+    counters = []
+    for state in states:
+        counter = state.get("step")
+        if not (isinstance(counter, Tensor) and counter.is_cpu):
+            # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
+            count = int(state.get("momentum_buffer") is not None if counter is None else counter)
+            counter = state["step"] = torch.tensor(float(count), device="cpu")
+        counters.append(counter)
+    counts = [int(counter.item()) + 1 for counter in counters]
+    # A Python number would be made into a tensor anew for each counter.
+    torch._foreach_add_(counters, torch.tensor(1, device="cpu"), alpha=1)
+    return counts
 
 
 def step(
@@ -44,16 +50,21 @@ def step(
     group: Group,
     parameters: Sequence[Tensor],
     policy: Policy,
-    key_of: Callable[[Tensor, int], steps.Key],
+    keys_of: Callable[[Sequence[Tensor], Sequence[int]], list[steps.Key]],
     grad_factor: float,
 ) -> None:
-    if isinstance(optimizer, Adam) and any(p.grad is not None and p.grad.is_sparse for p in parameters):
+    grads = gradients.of(parameters)
+    if isinstance(optimizer, Adam) and True in [grad.is_sparse for grad in grads]:
         raise UsageError(f"{type(optimizer).__name__} takes no sparse gradients. Use SparseAdam or SGD for them.")
-    names, states = _moment_names(optimizer, group), [optimizer.state[parameter] for parameter in parameters]
-    slots = [
-        _slot(parameter, state, names, policy, key_of(parameter, _advance(state)))
-        for parameter, state in zip(parameters, states, strict=True)
-    ]
+    states = [optimizer.state[parameter] for parameter in parameters]
+    keys = keys_of(parameters, _advance(states))
+    # The kernels walk raw memory, so everything is made dense and contiguous. For most parameters it already is.
+    dense = [parameter.contiguous() for parameter in parameters]
+    grads = [grad if grad.is_contiguous() else grad.to_dense().contiguous() for grad in grads]
+    remainders = weights.remainders_or_zeros(parameters) if policy.remainder else repeat(None)
+    by_name = [moments.ready(states, name, parameters, policy.moments) for name in _moment_names(optimizer, group)]
+    by_parameter = zip(*by_name, strict=True) if by_name else repeat(())
+    slots = map(steps.Slot, dense, remainders, grads, by_parameter, keys)
     settings = {
         "lr": float(group["lr"]),
         "weight_decay": float(group["weight_decay"]),
@@ -65,25 +76,7 @@ def step(
     else:
         betas = float(group["betas"][0]), float(group["betas"][1])
         steps.adam(slots, **settings, betas=betas, eps=group["eps"], decoupled=group["decoupled_weight_decay"])
-    for parameter, slot in zip(parameters, slots, strict=True):
-        if slot.weight is not parameter:
-            parameter.copy_(slot.weight)
-        weights.set_remainder(parameter, slot.remainder)
-
-
-def _slot(parameter: Tensor, state: moments.State, names: Sequence[str], policy: Policy, key: steps.Key) -> steps.Slot:
-    """The kernels walk raw memory, so everything is made dense and contiguous. For most parameters it already is."""
-    for name in names:
-        if (moment := state.get(name)) is None:
-            moments.add_zeros(state, name, parameter, policy.moments)
-        elif not moment.is_contiguous():
-            state[name] = moment.to_dense().contiguous()
-    grad = parameter.grad
-    assert grad is not None
-    return steps.Slot(
-        parameter.contiguous(),
-        weights.remainder_or_zeros(parameter) if policy.remainder else None,
-        grad if grad.is_contiguous() else grad.to_dense().contiguous(),
-        tuple([moments.get(state, name) for name in names]),
-        key,
-    )
+    for parameter, stepped in zip(parameters, dense, strict=True):
+        if stepped is not parameter:
+            parameter.copy_(stepped)
+    weights.mark_stepped(parameters, policy.remainder)

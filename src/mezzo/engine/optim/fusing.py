@@ -1,32 +1,38 @@
 """Turning on PyTorch's fused optimiser step where the user left the choice open and it gives the same result."""
 
-import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from mezzo.engine.optim.borrowing import parameters_of
+from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
 from mezzo.kernels.operands import in_memory_order
 
 
-def fuse(optimizer: Optimizer) -> None:
+def choose(optimizer: Optimizer) -> list[int]:
+    """Fuse the groups that allow it, and return their indices."""
     if not isinstance(optimizer, (Adam, SGD, Adagrad)):
-        return
+        return []
     chosen = [index for index, group in enumerate(optimizer.param_groups) if _can_fuse(optimizer, group)]
     for index in chosen:
         optimizer.param_groups[index]["fused"] = True
-    if chosen:
-        optimizer.register_step_pre_hook(functools.partial(_check_step, chosen))
-    hooked = _count_writes in optimizer._optimizer_step_post_hooks.values()
-    if not hooked and any(group.get("fused") for group in optimizer.param_groups):
-        optimizer.register_step_post_hook(_count_writes)
+    return chosen
 
 
-def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """A fused step leaves version counters alone, so backward on an older graph would use the new weights."""
-    torch.autograd.graph.increment_version([p for p in parameters_of(optimizer) if p.grad is not None])
+@contextmanager
+def stepping(optimizer: Optimizer, chosen: Sequence[int], has_closure: bool) -> Iterator[None]:
+    """Fuse this step only if the kernels can take the gradients that have arrived."""
+    is_unseen = has_closure and not isinstance(optimizer, Adam)  # The closure will make them.
+    for index in chosen:
+        group = optimizer.param_groups[index]
+        group["fused"] = not is_unseen and _ready_group(optimizer, group)
+    yield
+    # A fused step leaves version counters alone, so backward on an older graph would use the new weights.
+    fused = [p for group in optimizer.param_groups if group.get("fused") for p in group["params"]]
+    torch.autograd.graph.increment_version([parameter for parameter in fused if parameter.grad is not None])
 
 
 def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
@@ -45,19 +51,29 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and in_memory_order(tensor).is_contiguous()
 
 
-def _check_step(chosen: list[int], optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Fuse this step only if the kernels can take the gradients that actually arrived."""
-    unseen = any((*args[1:], *kwargs.values())) and not isinstance(optimizer, Adam)  # A closure will make them.
-    for index in chosen:
-        group = optimizer.param_groups[index]
-        stepped = [p for p in group["params"] if p.grad is not None]
-        states = [optimizer.state.get(p, {}) for p in stepped]
-        # Fused SGD starts every momentum at once, so it fails on a parameter that was unused at first.
-        late_starter = len({state.get("momentum_buffer") is None for state in states}) > 1
-        group["fused"] = not (unseen or late_starter or any(p.grad.is_sparse for p in stepped))
-        if group["fused"]:
-            for parameter, state in zip(stepped, states, strict=True):
+def _ready_group(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+    grads = [parameter.grad for parameter in stepped]
+    states = [optimizer.state.get(parameter, {}) for parameter in stepped]
+    # Fused SGD starts every momentum at once, so it fails on a parameter that was unused at first.
+    has_late_starter = len({state.get("momentum_buffer") is None for state in states}) > 1
+    if has_late_starter or True in [grad.is_sparse for grad in grads]:
+        return False
+    if _are_alike([*stepped, *grads, *[value for state in states for value in state.values()]]):
+        return True
+    for parameter, state in zip(stepped, states, strict=True):
+        device = parameter.device
+        for tensor in (parameter, parameter.grad, *state.values()):
+            if not (isinstance(tensor, Tensor) and tensor.is_contiguous() and tensor.device == device):
                 _match_layout(parameter, state)
+                break
+    return True
+
+
+def _are_alike(values: Sequence[Any]) -> bool:
+    """Whether all are contiguous tensors on one device, as they nearly always are."""
+    are_plain = set(map(type, values)).issubset(PLAIN_TYPES)
+    return are_plain and all(map(Tensor.is_contiguous, values)) and len(set(map(Tensor.get_device, values))) == 1
 
 
 def _match_layout(parameter: Tensor, state: dict[str, Any]) -> None:

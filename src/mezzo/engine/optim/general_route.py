@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo._torch.tensors import set_grad
 from mezzo.buckets import in_buckets
 from mezzo.engine.optim import moments, weights
 from mezzo.kernels import steps
@@ -44,20 +45,24 @@ def _widened(
     key_of: Callable[[Tensor, int], steps.Key],
     grad_factor: float,
 ) -> Iterator[None]:
-    narrow, grad, state = parameter.data, parameter.grad, optimizer.state.get(parameter, {})
+    narrow = parameter.data
+    grad = parameter.grad
+    state = optimizer.state.get(parameter, {})
     count = state.pop(COUNT, 0) + 1
     moments.convert(state, parameter, torch.float32)
     if policy.remainder:
         weights.remainder_or_zeros(parameter)
-    wide, parameter.grad = weights.read(parameter), None
+    wide = weights.read(parameter)
+    parameter.grad = None
     parameter.data = wide
     parameter.grad = None if grad is None else grad.float() * grad_factor
     try:
         yield
     finally:
-        wide, parameter.grad = parameter.data, None
+        wide = parameter.data
+        parameter.grad = None
         parameter.data = narrow
-        weights.set_grad(parameter, grad)
+        set_grad(parameter, grad)
         key = key_of(parameter, count)
         weights.write(parameter, wide if policy.remainder else steps.round_stochastically(wide, key, 0))
         state = optimizer.state[parameter]

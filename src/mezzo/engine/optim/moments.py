@@ -1,6 +1,7 @@
 """One parameter's optimiser state, with its moments in fp32, bf16 or 8-bit codes."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,11 +34,21 @@ def _put(state: State, name: str, moment: Moment) -> None:
         state.pop(f"{name}_scales", None)
 
 
-def add_zeros(state: State, name: str, parameter: Tensor, dtype: torch.dtype) -> None:
-    if dtype is PACKED:
-        _put(state, name, steps.packed_zeros(parameter.shape, parameter.device, _SIGNED[name]))
-    else:
-        _put(state, name, torch.zeros(parameter.shape, dtype=dtype, device=parameter.device))
+def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtype: torch.dtype) -> list[Moment]:
+    """Each parameter's moment of this name, dense and contiguous. One that is missing starts as zeros of `dtype`."""
+    scales_name = f"{name}_scales"
+    found: list[Moment] = []
+    for state, parameter in zip(states, parameters, strict=True):
+        moment = state.get(name)
+        if moment is None and dtype is PACKED:
+            _put(state, name, steps.packed_zeros(parameter.shape, parameter.device, _SIGNED[name]))
+        elif moment is None:
+            _put(state, name, torch.zeros(parameter.shape, dtype=dtype, device=parameter.device))
+        elif not moment.is_contiguous():
+            state[name] = moment.to_dense().contiguous()
+        scales = state.get(scales_name)
+        found.append(state[name] if scales is None else steps.Packed(state[name], scales))
+    return found
 
 
 def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key | None = None) -> None:
@@ -56,12 +67,13 @@ def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key 
 
 def unpack_exactly(state: State) -> list[str]:
     """Turn 8-bit moments into bf16, which holds the value of every code, and return their names."""
-    packed = {
-        name: moment for name in _SIGNED if name in state and isinstance(moment := get(state, name), steps.Packed)
-    }
-    for name, moment in packed.items():
-        _put(state, name, steps.unpack(moment, _SIGNED[name]).bfloat16())
-    return list(packed)
+    names = []
+    for name, signed in _SIGNED.items():
+        moment = get(state, name) if name in state else None
+        if isinstance(moment, steps.Packed):
+            _put(state, name, steps.unpack(moment, signed).bfloat16())
+            names.append(name)
+    return names
 
 
 def _is_moment(state: State, name: Any, parameter: Tensor) -> bool:

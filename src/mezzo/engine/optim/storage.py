@@ -1,16 +1,29 @@
 """Putting parameters and optimiser state on the device, in the policy's format."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mezzo.engine.optim import borrowing, fusing, lean, weights
+from mezzo._torch.modules import parameter_table
+from mezzo.engine.optim import borrowing, weights
+from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
+
+# Up to this size, a parameter that is no layer's weight or bias costs next to nothing in fp32.
+_MOST_SMALL = 2**16
+
+
+def is_small_state(name: str, parameter: Tensor) -> bool:
+    """Such as learned frequencies or a temperature. An angle is a frequency times a position, so it needs its bits."""
+    own_name = name.rpartition(".")[2]
+    is_layers = "weight" in own_name or "bias" in own_name or own_name.isdigit()  # The last is in a ParameterList.
+    return not is_layers and parameter.dtype is torch.float32 and parameter.numel() <= _MOST_SMALL
 
 
 def stored_dtype(parameter: Tensor, policy: Policy, kept: bool = False) -> torch.dtype:
@@ -21,7 +34,7 @@ def stored_dtype(parameter: Tensor, policy: Policy, kept: bool = False) -> torch
         return parameter.dtype
     if kept:
         return torch.float32
-    # A frozen weight takes no updates, so widening it only helps products that run in fp32.
+    # A frozen weight takes no updates, so widening it only helps matmuls that run in fp32.
     follows = parameter.requires_grad or policy.weights in HALF or policy.compute is torch.float32
     return policy.weights if follows else parameter.dtype
 
@@ -33,6 +46,7 @@ def loses_updates(parameter: Tensor, policy: Policy) -> bool:
 
 
 def check_range(name: str, parameter: Tensor, policy: Policy, kept: bool) -> None:
+    kept = kept or is_small_state(name, parameter)
     if stored_dtype(parameter, policy, kept) is torch.float16 is not parameter.dtype and _has_values(parameter):
         peak = parameter.detach().abs().nan_to_num_(0.0, 0.0).max().item()  # Infinities are deliberate.
         if peak > torch.finfo(torch.float16).max:
@@ -47,11 +61,12 @@ def _has_values(parameter: Tensor) -> bool:
 
 def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: Collection[Tensor]) -> None:
     """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held."""
-    for parameter in module.parameters(recurse=False):
-        dtype = stored_dtype(parameter, policy, parameter in kept)
+    for name, parameter in module.named_parameters(recurse=False):
+        is_wide = parameter in kept or (policy.weights in HALF and is_small_state(name, parameter))
+        dtype = stored_dtype(parameter, policy, is_wide)
         split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
         _store(parameter, device, dtype, split)
-    if policy.remainder and module._parameters:
+    if policy.remainder and parameter_table(module):
         weights.load_remainders_with(module)
 
 
@@ -60,8 +75,10 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
     has_remainder = weights.remainder_of(parameter) is not None
     if (dtype, device, split) == (parameter.dtype, parameter.device, has_remainder):
         return
-    grad, parameter.grad = parameter.grad, None
-    value, remainder = weights.best(parameter) if has_remainder else parameter.data, None
+    grad = parameter.grad
+    parameter.grad = None
+    value = weights.best(parameter) if has_remainder else parameter.data
+    remainder = None
     if split:
         value = value.to(device, torch.float32)
         rounded, remainder = steps.split(value.contiguous())
@@ -71,20 +88,35 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
     weights.set_remainder(parameter, remainder, initial=not has_remainder)
 
 
-def prepare_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:
+def move_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:
     """Call this after the optimiser's models are stored."""
     for parameter in borrowing.parameters_of(optimizer):
         # It may hold tensors of no model, such as a learned temperature. Those are never narrowed.
+        if shard_of(parameter):
+            continue
         if loses_updates(parameter, policy):
             _store(parameter, device, torch.float32)
         elif parameter.requires_grad and parameter.device != device:
             _store(parameter, device, parameter.dtype)
-        for name, value in (state := optimizer.state.get(parameter, {})).items():
-            if isinstance(value, Tensor) and name != "step":
-                state[name] = value.to(
-                    parameter.device,
-                    torch.float32 if value.dtype in HALF and parameter.dtype is torch.float32 else value.dtype,
-                )
-    lean.adopt(optimizer, policy)
-    if lean.of(optimizer) is None:
-        fusing.fuse(optimizer)
+        _move_state(optimizer.state.get(parameter, {}), parameter)
+
+
+def widen_unfrozen(optimizer: Optimizer, policy: Policy) -> None:
+    """A weight that was frozen in 16 bits and trains after all would round its updates away."""
+    for parameter in [p for p in borrowing.parameters_of(optimizer) if p.dtype in HALF and p.grad is not None]:
+        if loses_updates(parameter, policy):
+            refuse_sharded_frozen(parameter, policy)
+            _store(parameter, parameter.device, torch.float32)
+            _move_state(optimizer.state.get(parameter, {}), parameter)
+
+
+def refuse_sharded_frozen(parameter: Tensor, policy: Policy) -> None:
+    if shard_of(parameter) and loses_updates(parameter, policy):
+        raise UsageError(f"A weight was sharded frozen in {parameter.dtype}. Unfreeze it before rt.prepare.")
+
+
+def _move_state(state: dict[str, Any], parameter: Tensor) -> None:
+    for name, value in state.items():
+        if isinstance(value, Tensor) and name != "step":
+            is_narrow = value.dtype in HALF and parameter.dtype is torch.float32
+            state[name] = value.to(parameter.device, torch.float32 if is_narrow else value.dtype)

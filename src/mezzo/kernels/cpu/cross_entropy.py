@@ -10,32 +10,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mezzo._torch.tensors import log_softmax_into
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.cpu.eligibility import is_last_gradient, is_plain
-from mezzo.kernels.operands import HALF, Args, Kwargs
+from mezzo.kernels.operands import HALF
 
 # N rows, V classes.
 _CHUNK_ELEMENTS = 2**20
-_UNSUPPORTED = ("weight", "size_average", "reduce")
+_NONE, _MEAN, _SUM = range(3)  # The reductions, as aten numbers them.
 
 
-def attempt(args: Args, kwargs: Kwargs) -> Tensor | None:
-    """The result of `F.cross_entropy` in fp32, or None if this call is better left to PyTorch's kernels."""
-    if len(args) != 2 or not (pages.is_large(args[0]) and is_plain(args[1])):
+def attempt(
+    logits_NV: Tensor,
+    targets_N: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignored: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor | None:
+    """The result of `cross_entropy_loss` in fp32, or None if this call is better left to PyTorch's kernels."""
+    if weight is not None or smoothing or not (pages.is_large(logits_NV) and is_plain(targets_N)):
         return None
-    (logits_NV, targets_N), reduction = args, kwargs.get("reduction", "mean")
     if not (logits_NV.ndim == 2 and logits_NV.dtype in (torch.float32, *HALF) and logits_NV.is_contiguous()):
         return None
     if targets_N.dtype is not torch.int64 or targets_N.shape != logits_NV.shape[:1]:
         return None
-    is_ordinary = kwargs.get("label_smoothing", 0) == 0 and all(kwargs.get(name) is None for name in _UNSUPPORTED)
-    if not (is_ordinary and reduction in ("none", "sum", "mean")):
-        return None
-    ignored = kwargs.get("ignore_index", -100)
     losses_N: Tensor = _Losses.apply(logits_NV, targets_N, ignored)[0]
-    if reduction == "none":
+    if reduction == _NONE:
         return losses_N
-    return losses_N.sum() if reduction == "sum" else losses_N.sum() / (targets_N != ignored).sum()
+    return losses_N.sum() if reduction == _SUM else losses_N.sum() / (targets_N != ignored).sum()
 
 
 def _chunks(*tensors: Tensor) -> Any:
@@ -51,9 +54,10 @@ class _Losses(torch.autograd.Function):
     def forward(ctx: Any, logits_NV: Tensor, targets_N: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
         logs_NV = pages.empty(logits_NV, logits_NV.shape, torch.float32)
         for logits, logs in _chunks(logits_NV, logs_NV):
-            torch._log_softmax(logits.float(), 1, False, out=logs)
+            log_softmax_into(logs, logits.float(), 1)
         ctx.save_for_backward(logs_NV, targets_N)
-        ctx.ignored, ctx.dtype = ignored, logits_NV.dtype
+        ctx.ignored = ignored
+        ctx.dtype = logits_NV.dtype
         ctx.set_materialize_grads(False)
         return F.nll_loss(logs_NV, targets_N, ignore_index=ignored, reduction="none"), logs_NV
 

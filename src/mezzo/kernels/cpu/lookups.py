@@ -6,62 +6,58 @@ The CPU's own backward adds each read's gradient to its row in 16 bits, so a fre
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from mezzo._torch.autograd import is_func_transforming
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.cpu.eligibility import is_plain
-from mezzo.kernels.operands import HALF, Args, Kwargs, Op, tensors_in
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op
 
-_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_embedding = torch.ops.aten.embedding.default
 
 
 def look_up(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if op is F.embedding:  # The compiler passes the options unnamed.
-        args, kwargs = args[:2], {**dict(zip(_OPTIONS, args[2:], strict=False)), **kwargs}
-    position = 1 if op is F.embedding else 0
-    table = args[position] if len(args) > position else None
-    if not (isinstance(table, nn.Parameter) and sums_in_16_bits(table) and len(tensors_in(args, kwargs)) > 1):
-        return _embed(*args, **kwargs) if op is F.embedding else op(*args, **kwargs)
-    if op is not F.embedding:
-        return op(table.float(), *args[1:], **kwargs).to(table.dtype)
-
-    tokens = args[0]
-    if _reads_distinct_rows(tokens, kwargs):
-        rows, places = tokens.unique(return_inverse=True)
-        return op(places, _embed(rows, table, **kwargs).float()).to(table.dtype)
-    if kwargs.get("max_norm") is not None or kwargs.get("sparse"):
-        return op(*args, **kwargs)  # The one writes to the table, and the other must not densify its gradient.
-    return op(tokens, table.float(), **kwargs).to(table.dtype)
+    """`op` is `embedding`, `index`, `index_select` or `gather`, all of which take the table first."""
+    table, *others = args
+    if op is _embedding:
+        return _embed(*args)
+    if not (table.is_leaf and sums_in_16_bits(table)):
+        return op(*args, **kwargs)
+    return op(table.float(), *others, **kwargs).to(table.dtype)
 
 
 def sums_in_16_bits(table: Tensor) -> bool:
     return table.dtype in HALF and table.is_cpu and table.requires_grad and torch.is_grad_enabled()
 
 
-def _reads_distinct_rows(tokens: Tensor, options: dict[str, Any]) -> bool:
-    """Widening only the rows that are read spares a copy of the vocabulary, but needs the tokens' values."""
-    traced = torch.compiler.is_compiling() or type(tokens) is not Tensor or torch._C._are_functorch_transforms_active()
-    return not (traced or tokens.is_nested or options.get("scale_grad_by_freq"))
+def _embed(table: Tensor, tokens: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+    if not (table.is_leaf and sums_in_16_bits(table)):
+        return _read_rows(table, tokens, padding, by_frequency, sparse)
+    # Widening only the rows that are read spares a copy of the vocabulary, but needs the tokens' values.
+    if type(tokens) is Tensor and not (is_func_transforming() or tokens.is_nested or by_frequency):
+        rows, places = tokens.unique(return_inverse=True)
+        return _embedding(_read_rows(table, rows, padding, False, sparse).float(), places).to(table.dtype)
+    if sparse:  # Widening would make its gradient dense.
+        return _embedding(table, tokens, padding, by_frequency, sparse)
+    return _embedding(table.float(), tokens, padding, by_frequency).to(table.dtype)
 
 
-def _embed(tokens: Tensor, table: Tensor, **options: Any) -> Tensor:
-    """`F.embedding`, with the gradient of a large table on huge pages."""
-    is_ordinary = options.get("max_norm") is None and not (options.get("sparse") or options.get("scale_grad_by_freq"))
-    trains = pages.is_large(table) and table.requires_grad and torch.is_grad_enabled()
-    if not (is_ordinary and trains and is_plain(tokens)):
-        return F.embedding(tokens, table, **options)
-    rows: Tensor = _Rows.apply(tokens, table, options.get("padding_idx"))
-    return rows
+def _read_rows(table: Tensor, tokens: Tensor, padding: int, by_frequency: bool, sparse: bool) -> Any:
+    """`embedding`, with the gradient of a large table on huge pages."""
+    trains = table.requires_grad and torch.is_grad_enabled()
+    if trains and not (by_frequency or sparse) and pages.is_large(table) and is_plain(tokens):
+        return _Rows.apply(tokens, table, padding)
+    return _embedding(table, tokens, padding, by_frequency, sparse)
 
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, table: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, table: Tensor, padding: int) -> Any:
         ctx.save_for_backward(tokens)
         ctx.set_materialize_grads(False)
-        ctx.shape, ctx.padding = table.shape, padding
-        return F.embedding(tokens, table, padding)
+        ctx.shape = table.shape
+        ctx.padding = padding
+        return _embedding(table, tokens, padding)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, None]:
@@ -69,6 +65,6 @@ class _Rows(torch.autograd.Function):
             return None, None, None
         total = pages.empty(grad, ctx.shape).zero_()
         total.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1]))
-        if ctx.padding is not None:
+        if ctx.padding >= 0:
             total[ctx.padding].zero_()
         return None, total, None

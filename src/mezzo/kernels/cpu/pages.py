@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from mezzo._torch.tensors import has_storage
 from mezzo.kernels.cpu.eligibility import PLAIN_TYPES, is_eager, is_last_gradient, is_plain
 
 _HUGE_PAGE = 2**21
@@ -25,9 +27,9 @@ if _madvise is not None:
 
 def advised(fresh: Tensor) -> Tensor:
     """Ask for huge pages within a dense tensor that is about to be written whole. The system may decline."""
-    if _madvise is None or torch.compiler.is_compiling() or type(fresh) is not Tensor or fresh.nbytes < LARGE_BYTES:
+    if _madvise is None or is_dynamo_compiling() or type(fresh) is not Tensor or fresh.nbytes < LARGE_BYTES:
         return fresh
-    if fresh.is_cpu and is_eager() and torch._C._has_storage(fresh):
+    if fresh.is_cpu and is_eager() and has_storage(fresh):
         first = fresh.data_ptr() + -fresh.data_ptr() % _HUGE_PAGE
         _madvise(first, (fresh.data_ptr() + fresh.nbytes - first) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return fresh
@@ -39,7 +41,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 def is_large(tensor: Tensor) -> bool:
     """Whether a route for huge pages should take this tensor, by its size in fp32."""
-    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         return False
     size = tensor.numel()  # A tracer makes it a tensor.
     return type(size) is int and 4 * size >= LARGE_BYTES and is_plain(tensor) and is_eager()

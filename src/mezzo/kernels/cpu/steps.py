@@ -154,19 +154,19 @@ BLOCKS: dict[Format, type[Block]] = {
 }
 
 
-def run(variant: Variant, works: Sequence[Work]) -> None:
+def run(work: Work) -> None:
     """The job is an array with, for each task, the address of its parameter's record."""
-    rows = []
-    task_counts = []
-    tasks = 0
-    for _, tensors, seeds, coefficients in works:
-        size = tensors[0].numel()
-        rows.append((tasks, size, [tensor.data_ptr() for tensor in tensors], seeds, coefficients))
-        task_counts.append(-(-size // _TASK_SIZE))
-        tasks += task_counts[-1]
-    records = np.array(rows, _record_type(variant))
+    variant = work.variant
+    records = np.empty(len(work.tensors), _record_type(variant))
+    records["size"] = [tensors[0].numel() for tensors in work.tensors]
+    records["addresses"].flat[:] = [tensor.data_ptr() for tensors in work.tensors for tensor in tensors]
+    records["seeds"] = work.seeds.reshape(len(records), -1)
+    records["coefficients"] = work.coefficients
+    task_counts = -(-records["size"] // _TASK_SIZE)
+    records["first_task"] = task_counts.cumsum() - task_counts
     addresses = records.ctypes.data + records.itemsize * np.arange(len(records), dtype=np.int64)
-    emitted(_emit_task, variant).run(addresses.repeat(task_counts), tasks, _scratch_bytes(variant))
+    job = addresses.repeat(task_counts)
+    emitted(_emit_task, variant).run(job, len(job), _scratch_bytes(variant))
 
 
 @functools.cache

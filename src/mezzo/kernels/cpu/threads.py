@@ -25,7 +25,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from mezzo._torch.kernels import find_openmp_parallel
+from mezzo._torch.openmp import find_openmp_parallel
 from mezzo.kernels.cpu import simd
 from mezzo.kernels.cpu.simd import CACHE_LINE, I64, Value
 

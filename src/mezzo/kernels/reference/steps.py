@@ -6,37 +6,51 @@ order of operations, and which are fused by `addcmul`, follow PyTorch's fused CP
 
 import hashlib
 import math
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from mezzo.formats import Format
+from mezzo.formats import Format, bf16_as_bits
 
 # A tensor in the reference, and a `simd.Value` in the kernel. Coefficients start as Python floats.
 Value = Any
 
-_TWO_WORDS = struct.Struct("<2i")
-
 
 def apply(rule: str, formats: Sequence[Format], tensors: Sequence[Tensor], seeds: Tensor, coefficients: Tensor) -> None:
-    """Decode the source and the targets, apply the rule, and encode the targets in place. Tensors are flattened."""
+    """Decode one parameter's source and targets, apply the rule, and encode the targets in place."""
+    source, *targets = operands_of(formats, tensors)
+    results = RULES[rule](torch, coefficients.unbind(), *[operand.read() for operand in (source, *targets)])
+    for target, values, own_seeds in zip(targets, results, seeds, strict=True):
+        target.write(values, _noise(values, own_seeds) if target.stored.is_stochastic else None)
+
+
+class Operand(NamedTuple):
+    """A vector of values, as the flattened tensors of its format."""
+
+    stored: Format
+    parts: Sequence[Tensor]
+
+    def read(self) -> Tensor:
+        return self.stored.decode(*self.parts)
+
+    def write(self, values: Tensor, noise: Tensor | None) -> None:
+        encoded = self.stored.encode(values) if noise is None else self.stored.encode(values, noise)
+        for part, new in zip(self.parts, encoded, strict=True):
+            bf16_as_bits(part).copy_(new)
+
+
+def operands_of(formats: Sequence[Format], tensors: Sequence[Tensor]) -> list[Operand]:
+    """Deal out contiguous tensors, one for each part of each format."""
+    remaining = iter(tensors)
     operands = []
-    start = 0
     for stored in formats:
-        operands.append((stored, tensors[start : start + len(stored.parts)]))
-        start += len(stored.parts)
-    results = RULES[rule](torch, coefficients.unbind(), *[stored.decode(*parts) for stored, parts in operands])
-    for index, (stored, parts) in enumerate(operands[1:]):
-        values = results[index]
-        if stored.is_stochastic:
-            encoded = stored.encode(values, _noise(values, seeds[2 * index : 2 * index + 2]))
-        else:
-            encoded = stored.encode(values)
-        for part, new in zip(parts, encoded, strict=True):
-            part.copy_(new)
+        shapes = [(-1,) if part.width == 1 else (-1, part.width) for part in stored.parts]
+        operands.append(Operand(stored, [next(remaining).view(shape) for shape in shapes]))
+    return operands
 
 
 class Key(NamedTuple):
@@ -47,9 +61,11 @@ class Key(NamedTuple):
     parameter: int
 
 
-def seeds_of(key: Key, stream: int) -> tuple[int, ...]:
-    """The two int32 seeds of `scramble`."""
-    return _TWO_WORDS.unpack(hashlib.blake2s(b"%d %d %d %d" % (*key, stream), digest_size=8).digest())
+def seeds_of(keys: Sequence[Key], stream: int) -> NDArray[np.int32]:
+    """For each key, the two seeds of `scramble`."""
+    text = b"%%d %%d %%d %d" % stream
+    digests = [hashlib.blake2s(text % key, digest_size=8).digest() for key in keys]
+    return np.frombuffer(b"".join(digests), "<i4").reshape(-1, 2)
 
 
 def scramble(counter: Value, first_seed: Value, second_seed: Value) -> Value:

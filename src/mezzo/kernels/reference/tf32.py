@@ -1,4 +1,4 @@
-"""TF32 products on a device with no unit for them: round the operands to 10 fraction bits, multiply in fp32."""
+"""TF32 matmuls on a device with no tensor cores for them: round the operands to 10 fraction bits, multiply in fp32."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo._torch.compiler import constant_when_compiled, layout_of
+from mezzo._torch.autograd import is_func_transforming
+from mezzo._torch.dispatcher import name_of
 from mezzo.kernels.operands import map_arguments, map_tensors
 
 _DROPPED_BITS = 13
@@ -21,7 +22,7 @@ def round_to_tf32(tensor: Tensor) -> Tensor:
 
 
 class _Round(torch.autograd.Function):
-    """Round the value or else its gradient, which is an operand of the products in backward."""
+    """Round the value or else its gradient, which is an operand of the matmuls in backward."""
 
     @staticmethod
     def forward(tensor: Tensor, gradient: bool) -> Tensor:
@@ -40,29 +41,42 @@ class _Round(torch.autograd.Function):
         return _Round.apply(tensor, gradient), dims[0]
 
 
-def product(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _round_value(tensor: Tensor) -> Tensor:
+    if not is_func_transforming():
+        return _Round.apply(tensor, False)  # type: ignore[no-any-return]
+    # An op's rule runs inside the transform, which takes no custom function there. The sum is exact.
+    plain = tensor.detach()
+    return tensor + torch.where(plain.isfinite(), round_to_tf32(plain) - plain, 0)
+
+
+def _round_gradient(tensor: Tensor) -> Tensor:
+    if not is_func_transforming():
+        return _Round.apply(tensor, True)  # type: ignore[no-any-return]
+    tensor.register_hook(lambda grad: grad if grad is None else _round_value(grad))
+    return tensor
+
+
+def matmul(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compute `op`, whose floating operands are already in fp32."""
-    if op in (torch.prelu, Tensor.prelu):
+    if name_of(op) == "prelu":
         return op(*args, **kwargs)
-    position, keyword = _addend(op)
-    addend = args[position] if position < len(args) else kwargs.get(keyword)
+    position = _addend_position(name_of(op))
+    addend = args[position] if position < len(args) else None
     args, kwargs = map_arguments(
-        lambda t: _Round.apply(t, False) if t is not addend and _is_dense_fp32(t) else t, args, kwargs
+        lambda t: _round_value(t) if t is not addend and _is_dense_fp32(t) else t, args, kwargs
     )
     result = op(*args, **kwargs)
-    return map_tensors(lambda t: _Round.apply(t, True) if t.requires_grad and _is_dense_fp32(t) else t, result)
+    return map_tensors(lambda t: _round_gradient(t) if t.requires_grad and _is_dense_fp32(t) else t, result)
 
 
-@constant_when_compiled
-def _addend(op: Callable[..., Any]) -> tuple[int, str]:
-    """The position and keyword of the operand that is only added, which a GPU leaves in fp32."""
-    name = op.__name__
+def _addend_position(name: str) -> int:
+    """Of the operand that is only added, which a GPU leaves in fp32."""
     if name.startswith(("add", "badd")):
-        return 0, "input"
+        return 0
     if name == "scaled_dot_product_attention":
-        return 3, "attn_mask"
-    return (2, "bias") if name == "linear" or "conv" in name else (sys.maxsize, "")
+        return 3
+    return 2 if name == "linear" or "conv" in name else sys.maxsize
 
 
 def _is_dense_fp32(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and layout_of(tensor) is torch.strided
+    return tensor.dtype is torch.float32 and tensor.layout is torch.strided

@@ -1,6 +1,6 @@
-"""16-bit products on a device with no unit for them: widen to fp32, multiply, round back.
+"""16-bit matmuls on a device with no instructions for them: widen to fp32, multiply, round back.
 
-A 16-bit unit also sums in fp32 and rounds once, so the values are the native kernel's up to the order of the
+A tensor core also sums in fp32 and rounds once, so the values are the native kernel's up to the order of the
 sum. Autograd sees only casts around an ordinary op, so every derivative of that op is kept, and rounds at the
 same places.
 """
@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mezzo._torch.autograd import is_func_transforming, may_set_saved_tensor_hooks, saving_as
+from mezzo._torch.compiler import is_tracing
+from mezzo._torch.tensors import base, version
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors
 
 
-def product(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
+def matmul(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     """Compute `op`, whose floating operands are already in `dtype`. Autocast must be off."""
-    if torch.compiler.is_compiling():
+    if is_tracing():
         args, kwargs = map_arguments(lambda t: _convert(t, torch.float32) if t.dtype is dtype else t, args, kwargs)
         return map_tensors(lambda t: _convert(t, dtype) if t.dtype is torch.float32 else t, op(*args, **kwargs))
 
@@ -32,12 +35,12 @@ def product(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
         return wide
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:
-        return _keep(saved, sources.get(id(saved if saved._base is None else saved._base)))
+        return _keep(saved, sources.get(id(saved if base(saved) is None else base(saved))))
 
     args, kwargs = map_arguments(widen, args, kwargs)
-    if _may_pack():
+    if torch.is_grad_enabled() and may_set_saved_tensor_hooks() and not is_func_transforming():
         # Saving the 16-bit operands for backward, not their fp32 copies, keeps the memory saving.
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
+        with saving_as(pack):
             result = op(*args, **kwargs)
         sources.clear()
     else:
@@ -45,27 +48,18 @@ def product(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     return map_tensors(lambda t: pages.cast(t, dtype) if t.dtype is torch.float32 else t, result)
 
 
-def _may_pack() -> bool:
-    # Hooks do not nest, so those of activation checkpointing or offloading take precedence.
-    return (
-        torch.is_grad_enabled()
-        and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        and not torch._C._are_functorch_transforms_active()
-    )
-
-
 def _keep(saved: Tensor, narrow: Tensor | None) -> Callable[[], Tensor]:
     """Return a function that rebuilds `saved`, from `narrow` if it is a view of that tensor widened."""
     if narrow is None:
         detached = saved.detach()  # An output that held its own node would never be freed.
         return lambda: detached
-    source, version = narrow.detach(), narrow._version
+    source = narrow.detach()
+    saved_version = version(narrow)
     layout = saved.size(), saved.stride(), saved.storage_offset()
 
     def restore() -> Tensor:
         # Autograd skips its own check for tensors that went through a hook.
-        if source._version != version:
+        if version(source) != saved_version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a {source.dtype} operand of shape {list(source.shape)}"

@@ -6,9 +6,11 @@ call.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,7 +79,7 @@ def adam(
             step_size=lr / (1 - beta1**step),
         )
 
-    dispatch.run(_work("adam", slot, coefficients(slot.key.step), moment_counts=(2, 3)) for slot in slots)
+    dispatch.run(_works("adam", slots, coefficients, moment_counts=(2, 3)))
 
 
 def sgd(
@@ -92,44 +94,55 @@ def sgd(
     grad_factor: float,
 ) -> None:
     """Step as `torch.optim.SGD` would on `grad * grad_factor`. At step 1 the buffer starts as the gradient."""
-    later = SgdCoefficients(
-        grad_factor=-grad_factor if maximize else grad_factor,
-        l2_penalty=weight_decay,
-        momentum=momentum,
-        one_minus_dampening=1 - dampening,
-        is_first=0.0,
-        is_nesterov=float(nesterov),
-        lr=lr,
-    )
-    first = later._replace(is_first=1.0)
+
+    @functools.cache
+    def coefficients(step: int) -> SgdCoefficients:
+        return SgdCoefficients(
+            grad_factor=-grad_factor if maximize else grad_factor,
+            l2_penalty=weight_decay,
+            momentum=momentum,
+            one_minus_dampening=1 - dampening,
+            is_first=float(step == 1),
+            is_nesterov=float(nesterov),
+            lr=lr,
+        )
+
     if not momentum:
         # A schedule can take the momentum to zero, and PyTorch then leaves the buffer alone.
-        slots = (slot._replace(moments=()) for slot in slots)
-    counts = (1,) if momentum else (0,)
-    dispatch.run(_work("sgd", slot, first if slot.key.step == 1 else later, counts) for slot in slots)
+        slots = [slot._replace(moments=()) for slot in slots]
+    dispatch.run(_works("sgd", slots, coefficients, moment_counts=(1,) if momentum else (0,)))
 
 
-def _work(rule: str, slot: Slot, coefficients: Sequence[float], moment_counts: tuple[int, ...]) -> Work:
-    weight, remainder, grad, moments, key = slot
-    if len(moments) not in moment_counts:
-        raise UsageError(f"{rule} needs {' or '.join(map(str, moment_counts))} moments here, but got {len(moments)}.")
-    targets = [BF16 if remainder is None else SPLIT]
-    tensors = [grad, weight] if remainder is None else [grad, weight, remainder]
-    for index, moment in enumerate(moments):
-        if isinstance(moment, Packed):
-            targets.append(UNSIGNED if index else SIGNED)
-            tensors += moment
-        else:
-            targets.append(_float_format(moment))
-            tensors.append(moment)
-    seeds: list[int] = []
-    for stream, target in enumerate(targets):
-        seeds += seeds_of(key, stream) if target.is_stochastic else (0, 0)
-    return Work(Variant(rule, (_float_format(grad), *targets)), tensors, seeds, coefficients)
-
-
-def _float_format(tensor: Tensor) -> Format:
-    return BF16 if tensor.dtype is torch.bfloat16 else FP32
+def _works(
+    rule: str, slots: Iterable[Slot], coefficients: Callable[[int], Sequence[float]], moment_counts: tuple[int, ...]
+) -> list[Work]:
+    """One for all the slots that have the same formats and device."""
+    alike: defaultdict[tuple[tuple[Format, ...], torch.device], list[tuple[list[Tensor], Key]]] = defaultdict(list)
+    for weight, remainder, grad, moments, key in slots:
+        if len(moments) not in moment_counts:
+            needed = " or ".join(map(str, moment_counts))
+            raise UsageError(f"{rule} needs {needed} moments here, but got {len(moments)}.")
+        formats = [BF16 if grad.dtype is torch.bfloat16 else FP32, BF16 if remainder is None else SPLIT]
+        tensors = [grad, weight] if remainder is None else [grad, weight, remainder]
+        for index, moment in enumerate(moments):
+            if isinstance(moment, Packed):
+                formats.append(UNSIGNED if index else SIGNED)
+                tensors += moment
+            else:
+                formats.append(BF16 if moment.dtype is torch.bfloat16 else FP32)
+                tensors.append(moment)
+        alike[tuple(formats), grad.device].append((tensors, key))
+    works = []
+    for (stored, _), members in alike.items():
+        rows, keys = zip(*members, strict=True)
+        seeds = np.zeros((len(keys), len(stored) - 1, 2), np.int32)
+        for stream, target in enumerate(stored[1:]):
+            if target.is_stochastic:
+                seeds[:, stream] = seeds_of(keys, stream)
+        counts, places = np.unique([key.step for key in keys], return_inverse=True)
+        table = np.array([coefficients(count) for count in counts.tolist()], np.float32)
+        works.append(Work(Variant(rule, stored), rows, seeds, table[places]))
+    return works
 
 
 def split(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,7 +163,7 @@ def join(weight: Tensor, remainder: Tensor) -> Tensor:
 def round_stochastically(values: Tensor, key: Key, stream: int) -> Tensor:
     """Round to one of the two nearest bf16 numbers, without bias. A finite value stays finite."""
     rounded = _empty(values, torch.bfloat16)
-    _copy(FP32, [values], BF16, [rounded], seeds_of(key, stream))
+    _copy(FP32, [values], BF16, [rounded], key, stream)
     return rounded
 
 
@@ -160,7 +173,7 @@ def pack(values: Tensor, signed: bool, key: Key, stream: int) -> Packed:
     Further down, signed values become zero and unsigned ones are raised, so that an Adam step can only shrink.
     """
     packed = packed_zeros(values.shape, values.device, signed)
-    _copy(FP32, [values], SIGNED if signed else UNSIGNED, packed, seeds_of(key, stream))
+    _copy(FP32, [values], SIGNED if signed else UNSIGNED, packed, key, stream)
     return packed
 
 
@@ -189,7 +202,9 @@ def _copy(
     source_parts: Sequence[Tensor],
     target: Format,
     target_parts: Sequence[Tensor],
-    seeds: Sequence[int] = (0, 0),
+    key: Key | None = None,
+    stream: int = 0,
 ) -> None:
     tensors = [*(part.detach().contiguous() for part in source_parts), *target_parts]
-    dispatch.run([Work(Variant("copy", (source, target)), tensors, seeds)])
+    seeds = np.zeros((1, 2), np.int32) if key is None else seeds_of([key], stream)
+    dispatch.run([Work(Variant("copy", (source, target)), [tensors], seeds[None], np.empty((1, 0), np.float32))])

@@ -1,8 +1,10 @@
-"""How a pass over one parameter is described to the kernel and to the reference."""
+"""How a pass over many parameters is described to the kernel and to the routes in plain PyTorch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mezzo.formats import Format, Part
@@ -27,11 +29,11 @@ class Variant(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The arguments of a variant for one parameter."""
+    """The arguments of a variant for some parameters on one device. Each field has a row for each parameter."""
 
     variant: Variant
-    # One for each of the variant's parts.
-    tensors: Sequence[Tensor]
-    # Two for each target.
-    seeds: Sequence[int]
-    coefficients: Sequence[float] = ()
+    tensors: Sequence[Sequence[Tensor]]
+    """A column for each of the variant's parts."""
+    seeds: NDArray[np.int32]
+    """Of shape [parameters, targets, 2]."""
+    coefficients: NDArray[np.float32]

@@ -78,7 +78,8 @@ class Corpus:
 def load_corpus(data: str | None, tokenizer: Vocabulary | None, context: int, scratch: Path) -> Corpus:
     """Open `data`, or the embedded text. Without a `tokenizer`, each character of a text is a token."""
     name = data or "embedded in mezzo"
-    if folder := _bin_folder(data):
+    folder = _bin_folder(data)
+    if folder:
         corpus = _open_bins(folder, tokenizer)
     else:
         read = _reader(data)
@@ -94,7 +95,8 @@ def load_corpus(data: str | None, tokenizer: Vocabulary | None, context: int, sc
 
 def find_vocabulary(data: str | None, tokenizer: Vocabulary | None) -> Vocabulary:
     """The vocabulary that `load_corpus` would arrive at, without tokenising."""
-    if folder := _bin_folder(data):
+    folder = _bin_folder(data)
+    if folder:
         return _open_bins(folder, tokenizer).vocabulary
     read = _reader(data)
     vocabulary = tokenizer or Characters.found_in(read())

@@ -90,7 +90,8 @@ def kept_questions(assets: Assets, size: int, run: Path) -> list[Question]:
 
 def choose_questions(trained: QuizSettings, settings: QuizSampleSettings, kept: list[Question]) -> list[Question]:
     if settings.data:
-        if questions := arc_questions(read_tasks(settings.data, trained.grid_size), trained.grid_size):
+        questions = arc_questions(read_tasks(settings.data, trained.grid_size), trained.grid_size)
+        if questions:
             return questions[: settings.count]
         raise UsageError(f'{settings.data} has nothing to solve. Give a task that fits an "input" under "test".')
     if kept and not settings.words:

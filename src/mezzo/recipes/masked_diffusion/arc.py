@@ -53,7 +53,8 @@ def read_tasks(source: str, grid_size: int) -> list[ArcTask]:
         raise UsageError(
             f"No task in {path} fits {grid_size} by {grid_size} cells: the smallest has a side of {needed}. {fix}."
         )
-    if too_large := [task.name for task in tasks if task.size > grid_size]:
+    too_large = [task.name for task in tasks if task.size > grid_size]
+    if too_large:
         log.warning(
             "Leaving out %d of %d tasks, whose grids do not fit the 'grid_size' of %d: %s.",
             *(len(too_large), len(tasks), grid_size, name_some(too_large)),

@@ -99,7 +99,8 @@ def load_data(settings: QuizSettings) -> Embedded | ArcData:
 def _as_exam(task: ArcTask) -> ArcTask:
     """The task with only those tests that are new and can be checked, or else with its last example as the test."""
     examples = set(task.examples)
-    if tests := tuple(pair for pair in task.solved if pair not in examples):
+    tests = tuple(pair for pair in task.solved if pair not in examples)
+    if tests:
         return ArcTask(task.name, task.examples, tests)
     return ArcTask(task.name, task.solved[:-1], task.solved[-1:])
 

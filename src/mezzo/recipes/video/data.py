@@ -91,7 +91,8 @@ def _is_clip(picture: Item, among_frames: bool) -> bool:
 
 
 def _frames_caption(folder: Folder, frames: Path, taken: set[Path | None]) -> Path | None:
-    if named := folder.caption(frames.parent, frames.name) or folder.caption(frames, "caption"):
+    named = folder.caption(frames.parent, frames.name) or folder.caption(frames, "caption")
+    if named:
         return named
     inside = {folder.caption(frames, path.stem) for path in frames.iterdir()} - taken - {None}
     return inside.pop() if len(inside) == 1 else None

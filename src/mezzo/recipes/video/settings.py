@@ -42,7 +42,8 @@ class VideoSettings(LatentSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if extra := (self.frames - 1) % self.time_compression:
+        extra = (self.frames - 1) % self.time_compression
+        if extra:
             raise UsageError(
                 f"'frames' ({self.frames}) must be 1 more than a multiple of 'time_compression' "
                 f"({self.time_compression}), such as {self.frames - extra + self.time_compression}."

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from mezzo._torch.accessors import is_functorch_wrapper
-from mezzo.engine.preparing import inner_model
+from mezzo._torch.modules import uncompiled
+from mezzo._torch.tensors import is_func_wrapper
+from mezzo.engine.names import numbered, plain_name
 from mezzo.engine.region import outside_regions
-from mezzo.names import numbered, plain_name
 from mezzo.tools.compare.results import Layer, Range
 
 SAMPLE = 4096
@@ -34,8 +34,8 @@ class Ranges:
         self._pending: list[tuple[Layer, Range]] = []
 
     def add(self, model: nn.Module) -> None:
-        for path, module in inner_model(model).named_modules():
-            if module not in self._names and inner_model(module) is module:
+        for path, module in uncompiled(model).named_modules():
+            if module not in self._names and uncompiled(module) is module:
                 self._names[module] = numbered(plain_name(path) or f"({type(module).__name__})", self._taken)
 
     @contextmanager
@@ -46,7 +46,7 @@ class Ranges:
 
     @contextmanager
     def backward_of(self, loss: Tensor) -> Iterator[None]:
-        """The gradient that reaches the loss itself is the factor, loss scale included, on all the others."""
+        """The gradient that reaches the loss itself is the factor on all the others."""
         try:
             with loss.register_hook(lambda factor: setattr(self, "_loss_factor", factor.item())):
                 yield
@@ -81,7 +81,7 @@ class Ranges:
 
 def measure(tensor: Tensor) -> tuple[Range | None, bool]:
     """The range, if any value is finite and not zero, and whether all are finite. The tensor is never copied."""
-    with torch.no_grad(), outside_regions(tensor.device.type):
+    with torch.no_grad(), outside_regions():
         tensor = tensor.detach()
         count = tensor.numel()
         places = torch.arange(min(count, SAMPLE), device=tensor.device) * _STRIDE % count
@@ -111,6 +111,6 @@ def _is_measurable(tensor: Tensor) -> bool:
         and tensor.is_floating_point()
         and tensor.element_size() > 1
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or is_functorch_wrapper(tensor))
+        and not (tensor.is_nested or tensor.is_meta or is_func_wrapper(tensor))
         and tensor.numel() > 0
     )

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from mezzo import hardware
-from mezzo._torch.accessors import load_compiler
-from mezzo._torch.compiler import never_traced
+from mezzo._torch.compiler import load_compiler, never_traced
+from mezzo.engine.step import SKIP_LIMIT
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
 from mezzo.kernels.cpu.attention import dropout_as_in_fp32
@@ -26,7 +26,6 @@ from mezzo.runtime import Runtime
 from mezzo.tools.compare.peak import Peak
 from mezzo.tools.compare.ranges import Ranges
 from mezzo.tools.compare.results import Run, Status, Train, Trial
-from mezzo.training.skips import SKIP_LIMIT
 from mezzo.training.updater import Step, Updater
 
 # A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
@@ -46,8 +45,6 @@ class Observer:
         self.steps = 0
         self.skipped = 0
         self.unmatched: list[str] = []
-        self.scales_penalty = False
-        """Then a loss is not finite whenever the loss scale is too high, which the updater mends."""
         self.measuring = False
         self._seconds: list[float] = []
         self._step_began = 0.0
@@ -97,7 +94,7 @@ class ObservedRuntime(Runtime):
             prepared = super().prepare(*objects, **options)
         messages = (str(warning.message) for warning in caught)
         self._observer.unmatched += [message for message in messages if message.startswith("keep_fp32")]
-        for model in self._models:
+        for model in self._engine.models:
             self._observer.ranges.add(model)
         return prepared
 
@@ -122,11 +119,6 @@ class _ObservedUpdater(Updater):
         return outcome
 
     @never_traced
-    def grad(self, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
-        self._observer.scales_penalty = self._policy.scale_loss
-        return super().grad(*arguments, **options)
-
-    @never_traced
     def flush(self) -> Step:
         outcome = super().flush()
         self._observer.see(self, outcome)
@@ -145,7 +137,7 @@ def run_here(train: Train, trial: Trial) -> Run:
         torch.manual_seed(trial.seed)
         for loss in _numbers(train(rt, trial.seed)):
             run.losses.append(loss)
-            if not (math.isfinite(loss) or observer.scales_penalty):
+            if not math.isfinite(loss):
                 break
         _check_outcome(run, observer)
     except (Exception, SystemExit) as error:

@@ -11,14 +11,16 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from mezzo._torch import accessors, patch_points, tracing
+from mezzo._torch import patch_points
+from mezzo._torch.compiler import is_compiler_loaded
+from mezzo._torch.hooks import step_depth
+from mezzo._torch.modes import without_dispatch_modes
 from mezzo.errors import UsageError
 from mezzo.tools.doctor.detector import Detector
 from mezzo.tools.doctor.detectors import every_detector
 from mezzo.tools.doctor.findings import Fault, gather
 from mezzo.tools.doctor.record.recorder import Recorder
 from mezzo.tools.doctor.report import Report
-from mezzo.tools.run.state import step_depth
 from mezzo.tools.script.patches import Patch, applied, around
 
 _one_at_a_time = threading.Lock()
@@ -103,7 +105,7 @@ class Examination:
         self._undo.enter_context(applied(self._patches))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
-        if accessors.is_compiler_loaded():
+        if is_compiler_loaded():
             self._stop_compiling()
         self._undo.enter_context(self._record)
 
@@ -204,5 +206,5 @@ class Examination:
 
 def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """TorchScript compares a graph's constants as tensors, and under a mode they turn into numbers."""
-    with tracing.without_dispatch_modes():
+    with without_dispatch_modes():
         return original(*args, **kwargs)

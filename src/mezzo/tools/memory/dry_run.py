@@ -3,7 +3,6 @@
 import functools
 import gc
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,9 +14,10 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from mezzo._torch import ops, tracing
+from mezzo._torch.modes import without_function_modes
 from mezzo._torch.ops import OpOverload
 from mezzo._torch.shared_setting import SharedSetting
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, warn
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Work
@@ -77,7 +77,7 @@ class DryRun(tracing.DispatchMode):
         if op.namespace == "aten" and ops.is_composite(op, "CPU"):
             with self:
                 return op.decompose(*args, **kwargs)
-        with tracing.without_torch_function():
+        with without_function_modes():
             operands = tensors_in(args, kwargs)
             if any(operand.layout is not torch.strided for operand in operands):
                 raise _untraceable(f"{op} takes a sparse tensor")
@@ -158,10 +158,9 @@ def dry_running() -> Iterator[DryRun]:
     with _step_kernels_idle.held(None), _compiler_idle.held(None):
         yield dry_run
     if dry_run.has_leaked():
-        warnings.warn(
+        warn(
             "Something outside the model, such as a cache, kept a tensor that was made during the prediction. "
-            "It has no values and reads as zeros, so clear that cache before any real run.",
-            stacklevel=4,
+            "It has no values and reads as zeros, so clear that cache before any real run."
         )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mezzo._torch.accessors import own_tensors
+from mezzo._torch.modules import own_tensors
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import gathered_narrow, lay_out
 from mezzo.errors import UsageError
@@ -77,7 +77,7 @@ class Simulation:
         self._tracker = dry_run.tracker = MemoryTracker()
         self._rt = Runtime(policy, device="cpu", strategy="single")
         self._model = _placeholder_copy(workload.model, dry_run)
-        self._update: Callable[[Tensor], object] | None = None
+        self._update: Callable[..., object] | None = None
         self._micro_batches = min(workload.accumulate, 2)  # Later ones hold what the second does.
         self._has_stepped = False
         with dry_run:
@@ -104,7 +104,7 @@ class Simulation:
         )
 
     def measure(self, batch_size: int) -> Footprint:
-        """The footprint of any step but the first, which begins without the optimiser's state."""
+        """The footprint of a step that begins with the optimiser's state. The peak is that of any step."""
         tracker = self._tracker
         with self._dry_run, torch.set_grad_enabled(self._update is not None):
             if self._update is not None and not self._has_stepped:
@@ -113,18 +113,24 @@ class Simulation:
                 tracker.relabel(Use.TEMPORARIES, Use.OPTIMIZER_STATE)
             tracker.forget_peaks()
             self._step(batch_size)
-        most = {use.name.lower(): tracker.most[use] for use in Use if use is not Use.TEMPORARIES}
-        alone = Footprint(**most, peak=tracker.peak, trains=self._update is not None)
+            most = {use.name.lower(): tracker.most[use] for use in Use if use is not Use.TEMPORARIES}
+            peak = tracker.peak
+            if self._update is not None and self._rt.policy.scale_loss and not self._workload.release_gradients:
+                # Before the first step, backward keeps its graph in case it must be repeated at a lower loss scale.
+                self._step(batch_size, retain_graph=True)
+                peak = max(peak, tracker.peak - most["optimizer_state"])
+        alone = Footprint(**most, peak=peak, trains=self._update is not None)
         return _per_rank(alone, self._model, self._rt.policy, self._workload)
 
-    def _step(self, batch_size: int) -> None:
+    def _step(self, batch_size: int, retain_graph: bool = False) -> None:
         for _ in range(self._micro_batches if self._update else 1):
             self._tracker.default_use = Use.ACTIVATIONS
             with self._dry_run.forward(), self._rt.autocast():
                 loss = self._workload.loss(self._model, batch_size)
             self._tracker.default_use = Use.TEMPORARIES
             if self._update is not None:
-                self._update(loss)
+                self._update(loss, retain_graph=retain_graph)
+            del loss
 
 
 def _label_gradient(tracker: MemoryTracker, parameter: Tensor) -> None:
@@ -193,7 +199,7 @@ def _sharded(
         return _count(p for p in parameters if p in learning) * policy.reduce.itemsize
 
     share = sum(p.numel() * rows(p) for p in trained) / max(1, _count(trained))
-    *blocks, own = layout.units.values()
+    *blocks, own = layout.groups.values()
     block = max(blocks, key=gathered, default=[])
     largest = max(block, own, key=gathered)
     # The model's own weights, a block and the next, a message in each direction, and the gradients that it is made of.

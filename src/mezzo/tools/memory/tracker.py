@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mezzo._torch.accessors import inner_tensors, storage_key
 from mezzo._torch.ops import TO_COPY, OpOverload
+from mezzo._torch.tensors import inner_tensors, storage_key
 
 
 class Use(enum.Enum):

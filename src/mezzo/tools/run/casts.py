@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
-from mezzo.tools.run.state import Run, flag
-
-TRAINED_IN_16_BITS = "_mezzo_lean"
+from mezzo.tools.run.state import Run, storage_record
 
 # These name how bytes are laid out, and convert nothing.
 REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
@@ -22,13 +20,14 @@ def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
     policy = run.overriding
     if policy is None or not isinstance(dtype, torch.dtype):
         return dtype
-    if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and flag(tensor, TRAINED_IN_16_BITS):
+    if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and storage_record(tensor).is_lean_weight:
         return tensor.dtype if _is_in_module(caller("overrides.py")) else dtype  # `model.float()` leaves it lean.
     if dtype not in HALF:
         return dtype
     if torch.compiler.is_compiling():
         return policy.compute
-    if _is_in_module(frame := caller("overrides.py")):
+    frame = caller("overrides.py")
+    if _is_in_module(frame):
         # A module's cast, or its constructor. Trained weights take the policy's format, and buffers are never cast.
         is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         is_buffer = tensor is not None and not isinstance(tensor, nn.Parameter)

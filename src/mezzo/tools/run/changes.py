@@ -20,7 +20,8 @@ class Changes:
     def note(self, what: str) -> None:
         """Record a change at the script's line that led here."""
         if not torch.compiler.is_compiling():
-            places, frame = self._places.setdefault(what, {}), user_frame()
+            places = self._places.setdefault(what, {})
+            frame = user_frame()
             if len(places) < _MOST_KEPT:
                 places[None if frame is None else (frame.f_code, frame.f_lasti)] = None
 
@@ -48,7 +49,8 @@ def user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     library = None
     while frame is not None:
-        if (owner := owner_of(frame.f_code.co_filename)) is Owner.USER:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner is Owner.USER:
             return frame
         library = library or (frame if owner is Owner.LIBRARY else None)
         frame = frame.f_back

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.utils.data._utils import fetch
-
+from mezzo._torch.patch_points import dataset_fetches
 from mezzo.tools.run.state import Run
 from mezzo.tools.script.patches import Patch, around
 from mezzo.tools.script.places import Owner, owner_of
@@ -30,7 +29,8 @@ def patches(
         return {**original(name), "mezzo": inheritance}  # The child unpickles this before it imports the script.
 
     def process(original: Callable[..., None], child: Any, /, args: Any, *more: Any, **kwargs: Any) -> None:
-        if (start := _script_position(args)) is not None:
+        start = _script_position(args)
+        if start is not None:
             run.changes.note("a Python script that it started ran under mezzo too")
             args = [*args[:start], "-m", "mezzo", "run", *flags, *args[start:]]
         original(child, args, *more, **kwargs)
@@ -39,8 +39,7 @@ def patches(
         around(threading.Thread, "_bootstrap_inner", thread),
         around(multiprocessing.spawn, "get_preparation_data", spawn),
         around(subprocess.Popen, "__init__", process),
-        around(fetch._MapDatasetFetcher, "fetch", run.position.call_as_written),
-        around(fetch._IterableDatasetFetcher, "fetch", run.position.call_as_written),
+        *(around(*fetch, run.call_as_written) for fetch in dataset_fetches()),
     ]
 
 

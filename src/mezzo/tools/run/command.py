@@ -15,7 +15,8 @@ from mezzo.tools.script.running import CannotStart, Script, exit_code
 
 def run(script: Script, launch: Launch, say: Callable[[str], None]) -> int:
     """Return the script's own exit code. `say` is given the summary, after all that the script prints."""
-    process, ending = os.getpid(), None
+    process = os.getpid()
+    ending = None
 
     def conclude() -> None:
         with suppress(ValueError, OSError):  # The script may have closed its streams.

@@ -15,9 +15,8 @@ from torch import Tensor
 from mezzo import hardware
 from mezzo.tools.run import casts
 from mezzo.tools.run.changes import is_insider
-from mezzo.tools.run.moves import ON_DEVICE
 from mezzo.tools.run.refusals import NeedsCuda
-from mezzo.tools.run.state import Run, set_flag
+from mezzo.tools.run.state import Run, storage_record
 from mezzo.tools.script.patches import Patch
 
 _NOTHING = """
@@ -83,7 +82,8 @@ class Stream(torch.Stream):
     def __exit__(self, *error: object) -> None: ...
 
     def record_event(self, event: Any = None) -> Any:
-        (event := event or Event()).record()
+        event = event or Event()
+        event.record()
         return event
 
     def query(self) -> bool:
@@ -105,7 +105,7 @@ def patches(run: Run) -> list[Patch]:
     cuda = _cuda(run)
     accelerator = {name: cuda[name] for name in cuda if hasattr(torch.accelerator, name)}
     accelerator |= {"current_accelerator": lambda check_available=False: torch.device("cuda")}
-    accelerator |= {name: cuda[twin] for name, twin in _RENAMED.items() if hasattr(torch.accelerator, name)}
+    accelerator |= {name: cuda[cuda_name] for name, cuda_name in _RENAMED.items() if hasattr(torch.accelerator, name)}
     ranges = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _returning(0))
     return [
         _facade(torch.cuda, cuda),
@@ -118,7 +118,8 @@ def patches(run: Run) -> list[Patch]:
 
 
 def _cuda(run: Run) -> dict[str, Any]:
-    current, stream = [0], Stream()
+    current = [0]
+    stream = Stream()
     name = f"{hardware.device_name(run.device)} ({run.device.type}, in place of CUDA)"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
     major, minor = _CAPABILITY
@@ -207,7 +208,7 @@ def _legacy_type(run: Run, name: str) -> type:
             kind = torch.FloatTensor if dtype is not on_cpu.dtype else on_cpu
             made: Tensor = kind(*(arg.to("cpu", kind.dtype) if isinstance(arg, Tensor) else arg for arg in args))
             made = made.to("cuda").to(dtype)
-            set_flag(made, ON_DEVICE, True)
+            storage_record(made).is_on_device = True
             return made
 
         def __instancecheck__(cls, value: object) -> bool:

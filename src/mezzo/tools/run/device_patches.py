@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 import torch.nn.attention
-import torch.utils._device
 from torch.nn.attention import SDPBackend
 from torch.profiler import ProfilerActivity
 
+from mezzo._torch.modes import DefaultDeviceMode
+from mezzo._torch.patch_points import HAS_TORCHSCRIPT, script_from_above
 from mezzo.tools.run import casts
 from mezzo.tools.run.mode import ScriptMode
-from mezzo.tools.run.moves import ON_DEVICE, names_cuda
+from mezzo.tools.run.moves import names_cuda
+from mezzo.tools.run.state import storage_record
 from mezzo.tools.script.patches import Patch, around, with_arguments
 
 _HUB_KERNELS = "USE_HUB_KERNELS"
@@ -25,23 +27,26 @@ _ASKS_FOR_CUDA = re.compile(r"""(\.to\(|device ?= ?|torch\.device\()["']cuda|\.c
 
 
 def patches(mode: ScriptMode) -> list[Patch]:
-    run, device = mode.run, mode.moves.device
+    run = mode.run
+    device = mode.moves.device
 
     def restore(original: Callable[..., Any], storage: Any, location: Any) -> Any:
         is_cuda = names_cuda(location)
         restored = original(storage, str(device(location)) if is_cuda else location)
-        setattr(getattr(restored, "_untyped_storage", restored), ON_DEVICE, is_cuda)
+        storage_record(restored.untyped()).is_on_device = is_cuda
         return restored
 
     def move_storage(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
         return storage.to(device=device("cuda"))
 
     def default_type(original: Callable[..., Any], kind: Any) -> None:
-        if (named := casts.legacy_type(kind, torch.float32)) is None:
+        named = casts.legacy_type(kind, torch.float32)
+        if named is None:
             original(kind)
             return
         torch.set_default_dtype(named["dtype"])
-        if (wanted := device(named["device"])) != torch.get_default_device():
+        wanted = device(named["device"])
+        if wanted != torch.get_default_device():
             torch.set_default_device(wanted)
 
     def script(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +56,7 @@ def patches(mode: ScriptMode) -> list[Patch]:
         if run.redirects and isinstance(obj, torch.nn.Module) and _computes_on_cuda(obj):
             run.changes.note("a TorchScript module that names CUDA ran as Python")
             return obj
-        if inspect.isclass(obj):  # A class's names are looked up in the frames above.
-            kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
-        return original(obj, *args, **kwargs)
+        return original(obj, *args, **(script_from_above(kwargs, 2) if inspect.isclass(obj) else kwargs))
 
     def on_one_device(original: Callable[..., Any], /, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs.get("module_kwargs") or {})
@@ -69,10 +72,14 @@ def patches(mode: ScriptMode) -> list[Patch]:
 
     everywhere = [
         around(torch, "set_default_dtype", lambda original, d: original(casts.default_dtype(run, d))),
-        # A trace is for export, so it records the model and not the policy.
-        around(torch.jit, "trace", run.position.call_as_written),
-        around(torch.jit, "script", script),
     ]
+    if HAS_TORCHSCRIPT:
+        everywhere += [
+            # A trace is for export, so it records the model and not the policy.
+            around(torch.jit, "trace", run.call_as_written),
+            around(torch.jit, "script", script),
+            with_arguments(torch.jit, "load", map_location=device),
+        ]
     if not run.redirects:
         return everywhere
     return [
@@ -84,8 +91,7 @@ def patches(mode: ScriptMode) -> list[Patch]:
         around(torch.nn.attention, "sdpa_kernel", any_backend),
         around(torch.nn.parallel, "data_parallel", on_one_device),
         with_arguments(torch.profiler.profile, "__init__", activities=without_cuda),
-        with_arguments(torch.jit, "load", map_location=device),
-        with_arguments(torch.utils._device.DeviceContext, "__init__", device=device),
+        with_arguments(DefaultDeviceMode, "__init__", device=device),
         with_arguments(torch.utils.data.DataLoader, "__init__", pin_memory=lambda _: False),
         with_arguments(torch.random, "fork_rng", devices=lambda _: []),
         Patch(torch, "Generator", lambda real: _generator(real, device)),

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mezzo._torch.modules import BATCH_NORM
+from mezzo._torch.patch_points import sync_batch_norm_check
 from mezzo.distributed.joining import pause_at_exit
 from mezzo.tools.run.state import Run
 from mezzo.tools.script.patches import Patch, around, with_arguments
@@ -19,7 +21,7 @@ def patches(run: Run) -> list[Patch]:
 
 
 def _start_group(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    pause_at_exit()  # Each piece of work holds the run's function mode, which is a Python object.
+    pause_at_exit()  # Each collective holds the run's function mode, which is a Python object.
     original(*args, **kwargs)
 
 
@@ -44,7 +46,7 @@ def _redirections(run: Run) -> list[Patch]:
             "__init__",
             device_type=lambda kind: run.device.type if kind == "cuda" else kind,
         ),
-        around(parallel, "_passing_sync_batchnorm_handle", lambda original, *args: None),
+        around(*sync_batch_norm_check(), lambda original, *args: None),
         around(nn.SyncBatchNorm, "forward", _synchronised_norm),
     ]
 
@@ -54,14 +56,16 @@ def _synchronised_norm(original: Callable[..., Tensor], norm: nn.SyncBatchNorm, 
     if not (norm.training and dist.is_initialized()):
         return original(norm, x)
     if dist.get_world_size(norm.process_group) <= 1:  # PyTorch's own refuses a CPU even then.
-        return nn.modules.batchnorm._BatchNorm.forward(norm, x)
-    norm._check_input_dim(x)
+        return BATCH_NORM.forward(norm, x)
     from torch.distributed.nn.functional import all_reduce
 
-    group, wide = norm.process_group or dist.group.WORLD, x.float()
-    others, shape = [0, *range(2, x.ndim)], [1, -1, *[1] * (x.ndim - 2)]
+    group = norm.process_group or dist.group.WORLD
+    wide = x.float()
+    others = [0, *range(2, x.ndim)]
+    shape = [1, -1, *[1] * (x.ndim - 2)]
     sums = all_reduce(torch.cat([wide.sum(others), wide.new_tensor([x.numel() / x.shape[1]])]), group=group)
-    count, mean = sums[-1].detach(), sums[:-1] / sums[-1].detach()
+    count = sums[-1].detach()
+    mean = sums[:-1] / count
     # A second pass, since the mean of squares minus the squared mean cancels.
     centred = wide - mean.view(shape)
     variance = all_reduce(centred.square().sum(others), group=group) / count

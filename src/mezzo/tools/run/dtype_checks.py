@@ -10,6 +10,7 @@ from types import CodeType
 
 import torch
 
+from mezzo._torch.autograd import is_in_backward
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
 from mezzo.tools.run.state import Run
@@ -22,7 +23,8 @@ class _AnyFormat:
     """Equals its own dtype, and each that the policy has overridden. It lives for one comparison."""
 
     def __init__(self, run: Run, dtype: torch.dtype) -> None:
-        self._run, self.dtype = run, dtype
+        self._run = run
+        self.dtype = dtype
 
     def __eq__(self, other: object) -> bool:
         other = other.dtype if isinstance(other, _AnyFormat) else other
@@ -38,7 +40,7 @@ class _AnyFormat:
 def reported(run: Run, dtype: torch.dtype) -> object:
     if run.overriding is None or dtype not in _CHOSEN_BY_POLICY or torch.compiler.is_compiling():
         return dtype
-    if not (run.position.in_model or run.position.in_backward):
+    if not (run.position.in_model or is_in_backward()):
         return dtype
     frame = caller()
     return dtype if is_insider(frame) or frame.f_lasti not in _asserted(frame.f_code) else _AnyFormat(run, dtype)
@@ -64,6 +66,7 @@ def _fails_if_unequal(steps: list[dis.Instruction], failures: set[int]) -> bool:
         uses_it = above == 0 and step.opname.startswith(("BUILD_", "LOAD_ATTR", "LOAD_METHOD"))
         if uses_it or not step.opname.startswith(("LOAD_", "BUILD_")):
             return False
-        if (above := above + dis.stack_effect(step.opcode, step.arg)) < 1:
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above < 1:
             return False
     return False

@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.compiler import constant_when_compiled
-from mezzo.engine.optim.weights import set_grad
+from mezzo._torch.patch_points import parse_to
+from mezzo._torch.tensors import base, set_grad
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, widen
 from mezzo.tools.run import casts, dtype_checks
 from mezzo.tools.run.arithmetic import Arithmetic
-from mezzo.tools.run.moves import CPU, ON_DEVICE, Moves, names_cuda
-from mezzo.tools.run.state import Run, flag, set_flag
+from mezzo.tools.run.moves import CPU, Moves, names_cuda
+from mezzo.tools.run.state import Run, storage_record
 
 
 class Handlers:
     def __init__(self, run: Run, moves: Moves, arithmetic: Arithmetic) -> None:
-        self.run, self.moves, self._arithmetic = run, moves, arithmetic
+        self.run = run
+        self.moves = moves
+        self._arithmetic = arithmetic
 
     def any(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         if kwargs:
@@ -98,15 +101,6 @@ class Handlers:
     def _record_stream(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return None if self.run.redirects else func(*args, **kwargs)
 
-    def _register_hook(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self.run.overriding is None or not self.run.overriding.scale_loss or torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        return func(args[0], self.run.hidden_scale.in_true_units(*args[1:], **kwargs))
-
-    def _retain_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        func(*args)
-        self.run.hidden_scale.retain(args[0])
-
     def _numpy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """NumPy has no bf16, and the script may never have asked for 16 bits."""
         return func(widen(args[0]) if self.run.lowers else args[0], *args[1:], **kwargs)
@@ -115,37 +109,33 @@ class Handlers:
         copy = self.any(func, args, kwargs)
         if not args or not isinstance(copy, Tensor):
             return copy
-        if "device" not in kwargs and flag(args[0], ON_DEVICE):
-            set_flag(copy, ON_DEVICE, True)
+        if "device" not in kwargs and storage_record(args[0]).is_on_device:
+            storage_record(copy).is_on_device = True
         return copy if func in _LIKES else self._as_snapshot(args[0], copy)
 
     def _as_snapshot(self, source: Tensor, copy: Tensor) -> Tensor:
         """A copy of a trained 16-bit weight is fp32, since it is most often the start of a moving average."""
-        is_snapshot = copy is not source and copy.dtype in HALF and not self.run.position.as_written
-        if is_snapshot and flag(source, casts.TRAINED_IN_16_BITS) and copy.grad_fn is None and copy.grad is None:
+        is_snapshot = copy is not source and copy.dtype in HALF and not self.run.is_as_written
+        if is_snapshot and storage_record(source).is_lean_weight and copy.grad_fn is None and copy.grad is None:
             self.run.changes.note("copies of trained weights were kept in fp32")
-            side, copy.data = flag(copy, ON_DEVICE), copy.data.float()
-            set_flag(copy, ON_DEVICE, side)
+            side = storage_record(copy).is_on_device
+            copy.data = copy.data.float()
+            storage_record(copy).is_on_device = side
         return copy
 
     def _set_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        is_lean = isinstance(args[1], Tensor) and flag(args[0], casts.TRAINED_IN_16_BITS)
+        is_lean = isinstance(args[1], Tensor) and storage_record(args[0]).is_lean_weight
         return set_grad(*args) if is_lean else func(*args)
-
-    def _require_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        if not torch.compiler.is_compiling() and self.run.position.in_backward:
-            self.run.hidden_scale.relay(args[0])
-        return func(*args, **kwargs)
 
     def _grow_in_place(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """No op rule can widen `scores.exp_()`, and a script written for fp32 has left it no room."""
         tensor = args[0]
-        is_weight = tensor.is_leaf and (tensor.requires_grad or flag(tensor, casts.TRAINED_IN_16_BITS))
-        if tensor.dtype not in HALF or is_weight or not self.run.lowers or self.run.position.as_written:
+        is_weight = tensor.is_leaf and (tensor.requires_grad or storage_record(tensor).is_lean_weight)
+        if tensor.dtype not in HALF or is_weight or not self.run.lowers or self.run.is_as_written:
             return func(*args, **kwargs)
         wide = func(tensor.float(), *args[1:], **kwargs)
         tensor.copy_(wide)  # For its views.
-        if tensor.requires_grad or tensor._base is not None or torch.compiler.is_compiling():
+        if tensor.requires_grad or base(tensor) is not None or torch.compiler.is_compiling():
             return wide
         tensor.data = wide
         return tensor
@@ -165,19 +155,15 @@ _HANDLERS: dict[object, str] = {
     Tensor.half: "_half",
     Tensor.bfloat16: "_bfloat16",
     Tensor.float: "_float",
-    Tensor.register_hook: "_register_hook",
-    Tensor.retain_grad: "_retain_grad",
     Tensor.type: "_type",
     torch.device: "_name_device",
-    torch._C._nn._parse_to: "_name_device",
+    parse_to: "_name_device",
     **{getattr(Tensor, name).__get__: f"_{name}" for name in ("device", "dtype", "is_cuda")},
     Tensor.pin_memory: "_pin_memory",
     Tensor.record_stream: "_record_stream",
     Tensor.numpy: "_numpy",
     Tensor.__array__: "_numpy",
     Tensor.grad.__set__: "_set_grad",  # type: ignore[union-attr]
-    Tensor.requires_grad.__set__: "_require_grad",  # type: ignore[attr-defined]
-    Tensor.requires_grad_: "_require_grad",
     **dict.fromkeys(_LIKES, "_copy"),
     Tensor.clone: "_copy",
     torch.clone: "_copy",

@@ -4,24 +4,27 @@ import dataclasses
 import gc
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch import tf32_switches
 from mezzo._torch.compiler import compile_only_callees
-from mezzo.engine import fp8, weight_cache
-from mezzo.engine.carry import instance_forward, set_instance_forward, widen_inputs
-from mezzo.engine.keep import Kept, find_kept, mark_matrices, matches
+from mezzo._torch.modules import child_table, is_initialised
+from mezzo._torch.patch_points import module_call
+from mezzo.engine import fp8
+from mezzo.engine.core import Engine
+from mezzo.engine.keep import Kept, find_kept, matches
+from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
 from mezzo.engine.optim import storage
+from mezzo.engine.records import claim, record_of
+from mezzo.engine.region import around_model
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.policy import PRESETS, Policy
-from mezzo.tools.run.casts import TRAINED_IN_16_BITS
 from mezzo.tools.run.mode import ScriptMode
-from mezzo.tools.run.state import set_flag
+from mezzo.tools.run.state import storage_record
 from mezzo.tools.script.patches import Patch, around
 
 # In inference these take a fused path, which any function mode turns off, and which rounds differently.
@@ -30,7 +33,8 @@ _FUSED_IN_INFERENCE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Tra
 
 class Models:
     def __init__(self, mode: ScriptMode) -> None:
-        self._mode, self._run = mode, mode.run
+        self._mode = mode
+        self._run = mode.run
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._narrowed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -42,7 +46,7 @@ class Models:
             return original(wrapper, module, *args, **kwargs)
 
         return [
-            around(nn.Module, "_call_impl", self._call),
+            around(*module_call(), self._call),
             around(nn.parallel.DistributedDataParallel, "__init__", replicate),
         ]
 
@@ -50,13 +54,12 @@ class Models:
         """An optimiser has been made. It is given no model, so the models that hold its weights are searched for."""
         self._run.has_optimizer = True
         self._widen_again()
-        if (policy := self._run.overriding) is None or not _needs_names(policy, parameters):
+        policy = self._run.overriding
+        if policy is None or not _needs_names(policy, parameters):
             return
         wanted = set(map(id, parameters))
-        modules = [
-            found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)
-        ]
-        children = {id(child) for module in modules for child in module._modules.values()}
+        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and is_initialised(found)]
+        children = {id(child) for module in modules for child in child_table(module).values()}
         for module in modules:
             if id(module) not in children and not wanted.isdisjoint(map(id, nn.Module.parameters(module))):
                 self._adopt(module, is_trained=True)
@@ -75,8 +78,8 @@ class Models:
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(module, *args, **kwargs)
-        run, position = self._run, self._run.position
-        if not position.in_model:
+        run = self._run
+        if not run.position.in_model:
             return self._call_outermost(original, module, args, kwargs)
         if type(module) in _FUSED_IN_INFERENCE and not (module.training or torch.is_grad_enabled()):
             is_plain = not torch.is_autocast_enabled(run.device.type) and not (run.policy and run.policy.tf32)
@@ -88,15 +91,11 @@ class Models:
     @compile_only_callees
     def _call_outermost(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         run = self._run
-        run.position.forget_failed_steps()
         if self._narrowed and _may_train(module):
             self._widen_again()
-        if id(module) not in self._known and not run.position.as_written:
+        if id(module) not in self._known and not run.is_as_written:
             self._adopt(module, is_trained=False)
-        with ExitStack() as stack:
-            stack.enter_context(weight_cache.lifetime())
-            if run.overriding is not None:
-                stack.enter_context(tf32_switches.setting.held((run.device.type, run.native_tf32)))
+        with nullcontext() if run.has_runtime else around_model(run.engine):
             run.position.in_model = True
             try:
                 return self._call(original, module, *args, **kwargs)
@@ -104,8 +103,10 @@ class Models:
                 run.position.in_model = False
 
     def _adopt(self, model: nn.Module, is_trained: bool) -> None:
-        if (policy := self._run.overriding) is None:
+        engine = self._run.engine
+        if engine is None or self._run.has_runtime:
             return
+        policy = engine.policy
         with self._mode.present(False):
             is_new = id(model) not in self._known
             self._known.update((id(module), module) for module in model.modules())
@@ -116,8 +117,12 @@ class Models:
             only_runs = not (self._run.has_optimizer or _may_train(model))
             if is_trained or only_runs or policy.compute is torch.float32:
                 self._store(model, policy, kept, is_trained)
+            for parameter in model.parameters():
+                claim(parameter, engine)
+            if is_new:
+                engine.models.add(model)
             if is_new and self._run.lowers:
-                self._keep(model, kept)
+                self._keep(model, kept, engine)
             if is_new and policy.fp8 and any(isinstance(module, nn.Linear) for module in model.modules()):
                 fp8.apply(model, True, kept, self._run.device)
 
@@ -139,12 +144,14 @@ class Models:
             if not (is_trained or first.is_inference()) and torch.float32 in before and policy.weights in HALF:
                 self._narrowed[id(module)] = module
             for weight, dtype in zip(weights.values(), before, strict=True):
-                set_flag(weight, TRAINED_IN_16_BITS, is_trained and weight.requires_grad and weight.dtype in HALF)
+                storage_record(weight).is_lean_weight = is_trained and weight.requires_grad and weight.dtype in HALF
                 if weight.dtype is not dtype:
                     self._run.changes.note(f"{Format.of(dtype)} weights became {Format.of(weight.dtype)}")
 
-    def _keep(self, model: nn.Module, kept: Kept) -> None:
-        mark_matrices(kept.matrices, True)
+    def _keep(self, model: nn.Module, kept: Kept, engine: Engine) -> None:
+        for matrix in kept.matrices:
+            record_of(matrix).is_kept_matrix = True
+            engine.watch_kept_matrices()
         for name, module in model.named_modules():
             if module in kept.modules and not isinstance(instance_forward(module), InFp32):
                 set_instance_forward(module, InFp32(module, self._run.device.type))
@@ -155,7 +162,9 @@ class InFp32:
     """A kept layer's `forward`. It is an object, so that a copy of the layer gets one of its own."""
 
     def __init__(self, module: nn.Module, device_type: str) -> None:
-        self._module, self._device_type, self._forward = module, device_type, instance_forward(module)
+        self._module = module
+        self._device_type = device_type
+        self._forward = instance_forward(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = widen_inputs(args, kwargs)

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from mezzo.tools.run.changes import caller, is_insider
-from mezzo.tools.run.state import Run, flag, is_plain, set_flag
+from mezzo.tools.run.state import Run, is_plain, storage_record
 from mezzo.tools.script import expressions
 from mezzo.tools.script.places import Place
 
-ON_DEVICE = "_mezzo_on_device"
 CPU = torch.device("cpu")
 
 
@@ -53,7 +52,7 @@ class Moves:
             return made
         if func in (torch.as_tensor, torch.asarray):  # These share their argument's memory where they can.
             return self._copied(made, to_device=True)
-        set_flag(made, ON_DEVICE, True)
+        storage_record(made).is_on_device = True
         return made
 
     def move(self, tensor: Tensor, device: Any, options: dict[str, Any]) -> Tensor:
@@ -67,18 +66,18 @@ class Moves:
             return moved
         if moved is tensor:
             return self._copied(tensor, to_device)
-        set_flag(moved, ON_DEVICE, to_device)
+        storage_record(moved).is_on_device = to_device
         return moved
 
     def _copied(self, tensor: Tensor, to_device: bool) -> Tensor:
-        side = flag(tensor, ON_DEVICE)
+        side = storage_record(tensor).is_on_device
         # The copy of a leaf would be no leaf, and no optimiser would take it.
         is_leaf = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
         if side is to_device or not is_plain(tensor) or (is_leaf and not side):
             return tensor
         copy = tensor.clone()
-        if is_plain(copy):
-            vars(copy.untyped_storage()).update(vars(tensor.untyped_storage()), **{ON_DEVICE: to_device})
+        storage_record(copy).is_on_device = to_device
+        storage_record(copy).is_lean_weight = storage_record(tensor).is_lean_weight
         return copy
 
     def reported_device(self, device: torch.device) -> torch.device:

@@ -32,7 +32,8 @@ class NeedsCuda(RuntimeError):
 def explain(ending: BaseException | None, device: str) -> MezzoError | None:
     """The error to give, if the script ended for want of CUDA."""
     for error in _causes(ending):
-        if (what := _needing_cuda(error)) is not None:
+        what = _needing_cuda(error)
+        if what is not None:
             lines = [Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             where = next((f", at {place}," for place in reversed(lines) if place.owner is Owner.USER), "")
             return MezzoError(
@@ -53,16 +54,19 @@ def _causes(ending: BaseException | None) -> Iterator[BaseException]:
 def _needing_cuda(error: BaseException) -> str | None:
     if isinstance(error, NeedsCuda):
         return error.what
-    said, frames = str(error), [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    said = str(error)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in frames:
-        file, names = PurePath(frame.f_code.co_filename), frame.f_locals
+        file = PurePath(frame.f_code.co_filename)
+        names = frame.f_locals
         if file.name == "cpp_extension.py" and _has_cuda_sources(frame.f_code.co_name, names):
             return f"The custom CUDA extension {names.get('name')!r}"
         if "triton" in file.parts and owner_of(str(file)) is Owner.LIBRARY and "driver" in said:
             return "A Triton kernel"
     if isinstance(error, ImportError) and (_CUDA_LIBRARY.search(said) or _CUDA_MODULE.fullmatch(error.name or "")):
         return f"The CUDA extension {error.name!r}"
-    if match := _ONLY_CUDA.search(said):
+    match = _ONLY_CUDA.search(said)
+    if match:
         return f"The operator {match[1]}" if re.search(r"backends: \[[^\]]*\bCUDA\b", said) else None
     if _NO_CUDA.search(said):
         entry = next((frame for frame in frames if "cuda" in PurePath(frame.f_code.co_filename).parts), None)

@@ -3,13 +3,16 @@
 import ast
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from mezzo._torch import patch_points
+from mezzo.engine import region
+from mezzo.engine.rules import Rules, Scope
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
@@ -19,12 +22,26 @@ from mezzo.tools.script.patches import Patch, around, with_arguments
 from mezzo.tools.script.places import Owner, Place, owner_of
 
 
+def whole_script(run: Run) -> AbstractContextManager[None]:
+    """The region that a thread is in from start to end. With no policy, its rules follow the script's own autocast."""
+    if run.has_runtime:
+        return nullcontext()
+    return region.applied(Scope(Rules(run.device, None)) if run.engine is None else run.engine.scope)
+
+
 @contextmanager
-def whole_script(run: Run) -> Iterator[None]:
-    """The policy's own region, which a thread is in from start to end."""
-    dtype = run.policy.compute if run.policy is not None and run.lowers else None
-    with torch.autocast(run.device.type, dtype, enabled=run.lowers, cache_enabled=False):
+def restoring_switches(run: Run) -> Iterator[None]:
+    """Some scripts enter an autocast region at the top, and never leave it."""
+    kinds = (run.device.type, "cuda")
+    switches = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+    caches = torch.is_autocast_cache_enabled()
+    try:
         yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+        for kind, enabled, dtype in switches:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
 
 
 def patches(run: Run) -> list[Patch]:
@@ -42,11 +59,8 @@ def patches(run: Run) -> list[Patch]:
 
     def save_scaler(original: Callable[..., Any], scaler: GradScaler) -> Any:
         """One that was turned off still gives its settings, which scripts read and later runs load."""
-        was_enabled, scaler._enabled = scaler._enabled, hasattr(scaler, "_init_scale")
-        try:
+        with patch_points.as_constructed(scaler):
             return original(scaler)
-        finally:
-            scaler._enabled = was_enabled
 
     table = [
         around(GradScaler, "state_dict", save_scaler),
@@ -56,7 +70,7 @@ def patches(run: Run) -> list[Patch]:
     ]
     if run.redirects:
         table += [around(torch.autocast, name, switch) for name in ("__enter__", "__exit__")]
-        table.append(with_arguments(torch.amp.autocast_mode, "_cast", device_type=device))
+        table.append(with_arguments(*patch_points.custom_fwd_cast(), device_type=device))
     return table
 
 
@@ -70,7 +84,7 @@ def _mirror(run: Run) -> None:
 def _make_region(
     run: Run,
     original: Callable[..., None],
-    region: Any,
+    autocast: Any,
     /,
     device_type: str,
     dtype: torch.dtype | None = None,
@@ -79,11 +93,12 @@ def _make_region(
 ) -> None:
     is_cuda = isinstance(device_type, str) and device_type.startswith("cuda")
     if not is_cuda and device_type != run.device.type:
-        return original(region, device_type, dtype, enabled, cache_enabled)
+        return original(autocast, device_type, dtype, enabled, cache_enabled)
     frame = caller("autocast_mode.py", "typing_extensions.py", "warnings.py")
     is_default = is_cuda and run.overriding is not None  # The switches hold the policy's dtype by now.
     dtype = dtype or (torch.float16 if is_default else torch.get_autocast_dtype("cuda" if is_cuda else device_type))
-    enabled, policy = bool(enabled) and dtype in HALF, run.overriding
+    enabled = bool(enabled) and dtype in HALF
+    policy = run.overriding
     change = None
     if is_insider(frame):
         # Checkpointing restores a state that was overridden already. The compiler enters the script's regions itself.
@@ -93,13 +108,14 @@ def _make_region(
     elif enabled or (run.lowers and not run.position.in_model and _is_a_switch(frame.f_code, frame.f_lasti)):
         was = f"to {Format.of(dtype)}" if enabled else "that a setting left off"
         change = None if enabled and dtype is policy.compute else f"autocast {was} became {Format.of(policy.compute)}"
-        enabled, dtype = run.lowers, policy.compute
+        enabled = run.lowers
+        dtype = policy.compute
     elif run.lowers:
         change = "autocast was off, so the region stayed in fp32"
     if change is not None:
         run.changes.note(change)
     # The op rules keep the copies of weights, and drop them when a weight changes. Autocast's own cache does not.
-    return original(region, run.device.type, dtype if dtype in HALF else None, enabled, False)
+    return original(autocast, run.device.type, dtype if dtype in HALF else None, enabled, False)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,6 +132,6 @@ def _make_scaler(
     run: Run, original: Callable[..., None], scaler: GradScaler, /, device: str = "cuda", *args: Any, **kwargs: Any
 ) -> None:
     original(scaler, run.device.type if str(device).startswith("cuda") else device, *args, **kwargs)
-    if scaler._enabled and run.overriding is not None and not run.overriding.scale_loss:
-        scaler._enabled = False
+    if scaler.is_enabled() and run.overriding is not None and not run.overriding.scale_loss:
+        patch_points.disable(scaler)
         run.changes.note(f"the GradScaler was turned off, as {run.overriding.name} needs none")

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from mezzo import hardware, plan
+from mezzo.distributed import users_ddp
+from mezzo.engine import core, region
 from mezzo.errors import muted, one_line
 from mezzo.policy import Policy
 from mezzo.tools.run import children, cuda_stand_ins, device_patches, distributed, regions
-from mezzo.tools.run.backward import Backward
 from mezzo.tools.run.mode import ScriptMode
 from mezzo.tools.run.models import Models
 from mezzo.tools.run.optimizers import Optimizers
@@ -24,20 +25,22 @@ from mezzo.tools.script.patches import Patch, applied, around
 
 
 class Launch:
-    """A device and a precision for somebody's script. Making one checks them, and patches nothing."""
+    """A device and a precision for somebody's script. Making one checks them."""
 
     def __init__(self, device: str | None, precision: str | Policy | None) -> None:
         if isinstance(precision, str) and os.path.isfile(precision):  # noqa: PTH113
             precision = os.path.abspath(precision)  # noqa: PTH100  A child process may start in another folder.
         self._asked = device, precision
         found = hardware.find_device(device or "auto")
-        self.run = Run(found, None if precision is None else plan.make(precision, found, "single").policy)
+        engine = None if precision is None else core.Engine(plan.make(precision, found, "single").policy, found)
+        self.run = Run(found, engine)
         self._mode = ScriptMode(self.run)
-        self._models, self._backward = Models(self._mode), Backward(self._mode)
-        self._optimizers = Optimizers(self._mode, self._models, self._backward)
+        self._models = Models(self._mode)
+        self._optimizers = Optimizers(self._mode, self._models)
 
     def table(self) -> list[Patch]:
-        run, (device, precision) = self.run, self._asked
+        run = self.run
+        device, precision = self._asked
         flags = [f"--device={device or 'auto'}", *[f"--precision={precision}"] * (precision is not None)]
         return [
             *(cuda_stand_ins.patches(run) if run.redirects else ()),
@@ -46,7 +49,7 @@ class Launch:
             *regions.patches(run),
             *self._models.patches(),
             *self._optimizers.patches(),
-            *self._backward.patches(),
+            *self._mode.patches(),
             *children.patches(run, self._in_thread, _Inheritance(device, run.policy), flags),
             around(plan, "make", self._make_plan),
         ]
@@ -55,6 +58,8 @@ class Launch:
     def applied(self) -> Iterator[None]:
         if not self.run.redirects and ":" in (self._asked[0] or ""):
             torch.cuda.set_device(self.run.device)
+        core.install()
+        users_ddp.install()
         self._mode.is_on = True
         environment = device_patches.without_hub_kernels() if self.run.redirects else nullcontext()
         with environment, applied(self.table()), self._optimizers.hooked(), self._in_thread():
@@ -65,7 +70,7 @@ class Launch:
 
     @contextmanager
     def _in_thread(self) -> Iterator[None]:
-        with regions.whole_script(self.run), self._mode.present():
+        with regions.restoring_switches(self.run), regions.whole_script(self.run), self._mode.present():
             yield
 
     def _make_plan(
@@ -74,7 +79,7 @@ class Launch:
         """A script that uses mezzo itself gets the device and the policy through its own `Runtime`."""
         run = self.run
         run.has_runtime = True
-        torch.set_autocast_enabled(run.device.type, False)
+        region.abandon()
         if run.policy is not None:
             run.changes.note(f"a Runtime was given {run.policy}")
         device = run.device if device == "auto" and run.redirects else self._mode.moves.device(device)

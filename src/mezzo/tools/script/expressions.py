@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from mezzo._torch.accessors import MODULE_TABLES
+from mezzo._torch.modules import MODULE_TABLES
 from mezzo.tools.script.places import Place
 
 Located = ast.expr | ast.stmt

@@ -113,16 +113,13 @@ def _read_source(path: Path) -> bytes | str:
         raw = path.read_bytes()
         encoding = find_encoding(raw)
         # Python reads every other encoding itself, and bytes keep a coding line in force.
-        source = raw.decode(encoding) if encoding in ("utf_16", "utf_32") else raw
+        source = raw if encoding is None or encoding == "utf_8_sig" else raw.decode(encoding)
     except OSError as error:
         raise CannotStart(f"Cannot read the script {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         source = b"\0"
     if isinstance(source, bytes) and b"\0" in source:
-        raise CannotStart(
-            f"{path} is not Python source, or is UTF-16 with no byte-order mark. "
-            "Name the script's .py file, saved as UTF-8."
-        )
+        raise CannotStart(f"{path} is not Python source. Name the script's .py file, saved as UTF-8.")
     return source
 
 

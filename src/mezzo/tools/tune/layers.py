@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from mezzo._torch.accessors import DROPOUT, own_children
-from mezzo.names import plain_name
+from mezzo._torch.modules import DROPOUT, own_children
+from mezzo.engine.names import plain_name
 
 # These pass values on and round nothing.
 _INERT = (nn.Identity, nn.Flatten, nn.Unflatten, DROPOUT, nn.ReLU)

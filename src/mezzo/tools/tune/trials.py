@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch.accessors import drop_parameters
-from mezzo.engine import loss_scale
-from mezzo.engine.carry import disown_parts
+from mezzo._torch.modules import drop_parameters
 from mezzo.engine.keep import find_kept
+from mezzo.engine.layers import disown_parts
+from mezzo.engine.names import plain_name
 from mezzo.engine.optim import weights
 from mezzo.errors import UsageError, is_out_of_memory, muted
 from mezzo.kernels.cpu.attention import dropout_as_in_fp32
 from mezzo.kernels.operands import tensors_in
-from mezzo.names import plain_name
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 from mezzo.training import random_state
@@ -141,7 +140,7 @@ class Trials:
                 _refusing_calls(self._model) if watch else nullcontext(),
             ):
                 output = run(model)
-            gradients = _gradients(output, model, policy) if self._gradients else []
+            gradients = _gradients(output, model) if self._gradients else []
             output = output.detach().clone() if isinstance(output, Tensor) else output
             outcome = _Outcome(output, gradients, self._now() - start)
         for module in model.modules():  # A prepared model is a cycle, which would hold its weights until a collection.
@@ -185,23 +184,16 @@ def _squared_norm(tensor: Tensor) -> float:
     return sum(float(chunk.abs().cpu().double().square().sum()) for chunk in tensor.reshape(-1).split(2**22))
 
 
-def _gradients(loss: Any, model: nn.Module, policy: Policy) -> list[Tensor]:
-    """Under fp16 they are taken at the highest loss scale that holds them, which is where training would settle."""
+def _gradients(loss: Any, model: nn.Module) -> list[Tensor]:
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise UsageError(
             "With gradients=True, run(model) must return a loss: one number that depends on the model's trainable "
             "weights. Use the model that run is given, and no torch.no_grad()."
         )
+    model.zero_grad()
+    loss.float().backward()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    scale = loss_scale.INITIAL if policy.scale_loss else 1.0
-    while True:
-        model.zero_grad()
-        (loss.float() * scale).backward(retain_graph=policy.scale_loss)
-        found = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in trained]
-        is_settled = not policy.scale_loss or scale <= loss_scale.FLOOR or not loss.isfinite()
-        if is_settled or all(gradient.isfinite().all() for gradient in found):
-            return [gradient if scale == 1 else gradient.float() / scale for gradient in found]
-        scale /= 4
+    return [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in trained]
 
 
 def _working_copy(model: nn.Module) -> nn.Module:

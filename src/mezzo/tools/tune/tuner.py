@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from mezzo import plan
+from mezzo._torch.modules import uncompiled
 from mezzo.engine.keep import find_kept, own_list
-from mezzo.engine.preparing import inner_model
 from mezzo.errors import UsageError, log, one_line
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy, Tuning
@@ -60,7 +60,7 @@ def tune(
     """
     runs: list[Any] = list(run) if isinstance(run, (list, tuple)) else [run]
     _check(model, runs, tolerance, error)
-    model = inner_model(model)
+    model = uncompiled(model)
     trials = Trials(model, runs, gradients, error)
     base = _base_policy(precision, trials.device, gradients)
     find_kept(model, base.keep_fp32)  # Warns of a glob that matches nothing.

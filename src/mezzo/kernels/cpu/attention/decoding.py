@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from mezzo._torch.compiler import has_dense_rows, surely
+from mezzo._torch.autograd import is_transformed
+from mezzo._torch.compiler import surely
 from mezzo.kernels.cpu.attention.eligibility import fused_kernels_allowed, mask_fits, shapes_agree
 from mezzo.kernels.cpu.attention.operators import empty_like
-from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, is_transformed, may_skip_dispatch
+from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, may_skip_dispatch
 from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.operands import HALF
 from mezzo.kernels.reference import attention as reference
@@ -18,7 +19,8 @@ MIN_KEY_VALUES = 2**13
 # Several come from drafted tokens, or heads that share keys. Each reads the keys anew, so more may not gain.
 MOST_QUERIES = 4
 # A head's values stay in registers, or nearly, and each size is compiled by itself.
-_MOST_HEAD_SIZE, _HEAD_SIZE_STEP = 256, 8
+_MOST_HEAD_SIZE = 256
+_HEAD_SIZE_STEP = 8
 
 
 def decode(
@@ -53,7 +55,7 @@ def _fit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_
         and query.size(3) <= _MOST_HEAD_SIZE
         and query.size(3) % _HEAD_SIZE_STEP == 0
         and dtype in HALF
-        and all(is_plain(x) and x.dtype is dtype and x.ndim == 4 and has_dense_rows(x) for x in (query, key, value))
+        and all(is_plain(x) and x.dtype is dtype and x.ndim == 4 and x.stride(-1) == 1 for x in (query, key, value))
         and key.shape == value.shape
         and shapes_agree(query, key, value, enable_gqa)
         and (mask is None or (mask.dtype in (torch.bool, dtype) and mask_fits(mask, query, key)))
@@ -67,7 +69,8 @@ def _empty(query: Tensor, *_: object) -> Tensor:
 def _run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     from mezzo.kernels.cpu.attention import few_queries
 
-    few_queries.run(output := _empty(query), query, key, value, mask, scale)
+    output = _empty(query)
+    few_queries.run(output, query, key, value, mask, scale)
     return output
 
 

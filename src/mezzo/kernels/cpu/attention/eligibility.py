@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 
 from mezzo import hardware
-from mezzo._torch.compiler import constant_when_compiled, surely
-from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, is_transformed, multiplies_pairs
+from mezzo._torch.autograd import is_transformed
+from mezzo._torch.compiler import surely
+from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, multiplies_pairs
 
 # The kernel works on 32 queries at once, so with few of them most of its work is on padding.
 MIN_QUERIES = 16
 # Below this many scores in all, the fixed cost of a call outweighs the gain.
 MIN_SCORES = 2**15
-# With no unit, PyTorch's fp32 products win once a head's keys outgrow the cache. Skipping causal blocks delays that.
-_MOST_KEY_VALUES, _MOST_CAUSAL_KEY_VALUES = 2**16, 2**18
+# With no bf16 instructions, fp32 wins once a head's keys outgrow the cache. Skipping causal blocks delays that.
+_MOST_KEY_VALUES = 2**16
+_MOST_CAUSAL_KEY_VALUES = 2**18
 
 _pairings: list[None] = []
 
 
-@constant_when_compiled
 def supported() -> bool:
     """Whether this CPU can run the kernel, and gains from it."""
     # PyTorch's kernel multiplies on AMX where there is one, which vector instructions cannot match.
@@ -68,7 +69,6 @@ def applies(
     )
 
 
-@constant_when_compiled
 def fused_kernels_allowed() -> bool:
     """False where `sdpa_kernel` asks for another backend. Despite its name, the switch covers the CPU."""
     return bool(torch.backends.cuda.flash_sdp_enabled())

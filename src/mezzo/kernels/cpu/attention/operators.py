@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo._torch.compiler import has_dense_rows
 from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.reference import attention as reference
 
@@ -35,7 +34,7 @@ def attend(
         and dropout_p == 0
         and query.size(-1) == value.size(-1)
         and (attn_mask is None or attn_mask.dim() != 3)
-        and all(has_dense_rows(operand) for operand in (query, key, value))
+        and all(operand.stride(-1) == 1 for operand in (query, key, value))
     )
     output: Tensor = torch.ops.mezzo.attention(
         *(operand if operand.dim() == 4 else operand.unsqueeze(0) for operand in (query, key, value)),

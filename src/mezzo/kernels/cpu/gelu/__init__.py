@@ -9,23 +9,23 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mezzo._torch.modes import without_modes
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.cpu.eligibility import has_vectors, is_eager, is_last_gradient, is_plain
 from mezzo.kernels.cpu.operators import define
-from mezzo.kernels.operands import HALF, Args, Kwargs
+from mezzo.kernels.operands import HALF
 
 MIN_ELEMENTS = 2**16
+_FORMS = ("none", "tanh")
 
 _reference_backward = torch.ops.aten.gelu_backward.default
 
 
-def attempt(args: Args, kwargs: Kwargs) -> Tensor | None:
-    """The result of `F.gelu`, or None if this call is better left to PyTorch's kernel."""
-    if not (is_eager() and len(args) == 1 and is_plain(args[0]) and _fits(args[0]) and has_vectors()):
+def attempt(inputs: Tensor, approximate: str = "none") -> Tensor | None:
+    """The result of `gelu`, or None if this call is better left to PyTorch's kernel."""
+    if not (is_eager() and is_plain(inputs) and inputs.numel() >= MIN_ELEMENTS and _fits(inputs) and has_vectors()):
         return None
-    if args[0].numel() < MIN_ELEMENTS or kwargs not in ({}, {"approximate": "none"}, {"approximate": "tanh"}):
-        return None
-    result: Tensor = torch.ops.mezzo.gelu.default(args[0], kwargs.get("approximate", "none"))
+    result: Tensor | None = torch.ops.mezzo.gelu.default(inputs, approximate) if approximate in _FORMS else None
     return result
 
 
@@ -38,7 +38,7 @@ def _fits(tensor: Tensor) -> bool:
 @functools.cache
 def _tables(dtype: torch.dtype, approximate: str) -> tuple[NDArray[Any], NDArray[Any]]:
     """For each pattern of 16 bits, the result, and the slope in fp32. As constants they are no tensors."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with without_modes():
         every = torch.arange(2**16, dtype=torch.int32, device="cpu").to(torch.int16).view(dtype)
         slopes = _reference_backward(torch.ones_like(every.float()), every.float(), approximate=approximate)
         return F.gelu(every, approximate=approximate).view(torch.int16).numpy().copy(), slopes.numpy().copy()

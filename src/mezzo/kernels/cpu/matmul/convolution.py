@@ -1,4 +1,4 @@
-"""`F.conv2d` with many weights and few pixels, as an operator of mezzo's, for a CPU with no 16-bit unit.
+"""`F.conv2d` with many weights and few pixels, as an operator of mezzo's, for a CPU with no 16-bit instructions.
 
 There the widened route spends most of its time on fp32 copies of the weights. This one copies the patches instead.
 """
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from mezzo._torch.autograd import is_transformed
 from mezzo._torch.compiler import surely
+from mezzo._torch.tensors import is_channels_last
 from mezzo.kernels.cpu import pages
-from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, is_transformed, needs_reference_backward
+from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, needs_reference_backward
 from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.operands import HALF, widen
 
@@ -61,7 +62,7 @@ def _reference_backward(grad: Tensor, image: Tensor, weight: Tensor, *geometry: 
 
 
 def _as_pair(setting: Any) -> Pair:
-    """Empty for any other form, such as "same"."""
+    """Empty for any other form, such as a symbolic size."""
     pair = tuple(setting) if isinstance(setting, tuple | list) else (setting, setting)
     return pair if len(pair) == 2 and all(type(size) is int for size in pair) else ()
 
@@ -95,7 +96,7 @@ def _empty_in(shape: Sequence[int], like: Tensor, channels_last: bool) -> Tensor
 
 def _is_channels_last(*operands: Tensor) -> bool:
     """As in PyTorch, one such operand makes the result so."""
-    return any(suggest_memory_format(operand) is torch.channels_last for operand in operands)
+    return any(map(is_channels_last, operands))
 
 
 def _empty(image: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Pair) -> Tensor:

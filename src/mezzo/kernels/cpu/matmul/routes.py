@@ -1,80 +1,75 @@
-"""Which products are linear layers, and which of those gain from the operator."""
+"""Which matmuls are linear layers, and which kernel suits each of those."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mezzo._torch.compiler import has_dense_rows, surely
-from mezzo.kernels.cpu.eligibility import has_vectors, is_plain, is_transformed
+from mezzo._torch.autograd import is_transformed
+from mezzo._torch.compiler import surely
+from mezzo.kernels.cpu.eligibility import has_vectors, is_plain
 from mezzo.kernels.cpu.matmul import convolution, operator
 from mezzo.kernels.operands import Args, Kwargs, Op
 
+aten = torch.ops.aten
+
+# Up to this many multiplications, even PyTorch's generic 16-bit kernel is done before the operands could be widened.
+MOST_UNROUTED = 2**15
 # Below these, the fixed cost of a call outweighs the gain.
 MIN_MULTIPLICATIONS = 2**23
 MIN_WEIGHTS = 2**17
-# PyTorch's kernel for a unit is nearly as fast as ours, whose tiles are mostly padding if a side is short.
-MIN_PAIRED_MULTIPLICATIONS, MIN_PAIRED_SIDE = 2**27, 96
+# PyTorch's kernel for native bf16 is nearly as fast as ours, whose tiles are mostly padding if a side is short.
+MIN_PAIRED_MULTIPLICATIONS = 2**27
+MIN_PAIRED_SIDE = 96
 # From this many weights on, their fp32 copy costs more than the call, however few the rows.
 MIN_COSTLY_COPY = 2**18
 # malloc never keeps a freed block of 32 MiB, so from this many 16-bit values on, every step faults their pages in.
 MIN_ALWAYS_FAULTED = 2**24
-# With so few rows a product is bound by reading the weights, and widening them would read them twice.
+# With so few rows a matmul is bound by reading the weights, and widening them would read them twice.
 _MOST_UNWIDENED_ROWS = 2
 
-_MM = (torch.mm, Tensor.mm)
-_MATMUL = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-_ADDMM = (torch.addmm, Tensor.addmm)
 
-
-def attempt(op: Op, args: Args, kwargs: Kwargs, has_unit: bool) -> Tensor | None:
-    """The result of `op`, or None if this call is better left to PyTorch's kernels."""
-    if op is F.conv2d:
-        return None if has_unit else convolution.attempt(*args, **kwargs)
+def attempt(op: Op, args: Args, kwargs: Kwargs, is_native: bool) -> Tensor | None:
+    """The result of an aten op, or None to leave it to the device's native kernel, or else to widen it."""
+    if op is aten.conv2d.default:
+        return None if is_native else convolution.attempt(*args)
     operands = None if kwargs else _as_linear(op, args)
-    if operands is None or not has_vectors() or is_transformed():
+    if operands is None:
         return None
     inputs, weight, bias = operands
     columns, inner = weight.shape
     rows = inputs.numel() // inner
-    if surely(rows <= operator.FEW_ROWS) and not _has_backward(inputs, weight):
-        gains = columns * inner >= MIN_WEIGHTS
-    elif has_unit:
-        is_small = surely(rows * columns * inner < MIN_PAIRED_MULTIPLICATIONS) or surely(rows < MIN_PAIRED_SIDE)
-        gains = operator.takes_pairs(weight) and not is_small and min(columns, inner) >= MIN_PAIRED_SIDE
-        gains = gains or any(surely(size * columns >= MIN_ALWAYS_FAULTED) for size in (rows, inner))
-    else:
-        gains = not surely(rows * columns * inner < MIN_MULTIPLICATIONS) or columns * inner >= MIN_COSTLY_COPY
-    return operator.linear(inputs, weight, bias, has_unit) if gains else None
+    has_backward = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
+    if _gains(weight, rows, has_backward, is_native) and has_vectors() and not is_transformed():
+        return operator.linear(inputs, weight, bias, is_native)
+    # PyTorch's own dot product suits a token or two. Backward would read the matrix across its layout, 10x slower.
+    is_few = surely(rows <= _MOST_UNWIDENED_ROWS) and weight.stride(-1) == 1 and not has_backward
+    result: Tensor | None = op(*args) if is_few or surely(rows * columns * inner <= MOST_UNROUTED) else None
+    return result
 
 
-def needs_no_widening(op: Op, args: Args) -> bool:
-    """Whether this is a token or two against a matrix laid out for PyTorch's own 16-bit dot product."""
-    if (operands := _as_linear(op, args)) is None:
-        return False
-    inputs, weight, _ = operands
-    is_few = surely(inputs.numel() <= _MOST_UNWIDENED_ROWS * weight.shape[1])
-    # Backward reads the matrix across its layout, which is ten times slower.
-    return is_few and has_dense_rows(weight) and not _has_backward(inputs, weight)
-
-
-def _has_backward(inputs: Tensor, weight: Tensor) -> bool:
-    return torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
+def _gains(weight: Tensor, rows: int, has_backward: bool, is_native: bool) -> bool:
+    columns, inner = weight.shape
+    if surely(rows <= operator.FEW_ROWS) and not has_backward:
+        return columns * inner >= MIN_WEIGHTS
+    if not is_native:
+        return not surely(rows * columns * inner < MIN_MULTIPLICATIONS) or columns * inner >= MIN_COSTLY_COPY
+    is_small = surely(rows * columns * inner < MIN_PAIRED_MULTIPLICATIONS) or surely(rows < MIN_PAIRED_SIDE)
+    pairs_gain = operator.takes_pairs(weight) and not is_small and min(columns, inner) >= MIN_PAIRED_SIDE
+    return pairs_gain or any(surely(size * columns >= MIN_ALWAYS_FAULTED) for size in (rows, inner))
 
 
 def _as_linear(op: Op, args: Args) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The arguments of the `F.linear` that does the same, if they are valid and in one 16-bit dtype."""
-    if op is F.linear and len(args) in (2, 3):
-        inputs, matrix, bias = *args[:2], args[2] if len(args) == 3 else None
-    elif (op in _MM or op in _MATMUL) and len(args) == 2:
-        inputs, matrix, bias = *args, None
-    elif op in _ADDMM and len(args) == 3 and args[0] is not None:
+    """The arguments of the `linear` that does the same, if they are valid and in one 16-bit dtype."""
+    is_linear = op is aten.linear.default
+    if is_linear or op is aten.mm.default or op is aten.matmul.default:
+        inputs, matrix = args[:2]
+        bias = args[2] if len(args) > 2 else None
+    elif op is aten.addmm.default:
         bias, inputs, matrix = args
     else:
         return None
     if not (is_plain(inputs) and is_plain(matrix) and matrix.ndim == 2 and (bias is None or is_plain(bias))):
         return None
-    weight = matrix if op is F.linear else matrix.t()
-    takes_batches = op is F.linear or op in _MATMUL
-    return (
-        (inputs, weight, bias) if (takes_batches or inputs.ndim == 2) and operator.fit(inputs, weight, bias) else None
-    )
+    weight = matrix if is_linear else matrix.t()
+    takes_batches = is_linear or op is aten.matmul.default
+    fits = (takes_batches or inputs.ndim == 2) and operator.fit(inputs, weight, bias)
+    return (inputs, weight, bias) if fits else None

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from mezzo._torch import accessors, patch_points
+from mezzo._torch import patch_points
+from mezzo._torch.autograd import custom_backward
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.kernels.operands import tensors_in
 from mezzo.tools.doctor import fixes
@@ -274,7 +275,7 @@ class ScalerMisuse(Detector):
         returned = original(node, *grads)
         if self._has_scaler and self.record.is_on:
             with self.record.bookkeeping("a custom backward"):
-                backward = accessors.custom_backward(node)
+                backward = custom_backward(node)
                 self._see_returned(backward, tensors_in(grads, {}), tensors_in((returned,), {}))
         return returned
 

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch import accessors, tracing
+from mezzo._torch import tracing
+from mezzo._torch.dispatcher import without_autocast
+from mezzo._torch.modes import without_dispatch_modes, without_function_modes
 from mezzo._torch.ops import OpOverload, call_composite
+from mezzo._torch.tensors import has_memory, is_view
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.tools.doctor.record import lineage, loops
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
@@ -52,7 +55,7 @@ class Recorder(tracing.EagerDispatchMode):
     @contextmanager
     def bookkeeping(self, what: str) -> Iterator[None]:
         """Work of the doctor's own, between ops."""
-        with tracing.without_autocast(), torch.no_grad(), _Guard(self, what):
+        with without_autocast(), torch.no_grad(), _Guard(self, what):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -86,7 +89,7 @@ class Recorder(tracing.EagerDispatchMode):
 
     def trace_of(self, tensor: Tensor) -> Trace:
         trace = self.traces.of(tensor)
-        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not accessors.is_view(tensor)):
+        if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf and not is_view(tensor)):
             trace.weight = True
             trace.source = Source.LEARNED
         return trace
@@ -170,8 +173,8 @@ class _Guard:
     def __init__(self, recorder: Recorder, what: str) -> None:
         self._recorder = recorder
         self._what = what
-        self._plain = tracing.without_torch_function()
-        self._undispatched = tracing.without_dispatch_modes()
+        self._plain = without_function_modes()
+        self._undispatched = without_dispatch_modes()
 
     def __enter__(self) -> None:
         self._plain.__enter__()
@@ -194,7 +197,7 @@ def is_readable(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and accessors.has_storage(tensor)
+        and has_memory(tensor)
         and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
     )
 

@@ -16,9 +16,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from mezzo._torch import accessors, patch_points
-from mezzo.names import plain_name
-from mezzo.tools.run.state import STEP_CODE
+from mezzo._torch import patch_points
+from mezzo._torch.autograd import current_node, latest_sequence_number, sequence_number
+from mezzo._torch.compiler import is_compiled_call
+from mezzo._torch.hooks import STEP_CODE
+from mezzo._torch.modes import is_default_device_call
+from mezzo._torch.modules import uncompiled
+from mezzo.engine.names import plain_name
 from mezzo.tools.script.patches import Patch, around
 from mezzo.tools.script.places import Owner, Place, owner_of
 
@@ -128,7 +132,7 @@ class Sites:
 
     def of_frames(self, frames: Iterable[tuple[FrameType, int]], op: str, variant: object = None) -> Site:
         """`frames` are pairs of a frame and its instruction, innermost first."""
-        node = accessors.current_node()
+        node = current_node()
         path = []
         calls = []
         for frame, instruction in frames:
@@ -150,7 +154,7 @@ class Sites:
     def link_to_node(self, site: Site) -> None:
         """Autograd makes an op's node just before the op runs, so the first op to see a number owns it."""
         self._links += 1
-        latest = accessors.latest_sequence_number()
+        latest = latest_sequence_number()
         numbering = self._numberings[threading.get_ident()]
         linked = numbering.latest if numbering.latest <= latest else -1  # A new thread may take an old one's id.
         # Views and custom functions make nodes too, and those go to the op that follows them.
@@ -160,7 +164,7 @@ class Sites:
 
     def _forward_of(self, node: Any) -> Site | None:
         """A node does not say which thread made it, and on CUDA autograd's own thread makes nodes too."""
-        number = accessors.sequence_number(node)
+        number = sequence_number(node)
         entries = (numbering.nodes.get(number % _NODES) for numbering in list(self._numberings.values()))
         found = [entry for entry in entries if entry is not None and entry[0] == number]
         if len(found) < 2:
@@ -197,7 +201,7 @@ class Sites:
             site.in_layer = forward.in_layer
         elif forward is not None and self.backward_call is not None:
             site.places += self.backward_call.places
-        if self.compiled is None and any(map(accessors.is_compiled_call, codes)):
+        if self.compiled is None and any(map(is_compiled_call, codes)):
             self.compiled = site
         return site
 
@@ -207,7 +211,7 @@ class Sites:
         except TypeError:  # A module that defines equality cannot be a key.
             return type(module).__name__
         if names is None or id(module) not in names:
-            title = type(accessors.uncompiled(root)).__name__
+            title = type(uncompiled(root)).__name__
             names = {id(member): plain_name(name) for name, member in root.named_modules(prefix=title)}
             names.setdefault(id(module), type(module).__name__)
             self._names[root] = names
@@ -222,7 +226,7 @@ def _stack(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
 
 def is_plumbing(code: CodeType) -> bool:
     """Whether this code only passes a call on."""
-    return owner_of(code.co_filename) is Owner.PLUMBING or accessors.is_default_device_call(code)
+    return owner_of(code.co_filename) is Owner.PLUMBING or is_default_device_call(code)
 
 
 def calling_frame() -> FrameType | None:
@@ -267,7 +271,7 @@ class Regions:
         if thread in self._entered:
             return self._entered[thread][-1]
         calls = list(self._backward_calls)
-        if not calls or accessors.current_node() is None:
+        if not calls or current_node() is None:
             return None
         # On CUDA this is autograd's thread, which started no pass itself.
         return ([call for call in calls if call[0] == thread] or calls)[-1][1]

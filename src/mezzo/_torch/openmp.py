@@ -1,15 +1,9 @@
-"""What kernels need from PyTorch's internals."""
+"""The thread pool that PyTorch's own CPU kernels run on."""
 
 import ctypes
 from typing import Any
 
 import torch
-from torch import Tensor
-
-
-def mark_length_dynamic(tensor: Tensor) -> None:
-    """Ask the compiler for one graph that serves any size of the first axis. This imports the compiler."""
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def find_openmp_parallel() -> Any:

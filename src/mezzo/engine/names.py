@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from mezzo.shards import local
+from mezzo._torch.modules import COMPILED_CHILD
+from mezzo.engine.shards import local
 
 
 def plain_name(name: str) -> str:
     """Drop the level that `torch.compile` adds to a dotted name."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
 def parameter_names(models: Iterable[nn.Module]) -> dict[Tensor, str]:

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-_PIECE = "_mezzo_shard"
+from mezzo._torch.tensors import dtensor_like, is_dtensor, local_part
+from mezzo.engine.records import peek, peek_all
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,26 +22,23 @@ class Shard:
     rows: slice
     reached: bool = False
     """Whether this rank has sent a real gradient for it, and not zeros, since anyone last asked."""
-
-    def attach(self, *parameters: Tensor) -> None:
-        for parameter in parameters:
-            vars(parameter)[_PIECE] = self
+    is_muted: bool = False
+    """This rank's batch has no weight. It then sends zeros, since a mean over no items is NaN."""
 
     def cut(self, value: Tensor) -> Tensor:
         """This rank's rows of a tensor that has the parameter's whole shape."""
         return held(value) if is_spread(value) else value[self.rows]
 
     def spread(self, rows: Tensor) -> Tensor:
-        return spread_as(self.whole, rows)
+        return dtensor_like(self.whole, rows)
 
 
 def shard_of(parameter: Tensor) -> Shard | None:
-    shard: Shard | None = vars(parameter).get(_PIECE)
-    return shard
+    return peek(parameter).shard
 
 
 def shards_of(parameters: Iterable[Tensor]) -> list[Shard]:
-    return list(filter(None, map(shard_of, parameters)))
+    return [record.shard for record in peek_all(parameters) if record.shard is not None]
 
 
 def local(parameter: Tensor) -> Tensor:
@@ -69,18 +67,11 @@ def own_rows(spread: Any) -> slice:
     return rows_of(spread.shape, spread.device_mesh.get_local_rank(), spread.device_mesh.size())
 
 
-def spread_as(model: Any, rows: Tensor) -> Tensor:
-    """The `DTensor`, laid out as `model`, of which `rows` is this rank's part. `from_local` would move the rows."""
-    spec = dataclasses.replace(model._spec, tensor_meta=model._spec.tensor_meta._replace(dtype=rows.dtype))
-    spread: Tensor = type(model)(rows.detach(), spec, requires_grad=False)
-    return spread
-
-
 def is_spread(tensor: Any) -> bool:
-    """Whether this is a `DTensor` cut by rows, asked without the half second that importing that class takes."""
-    return hasattr(tensor, "_local_tensor") and [place.is_shard(0) for place in tensor.placements] == [True]
+    """Whether this is a `DTensor` that is cut by rows."""
+    return is_dtensor(tensor) and [place.is_shard(0) for place in tensor.placements] == [True]
 
 
 def held(tensor: Tensor) -> Tensor:
     """What this rank holds of a tensor."""
-    return tensor._local_tensor if is_spread(tensor) else tensor  # type: ignore[attr-defined]
+    return local_part(tensor) if is_spread(tensor) else tensor

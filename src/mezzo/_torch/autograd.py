@@ -1,0 +1,123 @@
+"""Reading autograd's graph, and asking where in a backward pass the caller stands."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
+
+Node = Any
+
+current_node: Callable[[], Node | None] = torch._C._current_autograd_node
+"""The node that autograd is running on this thread, with its hooks."""
+is_func_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+@dataclasses.dataclass
+class Graph:
+    """All that a backward pass from some outputs can reach, but for what a custom function builds as it runs."""
+
+    nodes: dict[Node, tuple[tuple[Node | None, int], ...]]
+    """Each node, with the edges to those that it feeds. A leaf's node has none."""
+    leaves: dict[Node, Tensor]
+
+    def functions(self) -> list[type]:
+        """The class of each `autograd.Function` among the nodes."""
+        return [node._forward_cls for node in self.nodes if isinstance(node, BackwardCFunction)]  # type: ignore[attr-defined]
+
+
+def graph_of(outputs: Iterable[Any]) -> Graph:
+    """`outputs` are tensors or gradient edges."""
+    waiting = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    nodes: dict[Node, Any] = {}
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in nodes:
+            nodes[node] = edges = node.next_functions
+            for following, _ in edges:
+                waiting.append(following)
+    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return Graph(nodes, {node: node.variable for node in nodes if type(node) is accumulator})
+
+
+def release_saved_tensors(nodes: Iterable[Node]) -> None:
+    """Free what a pass with `retain_graph=True` has kept, as one without it would have."""
+    for node in nodes:
+        for name in _saved_names(node.__class__):
+            # It raises for a tensor that is absent, or that other hooks, such as a checkpoint's, already hold.
+            with suppress(RuntimeError):
+                saved = getattr(node, name)
+                for tensor in saved if isinstance(saved, Sequence) else (saved,):
+                    with suppress(RuntimeError, AttributeError):
+                        if tensor.unpack_hook is _rebuild:
+                            tensor.data.clear()
+                        else:
+                            tensor.register_hooks(lambda _: None, _refuse_second_pass)
+
+
+def saving_as(pack: Callable[[Tensor], Callable[[], Tensor]]) -> AbstractContextManager[Any]:
+    """Have autograd keep, for each saved tensor, a function that rebuilds it. `release_saved_tensors` frees those."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: [pack(tensor)], _rebuild)
+
+
+def _rebuild(packed: list[Callable[[], Tensor]]) -> Tensor:
+    return packed[0]() if packed else _refuse_second_pass(None)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _refuse_second_pass(_: None) -> Tensor:
+    raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True the first time.")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, or a portable graph is recorded."""
+    return (
+        is_func_transforming()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+    )
+
+
+def may_set_saved_tensor_hooks() -> bool:
+    """They do not nest, so those of activation checkpointing or offloading take precedence."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled()) and autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
+def has_post_accumulate_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+def sequence_number(node: Any) -> int:
+    """Each thread numbers the nodes that it makes from 0, so nodes from two threads may share a number."""
+    return int(node._sequence_nr())
+
+
+def latest_sequence_number() -> int:
+    """That of the last node which this thread made, or -1."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def custom_backward(node: Any) -> Callable[..., Any]:
+    """The function that the user wrote for an `autograd.Function`'s node, as `backward` or as `vjp`."""
+    function = node._forward_cls
+    written: Callable[..., Any] = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    return written

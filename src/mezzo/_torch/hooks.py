@@ -1,0 +1,293 @@
+"""Hooks that PyTorch does not offer: around a backward pass, a recomputation, an optimiser's step, and `.data`.
+
+Each is set once, for the whole process, and passes along whatever is not mezzo's. A release that no longer reaches one
+would give wrong numbers in silence, so each is tried out before anything depends on it.
+"""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+from torch.utils.hooks import BackwardHook
+
+from mezzo._torch import autograd, modes
+from mezzo._torch.compiler import compile_only_callees, is_tracing, leave_uncompiled
+from mezzo.errors import MezzoError
+
+Replay = Callable[[], AbstractContextManager[Any]]
+"""Brings back, for a `with` block, the state in which a forward pass ran."""
+
+_REPLAY = "_mezzo_replay"
+_reached: set[str] = set()
+
+
+class BackwardCall(NamedTuple):
+    """The arguments of one `backward` or `autograd.grad`."""
+
+    outputs: Sequence[Any]
+    seeds: Sequence[Tensor | None]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+    allow_unreachable: bool
+    accumulate_grad: bool
+    """False for `autograd.grad`, which returns the gradients."""
+    options: Mapping[str, Any] = {}
+    """Those that only some releases have."""
+
+    @classmethod
+    def of(cls, *args: Any, **kwargs: Any) -> "BackwardCall":
+        known = {name: kwargs.pop(name) for name in cls._fields if name in kwargs}
+        return cls(*args, **known)._replace(options=kwargs)
+
+    def run(self) -> Any:
+        engine = torch.autograd.Variable._execution_engine
+        return torch._C._ImperativeEngine.run_backward(engine, *self[:-1], **self.options)
+
+
+class _ProbeError(Exception):
+    """Ends a trial call at the hook that it was meant to reach."""
+
+
+def unsupported(what: str) -> MezzoError:
+    return MezzoError(
+        f"In torch {torch.__version__}, mezzo cannot hook into {what}, and would give wrong results without. "
+        "Upgrade mezzo, or install a release of torch that its README lists."
+    )
+
+
+def around_backward(hook: Callable[[BackwardCall], Any]) -> None:
+    """Send every backward pass to `hook`, which runs it."""
+    with modes.without_modes():
+        probe = torch.ones((), device="cpu", dtype=torch.float32, requires_grad=True)
+
+    class Engine(torch._C._ImperativeEngine):
+        @compile_only_callees
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            call = BackwardCall.of(*args, **kwargs)
+            if call.outputs and call.outputs[0] is probe:
+                raise _ProbeError  # Running it would start autograd's threads, after which a process cannot fork.
+            _try_recomputation()
+            return hook(call)
+
+    torch.autograd.Variable._execution_engine = Engine()
+    try:
+        with modes.without_modes(), suppress(RuntimeError, TypeError):
+            torch.autograd.backward(probe)
+    except _ProbeError:
+        return
+    raise unsupported("backward")
+
+
+def around_recomputation(in_function: Callable[[Any], Replay | None], in_checkpoint: Callable[[], Replay]) -> None:
+    """Run a custom function's backward, and a checkpoint's recomputation, as the state of its forward says.
+
+    `in_function(ctx)` and `in_checkpoint()` are called during that forward. PyTorch restores autocast alone, and
+    only in its own checkpoints.
+    """
+    frame: Any = getattr(torch.utils.checkpoint, "_CheckpointFrame", None)
+    if frame is None or list(inspect.signature(frame).parameters)[:1] != ["recompute_fn"]:
+        raise unsupported("activation checkpointing")
+    start_frame = frame.__init__
+
+    @leave_uncompiled
+    def start(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        start_frame(self, functools.partial(_recompute, in_checkpoint(), recompute_fn), *args, **kwargs)
+
+    @leave_uncompiled
+    def remember(ctx: Any) -> None:
+        _reached.add("forward")
+        replay = in_function(ctx)
+        if replay is not None:
+            vars(ctx)[_REPLAY] = replay
+
+    frame.__init__ = start
+    BackwardCFunction.__init__ = remember  # type: ignore[method-assign, assignment]
+    for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+        setattr(BackwardCFunction, name, _replaying(getattr(BackwardCFunction, name)))
+
+
+@compile_only_callees
+def _recompute(replay: Replay, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _reached.add("checkpoint")
+    with replay():
+        return function(*args, **kwargs)
+
+
+def _replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(apply)
+    @compile_only_callees
+    def replaying(ctx: Any, *gradients: Any) -> Any:
+        _reached.add("backward")
+        with vars(ctx).get(_REPLAY, nullcontext)():
+            return apply(ctx, *gradients)
+
+    return replaying
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.exp()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+@leave_uncompiled
+def _try_recomputation() -> None:
+    """Before a backward pass. Checkpointing imports the compiler, which takes a second, so it waits for that."""
+    wanted = {"forward", "backward", *(["checkpoint"] if "torch._dynamo" in sys.modules else [])}
+    if wanted <= _reached or is_tracing() or autograd.is_transformed():
+        return
+    with modes.without_modes(), torch.inference_mode(False), torch.enable_grad():
+        result = _Identity.apply(torch.ones((), device="cpu", dtype=torch.float32, requires_grad=True))
+        if "checkpoint" in wanted:
+            result = torch.utils.checkpoint.checkpoint(torch.exp, result, use_reentrant=False, preserve_rng_state=False)
+        BackwardCall((result,), (torch.ones_like(result),), False, False, (), True, True).run()
+    if not wanted <= _reached:
+        raise unsupported("activation checkpointing" if wanted - _reached == {"checkpoint"} else "autograd.Function")
+
+
+def around_step(hook: Callable[..., Any]) -> None:
+    """Have every optimiser's step, between its pre-hooks and its post-hooks, call `hook(own_step, optimizer, ...)`.
+
+    PyTorch wraps each class's `step` to run those hooks, and this goes inside that wrapper. So it holds for optimisers
+    that exist already, and for schedulers that have kept their `step`.
+    """
+
+    def inject(wrapper: Any) -> Any:
+        own_step = wrapper.__wrapped__
+        cells = [cell for cell in wrapper.__closure__ or () if cell.cell_contents is own_step]
+        if not cells:
+            raise unsupported("an optimiser's step")
+
+        @functools.wraps(own_step)
+        @compile_only_callees
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return hook(own_step, *args, **kwargs)
+
+        cells[0].cell_contents = step
+        return wrapper
+
+    wrap = Optimizer.profile_hook_step
+    if "profile_hook_step" not in Optimizer._patch_step_function.__code__.co_names:
+        raise unsupported("an optimiser's step")
+    for wrapper in {wrapper for kind in _subclasses(Optimizer) for wrapper in _hook_wrappers(kind)}:
+        inject(wrapper)
+    Optimizer.profile_hook_step = staticmethod(lambda own_step: inject(wrap(own_step)))  # type: ignore[method-assign, assignment]
+
+
+STEP_CODE = Optimizer.profile_hook_step(print).__code__
+"""Of the wrapper that runs every optimiser's step and its hooks."""
+
+
+def step_depth() -> int:
+    """How many optimisers' steps the caller is inside. A wrapper's step holds that of the one it wraps."""
+    return sum(frame.f_code is STEP_CODE for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _hook_wrappers(kind: type) -> list[Any]:
+    """The compiler wraps some classes' steps once more."""
+    step = vars(kind).get("step")
+    while step is not None and getattr(step, "__code__", None) is not STEP_CODE:
+        step = getattr(step, "__wrapped__", None)
+    return [] if step is None else [step]
+
+
+def _subclasses(kind: Any) -> list[type]:
+    return [kind, *(below for child in kind.__subclasses__() for below in _subclasses(child))]
+
+
+def before_method(owner: type, name: str, hook: Callable[..., object]) -> None:
+    """Call `hook` with the arguments of each call of a method, first."""
+    if not hasattr(owner, name):
+        raise unsupported(f"{owner.__name__}.{name}")
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    @compile_only_callees
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            hook(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
+def after_method(owner: type, name: str, hook: Callable[[Any], object]) -> None:
+    """Call `hook(self)` after each call of a method."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    @compile_only_callees
+    def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        hook(self)
+        return result
+
+    setattr(owner, name, hooked)
+
+
+def before_unscaling(hook: Callable[[Optimizer], None]) -> None:
+    """Call `hook(optimizer)` before a `GradScaler` unscales that optimiser's gradients."""
+    before_method(torch.amp.GradScaler, "_unscale_grads_", lambda scaler, optimizer, *_: hook(optimizer))
+
+
+def on_parameter_data(hook: Callable[[Tensor], None]) -> None:
+    """Call `hook(parameter)` when its `.data` is read or set. A write through that moves no version counter."""
+    plain: Any = Tensor.data
+
+    @leave_uncompiled
+    def read(parameter: Tensor) -> Any:
+        hook(parameter)
+        return plain.__get__(parameter)
+
+    @leave_uncompiled
+    def write(parameter: Tensor, value: Tensor) -> None:
+        hook(parameter)
+        plain.__set__(parameter, value)
+
+    nn.Parameter.data = property(read, write)  # type: ignore[assignment]
+
+
+def wrap_tensor_hooks(wrap: Callable[[Any], Any]) -> None:
+    """Register `wrap(hook)` in place of each hook that is put on a tensor that is no leaf, but for PyTorch's own."""
+    register = Tensor.register_hook
+
+    @functools.wraps(register)
+    @compile_only_callees
+    def register_hook(tensor: Tensor, hook: Any) -> Any:
+        # FSDP's hooks ignore the gradient. A function mode comes by twice, the second time with the wrapped hook.
+        owner = getattr(getattr(hook, "__code__", None), "co_filename", "")
+        is_users = not str(getattr(hook, "__module__", "")).startswith("torch.distributed") and owner != _file_of(wrap)
+        return register(tensor, wrap(hook) if is_users and not tensor.is_leaf else hook)
+
+    Tensor.register_hook = register_hook  # type: ignore[method-assign, assignment, unused-ignore]
+
+
+def wrap_module_hooks(wrap: Callable[[Any], Any]) -> None:
+    """Call `wrap(hook)` in place of each of a module's full backward hooks and backward pre-hooks."""
+    start: Any = BackwardHook.__init__
+    if list(inspect.signature(start).parameters)[2:] != ["user_hooks", "user_pre_hooks"]:
+        raise unsupported("a module's backward hooks")
+
+    @leave_uncompiled
+    def wrapping(self: Any, module: nn.Module, user_hooks: Any, user_pre_hooks: Any) -> None:
+        start(self, module, list(map(wrap, user_hooks)), list(map(wrap, user_pre_hooks)))
+
+    BackwardHook.__init__ = wrapping  # type: ignore[method-assign]
+
+
+def _file_of(function: Callable[..., Any]) -> str:
+    return function.__code__.co_filename

@@ -1,0 +1,107 @@
+"""What PyTorch knows about a tensor and does not make public."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
+"""What stands in for a plain tensor while a graph is traced."""
+
+# These are called for every weight in every step, so they add no Python frame.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""How many times a tensor, or a view of it, has been written in place."""
+base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+"""The tensor that this one is a view of."""
+sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
+"""A sparse tensor's values, coalesced or not."""
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether `torch.func` has wrapped this tensor."""
+is_batched_gradient: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+"""Whether this gradient hides the batch of `is_grads_batched=True`."""
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return suggest_memory_format(tensor) is torch.channels_last
+
+
+def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    """Set `.grad` to a tensor of any dtype. PyTorch's own switch for that, `grad_dtype`, cannot be turned off again."""
+    accepted: Any = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+    if grad is None or accepted in (None, grad.dtype):
+        tensor.grad = grad
+    else:
+        holder = grad.to(accepted) if grad.is_sparse else grad.new_empty((), dtype=accepted).expand(tensor.shape)
+        tensor.grad = holder
+        holder.data = grad
+
+
+def unscale_and_check(gradients: Sequence[Tensor], found_non_finite: Tensor, factor: Tensor) -> None:
+    """`GradScaler`'s kernel: multiply in place by `factor`, and set the flag to 1 at an inf or a NaN."""
+    torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found_non_finite, factor)
+
+
+def log_softmax_into(result: Tensor, logits: Tensor, dim: int) -> None:
+    torch._log_softmax(logits, dim, False, out=result)
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """The same memory as a tensor that autograd does not take for a view."""
+    alias: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return alias
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Asked without the half second that importing that class takes."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor, outside autograd."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def dtensor_like(model: Any, part: Tensor) -> Tensor:
+    """The `DTensor`, laid out as `model`, of which this rank holds `part`. `from_local` would move the part."""
+    spec = model._spec
+    spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=part.dtype))
+    dtensor: Tensor = type(model)(part.detach(), spec, requires_grad=False)
+    return dtensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it has memory to read. Autograd's efficient zeros and the wrappers of `torch.func` have none."""
+    return not tensor._is_zerotensor() and torch._C._has_storage(tensor)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views, and with no other live tensor."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def inner_tensors(tensor: Any) -> list[Tensor] | None:
+    """The tensors that a subclass such as a quantised weight wraps, or None if it is no wrapper."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def concatenate_flat(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of the flattened tensors, with no Python object made for each."""
+    flat: Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+    return flat
+
+
+def copy_from_flat(tensors: Sequence[Tensor], flat: Tensor) -> None:
+    """Undo `concatenate_flat`, into the tensors."""
+    torch._foreach_copy_(list(tensors), torch._C._nn.unflatten_dense_tensors(flat, list(tensors)))

@@ -1,0 +1,134 @@
+"""Models inside a `DistributedDataParallel` of the user's, or of a trainer's. It reduces them, and mezzo does not."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mezzo._torch import hooks
+from mezzo._torch.tensors import set_grad
+from mezzo.distributed import syncs
+from mezzo.engine import backward
+from mezzo.engine.core import Engine
+from mezzo.engine.optim import storage
+from mezzo.engine.records import NO_RECORD, peek, record_of
+from mezzo.errors import UsageError
+from mezzo.kernels.operands import HALF
+
+_wrappers: weakref.WeakKeyDictionary[nn.Module, "UsersSync | None"] = weakref.WeakKeyDictionary()
+
+
+class UsersSync:
+    """DDP takes gradients in the weights' dtype, so a sum that is kept in fp32 has to be fitted round its rounds."""
+
+    is_sharded = False
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self.order = next(syncs.orders)
+        self._wrapper = weakref.ref(wrapper)
+        self._will_reduce = False
+        self._is_unreduced = False
+        wrapper.register_forward_pre_hook(_see_forward)
+        backward.foreign_syncs.add(self)
+
+    def wrapper(self) -> Any:
+        return self._wrapper()
+
+    @property
+    def is_foreign(self) -> bool:
+        return self._wrapper() is not None
+
+    @property
+    def takes_fp32_sums(self) -> bool:
+        return not self._will_reduce
+
+    def see_forward(self) -> None:
+        """DDP decides during forward whether the next backward pass is reduced."""
+        if torch.is_grad_enabled():
+            self._will_reduce = self.wrapper().require_backward_grad_sync
+
+    @contextmanager
+    def around_backward(self, *, reduce: bool, overlap: bool) -> Iterator[None]:
+        reduced: dict[Tensor, Tensor] = {}
+        for parameter in self.wrapper().parameters() if self._will_reduce else ():
+            grad = parameter.grad
+            if parameter.dtype not in HALF or grad is None:
+                continue
+            if self._is_unreduced:
+                parameter.grad = grad.to(parameter.dtype)  # The whole sum is rounded once, to be sent.
+            else:  # It is the same on all ranks, so it can wait in fp32 while DDP reduces the new part alone.
+                reduced[parameter] = grad.float()
+                parameter.grad = None
+        try:
+            yield
+        finally:
+            self._is_unreduced = not self._will_reduce
+            self._will_reduce = False
+            for parameter, total in reduced.items():
+                set_grad(parameter, total if parameter.grad is None else total.add_(parameter.grad))
+
+    def accumulators(self) -> list[Tensor]:
+        return []
+
+    def on_any_rank(self, condition: bool) -> bool:
+        return condition
+
+
+def _see_forward(wrapper: nn.Module, args: Any) -> None:
+    sync = _wrappers.get(wrapper)
+    if sync is not None:
+        sync.see_forward()
+
+
+@functools.cache
+def install() -> None:
+    """Find the wrappers that exist, and hear of each new one."""
+    hooks.after_method(DistributedDataParallel, "__init__", _on_wrapper)
+    if dist.is_available() and dist.is_initialized():
+        _wrappers.update(
+            {found: None for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)}
+        )
+
+
+def _on_wrapper(wrapper: nn.Module) -> None:
+    _wrappers[wrapper] = None
+    _assign(wrapper)
+
+
+def _assign(wrapper: nn.Module) -> None:
+    for parameter in wrapper.parameters():
+        if peek(parameter) is not NO_RECORD:
+            if peek(parameter).shard is not None:
+                raise UsageError("This model is sharded by strategy='fsdp', so it cannot be wrapped in DDP as well.")
+            _wrappers[wrapper] = record_of(parameter).sync = _wrappers[wrapper] or UsersSync(wrapper)
+
+
+def _around(model: nn.Module) -> list[nn.Module]:
+    parameters = set(model.parameters()) if _wrappers else set()
+    return [wrapper for wrapper in list(_wrappers) if not parameters.isdisjoint(wrapper.parameters())]
+
+
+def check(model: nn.Module, engine: Engine, is_sharding: bool) -> None:
+    """DDP holds each weight's dtype and device, and would silently stop reducing one that had changed either."""
+    if not _around(model):
+        return
+    for name, parameter in model.named_parameters():
+        dtype = storage.stored_dtype(parameter, engine.policy, storage.is_small_state(name, parameter))
+        if parameter.requires_grad and (is_sharding or (dtype, engine.device) != (parameter.dtype, parameter.device)):
+            raise UsageError(
+                f"{name} is inside a DistributedDataParallel already, which could not follow its conversion. "
+                "Call rt.prepare first, and wrap the model afterwards."
+            )
+
+
+def take_over(model: nn.Module) -> None:
+    """For a model that has been prepared inside its wrapper."""
+    for wrapper in _around(model):
+        _assign(wrapper)

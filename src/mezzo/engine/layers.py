@@ -1,0 +1,318 @@
+"""How a model carries its rules: each entry point is shadowed, on the instance, by one that applies them.
+
+The class is untouched, so `type(model)`, `state_dict`, `deepcopy` and pickling all behave as before. A layer is an
+entry point too, since any thread may call it alone. Inside its model, its shadow costs one comparison.
+"""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled, nn, strided
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from mezzo._torch.compiler import call_as_frame, compile_only_callees, leave_uncompiled
+from mezzo._torch.dispatcher import is_on, resume_rules, suspend_rules, without_autocast
+from mezzo._torch.modules import buffer_table, child_table, parameter_table, uncompiled
+from mezzo.engine import weight_cache
+from mezzo.engine.keep import Kept
+from mezzo.engine.optim import weights
+from mezzo.engine.outputs import widen_outputs
+from mezzo.engine.records import RECORD, claim, peek, record_of
+from mezzo.engine.region import Region, active_key, tracing_kept_matrices
+from mezzo.engine.rules import CASTABLE, Rules, Scope, current, mark_with_engine
+from mezzo.engine.straight_line import calls_only_ops, has_no_branch
+from mezzo.kernels.operands import Args, Kwargs, widen
+
+if TYPE_CHECKING:
+    from mezzo.engine.core import Engine
+
+_LINEAR_FORWARD = nn.Linear.forward
+_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class ModuleRecord:
+    """What mezzo knows about a module. Its attributes `forward`, `generate` and so on shadow the module's methods."""
+
+    module: nn.Module
+    scope: Scope
+    is_model: bool = False
+    """It was given to `prepare` itself."""
+    is_kept: bool = False
+    is_leaf: bool = False
+    follows_pipeline: bool = False
+    """It was prepared as a part of a pipeline, and may be again."""
+    is_sharded: bool = False
+    overrides: dict[str, Callable[..., Any] | None] = dataclasses.field(default_factory=dict)
+    """For each shadowed method, the function that another library had put on the instance, if any."""
+    needs_no_rule: dict[tuple[Any, ...], bool] = dataclasses.field(default_factory=dict)
+    """For a straight-line layer, by the dtypes that went in."""
+
+    def shadow(self, name: str) -> MethodType:
+        """A bound method, since `torch.compile` would compile each module anew for any other kind of callable."""
+        function = _shadow(getattr(type(self.module), name), name, self.is_leaf)
+        # Pickle finds a bound method as an attribute. A `__getattr__` here would slow the reading of every field.
+        method = vars(self)[function.__name__] = MethodType(function, self)
+        return method
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[Any]]:
+        """A parameter loses its record when it is copied or pickled, so its module takes that along."""
+        own = self.module.parameters(recurse=False)
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields, [(parameter, peek(parameter).is_kept_matrix, weights.saved(parameter)) for parameter in own]
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[Any]]) -> None:
+        fields, parameters = state
+        vars(self).update(fields)
+        for name in self.overrides:
+            self.shadow(name)
+        for parameter, is_kept_matrix, remainder in parameters:
+            _claim(parameter, self.scope, is_kept_matrix)
+            weights.restore(parameter, remainder)
+
+
+def record_in(module: nn.Module) -> ModuleRecord | None:
+    record: ModuleRecord | None = vars(module).get(RECORD)
+    return record
+
+
+@functools.lru_cache(maxsize=4096)
+def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[..., Any]:
+    built_in = (function.__module__ or "").startswith("torch.")
+
+    @compile_only_callees
+    def method(record: ModuleRecord, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or current.scope is not record.scope or record.overrides[name] is not None:
+            return _call(record, name, function, args, kwargs, built_in)
+        module = record.module
+        result = getattr(type(module), name)(module, *args, **kwargs)  # The class may have changed since.
+        return widen_outputs(result) if record.is_model and name == "forward" else result
+
+    @compile_only_callees
+    def linear(record: ModuleRecord, /, input: Tensor) -> Any:
+        """Applies the rule for matmuls here. The dispatcher's way into Python and back takes as long as the matmul."""
+        module = record.module
+        scope = record.scope
+        if (
+            is_dynamo_compiling()
+            or current.scope is not scope
+            or record.overrides[name] is not None
+            or record.is_model
+            or type(module).forward is not _LINEAR_FORWARD
+        ):
+            return _call(record, name, function, (input,), {}, built_in)
+        # A module looks among its parameters only after the ordinary look-up has failed, which is slow.
+        attributes = module.__dict__
+        is_ordinary = type(module) is nn.Linear and "weight" not in attributes and "bias" not in attributes
+        table = parameter_table(module) if is_ordinary else {}
+        weight: Any = table["weight"] if "weight" in table else module.weight  # noqa: SIM401
+        bias: Any = table["bias"] if "bias" in table else module.bias  # noqa: SIM401
+        if type(input) is not Tensor or type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
+            return F.linear(input, weight, bias)
+
+        rules = scope.rules
+        dtype: Any = rules.compute
+        if not rules.lowers:
+            needs_no_cast = input.dtype is weight.dtype is dtype and (bias is None or bias.dtype is dtype)
+            with without_autocast() if needs_no_cast and (rules.native or not rules.tf32) else nullcontext():
+                return F.linear(input, weight, bias)
+        engine: Any = scope.engine
+        is_direct = (
+            input.layout is weight.layout is strided
+            and input.numel() * weight.shape[0] <= rules.most_direct
+            and is_autocast_enabled(rules.device_type)
+            and get_autocast_dtype(rules.device_type) is dtype
+            and (engine.kept_matrices is None or not getattr(getattr(weight, RECORD, None), "is_kept_matrix", False))
+        )
+        if not is_direct:
+            return F.linear(input, weight, bias)
+        has_backward = is_grad_enabled()
+        if has_backward or weight.dtype is not dtype:
+            if weight.dtype not in CASTABLE or weight.is_cpu is not (rules.device_type == "cpu"):
+                return F.linear(input, weight, bias)
+            weight = weight_cache.cast(weight, dtype)
+            bias = bias if bias is None else weight_cache.cast(bias, dtype)
+        suspend_rules()  # Autocast, beneath them, casts the input.
+        try:
+            result = F.linear(input, weight, bias)
+        finally:
+            resume_rules()
+        return mark_with_engine(result) if has_backward and dtype is torch.float16 else result
+
+    @compile_only_callees
+    def straight(record: ModuleRecord, /, *args: Any, **kwargs: Any) -> Any:
+        module = record.module
+        if (
+            is_dynamo_compiling()
+            or current.scope is not record.scope
+            or record.overrides[name] is not None
+            or record.is_model
+            or type(module).forward is not function
+            or len(args) != 1
+            or type(args[0]) is not Tensor
+        ):
+            return _call(record, name, function, args, kwargs, built_in)
+        # A tensor with no axes promotes differently.
+        dtypes = args[0].dtype, args[0].ndim, *map(getattr, parameter_table(module).values(), *_DTYPE_OR_NONE)
+        if record.needs_no_rule.get(dtypes) and is_on():
+            suspend_rules()
+            try:
+                return function(module, *args, **kwargs)
+            finally:
+                resume_rules()
+        before = current.rules_applied
+        result = function(module, *args, **kwargs)
+        if dtypes not in record.needs_no_rule and is_on():
+            record.needs_no_rule[dtypes] = current.rules_applied == before and calls_only_ops(function, module)
+        return result
+
+    is_straight = is_leaf and name == "forward" and inspect.isfunction(function) and has_no_branch(function)
+    chosen: Any = linear if function is _LINEAR_FORWARD else straight if is_straight and not built_in else method
+    shadow = functools.wraps(function, updated=())(chosen)
+    is_taken = name == "shadow" or name in ModuleRecord.__dataclass_fields__
+    shadow.__name__ = f"{name}_" if is_taken else name
+    return shadow
+
+
+@compile_only_callees
+def _call(
+    record: ModuleRecord, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs, built_in: bool
+) -> Any:
+    """The model's `forward` returns fp32. So do its other methods, unless the model itself called them,
+    and its layers, if they were called from outside every region."""
+    override = record.overrides[name]
+    if override is not None:
+        function = override
+    else:
+        # The compiler cannot look at the class, if that is marked `allow_in_graph`.
+        function = function if is_dynamo_compiling() else getattr(type(record.module), name)
+        args = (record.module, *args)
+    outer = active_key()
+    is_inside = outer == record.scope.rules.key if is_dynamo_compiling() else current.scope is record.scope
+    if is_inside:
+        with tracing_kept_matrices(record.scope) if is_dynamo_compiling() else nullcontext():
+            result = function(*args, **kwargs)
+        return widen_outputs(result) if record.is_model and name == "forward" else result
+    with Region(record.scope):
+        if record.is_kept:
+            args, kwargs = widen_inputs(args, kwargs)
+        result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
+    if isinstance(result, Generator):
+        return _resume_in_region(result, record.scope)
+    return widen_outputs(result) if record.is_model or outer is None else result
+
+
+@leave_uncompiled
+def widen_inputs(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Lists are left alone, since a layer may append to one that its caller holds."""
+    return (
+        tuple(widen(arg) if isinstance(arg, Tensor) else arg for arg in args),
+        {name: widen(arg) if isinstance(arg, Tensor) else arg for name, arg in kwargs.items()},
+    )
+
+
+def _resume_in_region(generator: Generator[Any, Any, Any], scope: Scope) -> Generator[Any, Any, Any]:
+    """Apply the rules while a streaming method runs, and not while its caller does."""
+    sent = None
+    try:
+        while True:
+            try:
+                with Region(scope):
+                    item = generator.send(sent)
+            except StopIteration as stop:
+                return widen_outputs(stop.value)
+            sent = yield widen_outputs(item)
+    finally:
+        generator.close()
+
+
+def attach(model: nn.Module, engine: "Engine", kept: Kept) -> None:
+    """Make `model` run under the engine's policy, and its kept modules in fp32."""
+    scope = Scope(Rules(engine.device, engine.policy.compute, engine.policy.tf32, in_model=True), engine)
+    kept_scope = Scope(Rules(engine.device, torch.float32, in_model=True), engine)
+    for module in list(own_modules(model)):
+        for parameter in module.parameters(recurse=False):
+            _claim(parameter, scope, parameter in kept.matrices)
+        is_kept = module in kept.modules
+        is_function = not (parameter_table(module) or buffer_table(module) or child_table(module))
+        needs_no_shadow = is_function and not (is_kept or module is model or record_in(module))
+        if needs_no_shadow or isinstance(module, torch.jit.ScriptModule) or uncompiled(module) is not module:
+            continue
+        record = vars(module).setdefault(RECORD, ModuleRecord(module, scope, is_leaf=not child_table(module)))
+        record.scope = kept_scope if is_kept else scope
+        record.is_kept = is_kept
+        record.is_model = module is model
+        record.follows_pipeline = False
+        for name in ("forward", *(_public_methods(type(model)) if module is model else ())):
+            if name not in record.overrides:
+                record.overrides[name] = vars(module).get(name)
+                vars(module)[name] = record.shadow(name)
+
+
+def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:
+    assert scope.engine is not None
+    claim(parameter, scope.engine)
+    record_of(parameter).is_kept_matrix = is_kept_matrix
+    if is_kept_matrix:
+        scope.engine.watch_kept_matrices()
+
+
+def _public_methods(cls: type) -> list[str]:
+    names = (name for name in dir(cls) if not name.startswith("_") and not hasattr(nn.Module, name))
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))]
+
+
+def own_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """The model and its submodules, less any that was prepared as a model of its own."""
+    seen = set()
+    waiting = [model]
+    while waiting:
+        module = waiting.pop()
+        if module not in seen:
+            seen.add(module)
+            yield module
+            waiting.extend(child for child in module.children() if not is_prepared(child))
+
+
+def is_prepared(module: nn.Module) -> bool:
+    record = record_in(module)
+    return record is not None and record.is_model
+
+
+def disown_parts(model: nn.Module) -> None:
+    """Let the next `prepare` of `model` reach the parts that were prepared as models of their own."""
+    for record in filter(None, map(record_in, model.modules())):
+        record.is_model = False
+
+
+def kept_parameters(model: nn.Module) -> set[Tensor]:
+    """The parameters of a prepared model that fp32 matmuls read."""
+    kept = (record.module for record in filter(None, map(record_in, model.modules())) if record.is_kept)
+    matrices = {parameter for parameter in model.parameters() if peek(parameter).is_kept_matrix}
+    return {parameter for module in kept for parameter in module.parameters(recurse=False)} | matrices
+
+
+def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The function that runs in place of the class's `forward`, beneath any rules that the module carries."""
+    record = record_in(module)
+    return (vars(module) if record is None else record.overrides).get("forward")
+
+
+def set_instance_forward(module: nn.Module, function: Callable[..., Any] | None) -> None:
+    """Replace that function. None restores the class's."""
+    record = record_in(module)
+    if record is not None:
+        record.overrides["forward"] = function
+    elif function is None:
+        del vars(module)["forward"]
+    else:
+        vars(module)["forward"] = function

@@ -1,0 +1,319 @@
+"""A backward pass under fp16, with a loss scale that nobody sees.
+
+The seeds are multiplied by the scale, and it is divided out on each edge that ends at a leaf. So `.grad`, a leaf's
+hooks, DDP and `autograd.grad` all get true units. Hooks on other tensors and on modules, and retained gradients,
+are converted. Only a custom function's backward, and whatever pass that starts, works in scaled units.
+
+An optimiser can skip a step that overflowed. A saliency map, a gradient penalty or a hand-written step cannot, so
+those passes keep their graph, and are repeated at a lower scale.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mezzo._torch import autograd, compiler, hooks
+from mezzo._torch.autograd import Graph, Node
+from mezzo._torch.hooks import BackwardCall
+from mezzo._torch.tensors import is_batched_gradient, set_grad, unscale_and_check
+from mezzo.engine import gradients
+from mezzo.engine.loss_scale import FLOOR, LossScale
+from mezzo.engine.records import GradientSync, peek, peek_all
+from mezzo.errors import log
+from mezzo.kernels.operands import tensors_in, widen
+
+if TYPE_CHECKING:
+    from mezzo.engine.core import Engine
+
+Hook = Callable[[Tensor], Tensor | None]
+Gradients = tuple[Tensor | None, ...]
+
+# A repeat costs a whole pass, so it goes further down than the halving after a skipped step.
+_RETREAT = 16
+_SCALED_BY_USER = "mezzo.scaled_by_user"
+_RETAINED = "mezzo.retained"
+_node_of_edge = operator.itemgetter(0)
+
+_running: list["ScaledPass"] = []
+
+
+def applies(call: BackwardCall, graph: Graph) -> bool:
+    """A `GradScaler`'s loss has its scale already, and a batched or transformed pass cannot be checked."""
+    if autograd.is_func_transforming() or any(seed is not None and is_batched_gradient(seed) for seed in call.seeds):
+        return False
+    return True not in [_SCALED_BY_USER in node.metadata for node in graph.nodes]
+
+
+class ScaledPass:
+    def __init__(self, call: BackwardCall, graph: Graph, engine: "Engine") -> None:
+        assert engine.loss_scale is not None
+        self._call = call
+        self._graph = graph
+        self._nodes = set(graph.nodes)
+        self._device = engine.device
+        self._loss_scale: LossScale = engine.loss_scale
+        self._scale = self._loss_scale.value
+        self.is_in_hook = False
+        stepped = [record.engine is engine and record.has_optimizer for record in peek_all(graph.leaves.values())]
+        self._has_step = call.accumulate_grad and (any(stepped) or not stepped)
+        self._can_skip = call.accumulate_grad and all(stepped)
+        # The first steps would be skipped one after another while the scale came down.
+        wants_repeats = not self._can_skip or not self._loss_scale.has_stepped
+        self.may_repeat = wants_repeats and _is_repeatable(call, graph, trusts_any_function=not self._can_skip)
+        # What `.grad` held before this pass: of leaves in case it is repeated, and of tensors that get scaled units.
+        self._earlier: dict[Tensor, Tensor | None] = {}
+        self._scaled_holders: list[tuple[weakref.ref[Tensor], Tensor | None]] = []
+
+    def run(self, syncs: Sequence[GradientSync]) -> Any:
+        _running.append(self)
+        try:
+            if not self.may_repeat:
+                result = self._attempt(self._call)
+                self._report(self._overflow)
+                return result
+            return self._until_finite(syncs)
+        finally:
+            _running.remove(self)
+            for leaf, earlier in self._earlier.items():
+                set_grad(leaf, _sum(earlier, leaf.grad))
+
+    def _until_finite(self, syncs: Sequence[GradientSync]) -> Any:
+        call = self._call._replace(retain_graph=True)
+        if call.accumulate_grad:
+            self._set_aside(self._graph.leaves.values(), syncs)
+        result = self._attempt(call)
+        while True:
+            (overflow,) = gradients.read(self._device, self._overflow)
+            if not any([bool(overflow), *(sync.on_any_rank(bool(overflow)) for sync in syncs)]):
+                self._loss_scale.fitted = self._scale if self._has_step else self._loss_scale.fitted
+                break
+            if self._scale <= FLOOR:  # No scale helps, so the gradient is not finite in fp32 either.
+                break
+            spoilt = {leaf: leaf.grad for leaf in self._earlier} if self._graph.functions() else {}
+            gradients.clear(self._earlier)
+            self._scale = max(self._scale / _RETREAT, FLOOR)
+            try:
+                result = self._attempt(call)
+            except Exception:
+                if not self._graph.functions():
+                    raise
+                for leaf, grad in spoilt.items():  # A custom function has thrown away what it would need again.
+                    set_grad(leaf, grad)
+                self._report(self._overflow.new_ones(()))
+                break
+        if not self._call.retain_graph:
+            autograd.release_saved_tensors(self._graph.nodes)
+        return result
+
+    def _report(self, overflow: Tensor) -> None:
+        """Leave an overflow for the step to find. With no step to come, lower the scale for the next pass."""
+        if self._has_step:
+            self._loss_scale.note(overflow)
+        elif gradients.read(self._device, overflow) != [0]:
+            self._loss_scale.overflowed()
+            log.warning("A gradient overflowed fp16 in a backward pass that cannot be repeated, and is not finite.")
+
+    def _attempt(self, call: BackwardCall) -> Any:
+        self._overflow = torch.zeros((), dtype=torch.float32, device=self._device)
+        self._inverse = torch.full((), 1 / self._scale, dtype=torch.float32, device=self._device)
+        with torch.set_grad_enabled(call.create_graph):
+            seeds = tuple(
+                seed if seed is None or self._is_leaf(output) else seed * self._scale
+                for output, seed in zip(call.outputs, call.seeds, strict=True)
+            )
+        inner = [wanted for wanted in call.inputs if not self._is_leaf(wanted)]
+        retained = [tensor() for node in self._graph.nodes for tensor in node.metadata.get(_RETAINED, ())]
+        self._hold_scaled([*retained, *(inner if call.accumulate_grad else ())])
+        try:
+            with self._unscaling(self._graph, self._graph.leaves):
+                result = call._replace(seeds=seeds).run()
+        finally:
+            self._unscale_holders()
+        if inner and not call.accumulate_grad:
+            with torch.set_grad_enabled(call.create_graph):
+                pairs = zip(call.inputs, result, strict=True)
+                result = tuple(g if g is None or self._is_leaf(w) else self._unscaled(widen(g)) for w, g in pairs)
+        for output in tensors_in(tuple(call.outputs), {}):  # The scale is not to blame for a loss that is not finite.
+            if output.numel() == 1:
+                self._overflow *= gradients.total_norm([output.detach()], self._device).isfinite()
+        return result
+
+    def run_inside(self, call: BackwardCall, graph: Graph, syncs: Sequence[GradientSync]) -> Any:
+        """Its seeds are scaled already, and so is what it hands back to the custom function that started it."""
+        ends = {}
+        if call.accumulate_grad:
+            ends = {node: leaf for node, leaf in graph.leaves.items() if self._is_final(node, leaf)}
+            # The others are most likely a checkpoint's detached inputs, whose `.grad` it is about to pass on.
+            self._hold_scaled(leaf for node, leaf in graph.leaves.items() if node not in ends)
+            if self.may_repeat:
+                self._set_aside(ends.values(), syncs)
+        fresh = graph.nodes.keys() - self._nodes
+        self._nodes |= fresh
+        try:
+            with self._unscaling(Graph({node: graph.nodes[node] for node in fresh}, {}), ends):
+                return call.run()
+        finally:
+            self._nodes -= fresh
+
+    def _is_final(self, node: Node, leaf: Tensor) -> bool:
+        is_known = isinstance(leaf, nn.Parameter) or peek(leaf).engine is not None or node in self._graph.leaves
+        return is_known or autograd.has_hooks(leaf)
+
+    def _is_leaf(self, wanted: Any) -> bool:
+        return wanted.is_leaf if isinstance(wanted, Tensor) else wanted.node in self._graph.leaves
+
+    def _unscaling(self, graph: Graph, ends: dict[Node, Tensor]) -> ExitStack:
+        stack = ExitStack()
+        for node, edges in graph.nodes.items():
+            if not ends.keys().isdisjoint(map(_node_of_edge, edges)):
+                places = [place for place, (following, _) in enumerate(edges) if following in ends]
+                stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places)))
+        return stack
+
+    def _unscale_edges(self, places: list[int], sent: tuple[Any, ...], received: tuple[Any, ...]) -> tuple[Any, ...]:
+        results = list(sent)
+        is_cast = len(sent) == len(received) == 1 and getattr(received[0], "dtype", None) is torch.float16
+        for place in places:
+            grad = sent[place]
+            if grad is None:
+                continue
+            is_plain = type(grad) is Tensor and grad.dtype is torch.float32 and grad.layout is torch.strided
+            if is_cast and is_plain and grad.device == self._device and not grad.requires_grad and grad.is_contiguous():
+                unscale_and_check([grad], self._overflow, self._inverse)  # A weight's own new copy, so in place.
+            else:
+                results[place] = self._unscaled(grad)
+        return tuple(results)
+
+    def _unscaled(self, grad: Tensor) -> Tensor:
+        """The check comes before any hook, since clamping would turn an overflow into a number."""
+        result = grad * (1 / self._scale)
+        self._overflow += ~gradients.total_norm([result.detach()], self._device).isfinite()
+        return result
+
+    def _set_aside(self, leaves: Iterable[Tensor], syncs: Sequence[GradientSync]) -> None:
+        for leaf in [*leaves, *(tensor for sync in syncs for tensor in sync.accumulators())]:
+            if leaf not in self._earlier:
+                self._earlier[leaf] = leaf.grad
+                leaf.grad = None
+
+    def _hold_scaled(self, tensors: Iterable[Any]) -> None:
+        """These get scaled units during the pass, and true ones at its end."""
+        held = {id(tensor()) for tensor, _ in self._scaled_holders}
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and id(tensor) not in held:
+                held.add(id(tensor))
+                if not tensor.is_leaf:
+                    tensor.retain_grad()
+                if self.may_repeat and not tensor.is_leaf:
+                    self._set_aside([tensor], ())
+                self._scaled_holders.append((weakref.ref(tensor), tensor.grad))
+                tensor.grad = None
+
+    def _unscale_holders(self) -> None:
+        while self._scaled_holders:
+            reference, earlier = self._scaled_holders.pop()
+            tensor = reference()
+            if tensor is not None:
+                # In fp32, or the division would flush what the scale has saved.
+                grad = None if tensor.grad is None else self._unscaled(widen(tensor.grad))
+                if self.may_repeat:
+                    self._earlier.setdefault(tensor, earlier)
+                set_grad(tensor, grad if self.may_repeat else _sum(earlier, grad))
+
+    def call_in_true_units(self, hook: Callable[..., Any], *gradient_tuples: Gradients) -> Gradients:
+        """`hook` may change the first of its tuples, in place or by returning another."""
+        true = [tuple(g if g is None else self._unscaled(widen(g)) for g in grads) for grads in gradient_tuples]
+        self.is_in_hook = True
+        try:
+            changed = hook(*true)
+        finally:
+            self.is_in_hook = False
+        pairs = zip(true[0] if changed is None else changed, gradient_tuples[0], strict=True)
+        return tuple(new if new is None or old is None else (new * self._scale).to(old.dtype) for new, old in pairs)
+
+    def owns(self, node: Node) -> bool:
+        return node in self._nodes and not self.is_in_hook
+
+
+def _sum(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    is_differentiable = earlier.requires_grad or later.requires_grad
+    return later + earlier if is_differentiable or earlier.is_sparse else earlier.add_(later)
+
+
+def _is_repeatable(call: BackwardCall, graph: Graph, trusts_any_function: bool) -> bool:
+    """Whether running the pass twice does no more than compute the gradients twice."""
+    leaves = list(graph.leaves.values()) if call.accumulate_grad else []
+    syncs = [peek(leaf).sync for leaf in leaves if isinstance(leaf, nn.Parameter)]
+    if any(map(autograd.has_post_accumulate_hooks, leaves)) or any(sync and sync.is_foreign for sync in syncs):
+        return False
+    functions = graph.functions()
+    if not all(map(compiler.may_retain_graph, functions)):
+        return False
+    packages = {function.__module__.partition(".")[0] for function in functions}
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if None in syncs:  # The user's own code may send these gradients as they arrive.
+            return False
+        if not any(sync and sync.is_sharded for sync in syncs):
+            return packages <= {"mezzo"}  # Any other, such as SyncBatchNorm's, may wait for ranks that do not repeat.
+    return trusts_any_function or packages <= {"mezzo", "torch"}
+
+
+def _in_true_units(hook: Hook) -> Hook:
+    @compiler.leave_uncompiled
+    @functools.wraps(hook, updated=())
+    def unscaled(grad: Tensor) -> Tensor | None:
+        scaled = _current_pass()
+        if scaled is None or grad is None:
+            return hook(grad)
+
+        def call(grads: Any) -> Gradients | None:
+            changed = hook(*grads)
+            return None if changed is None else (changed,)
+
+        return scaled.call_in_true_units(call, (grad,))[0]
+
+    return unscaled
+
+
+def _module_hook_in_true_units(hook: Callable[..., Any]) -> Callable[..., Any]:
+    def unscaled(module: nn.Module, *grads: Gradients) -> Any:
+        scaled = _current_pass()
+        if scaled is None:
+            return hook(module, *grads)
+        changed = scaled.call_in_true_units(functools.partial(hook, module), *grads)
+        return changed if any(grad is not None for grad in changed) else None
+
+    return unscaled
+
+
+def _current_pass() -> ScaledPass | None:
+    node = autograd.current_node()
+    return next((running for running in list(_running) if running.owns(node)), None)
+
+
+def _note_retained(tensor: Tensor) -> None:
+    if tensor.grad_fn is not None and not tensor.retains_grad:
+        tensor.grad_fn.metadata.setdefault(_RETAINED, []).append(weakref.ref(tensor))  # type: ignore[attr-defined]
+
+
+def _note_scaler(scaler: torch.amp.GradScaler, outputs: Any) -> None:
+    for output in tensors_in((outputs,), {}) if scaler.is_enabled() else ():
+        if output.grad_fn is not None:
+            output.grad_fn.metadata[_SCALED_BY_USER] = True  # type: ignore[index]
+
+
+@functools.cache
+def install() -> None:
+    hooks.wrap_tensor_hooks(_in_true_units)
+    hooks.wrap_module_hooks(_module_hook_in_true_units)
+    hooks.before_method(Tensor, "retain_grad", _note_retained)
+    hooks.before_method(torch.amp.GradScaler, "scale", _note_scaler)

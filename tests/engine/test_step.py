@@ -1,0 +1,159 @@
+"""The user's own `optimizer.step()`."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import LBFGS, SGD, AdamW, RMSprop
+
+from mezzo import MezzoError, Runtime
+from mezzo.engine.step import SKIP_LIMIT
+from tests.pretend_cuda.counters import waits
+from tests.support import LEAN_PRESETS, TRAINING_PRESETS, flat, relative_error, small_network
+
+
+def train(model, optimizer, batches, accumulate=1):
+    for number, (x, y) in enumerate(batches, 1):
+        (F.mse_loss(model(x), y) / accumulate).backward()
+        if number % accumulate == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def batches_on(device, count):
+    return [(torch.randn(16, 8, device=device), torch.ones(16, 4, device=device)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
+def test_a_plain_loop_follows_float64(device, precision, accumulate):
+    model = small_network().to(device)
+    exact = copy.deepcopy(model).double()
+    start = flat(exact.parameters())
+    batches = batches_on(device, 12 * accumulate)
+    train(exact, SGD(exact.parameters(), 0.2, 0.5), [(x.double(), y.double()) for x, y in batches], accumulate)
+
+    rt = Runtime(precision, device)
+    train(*rt.prepare(model, SGD(model.parameters(), 0.2, 0.5)), batches, accumulate)
+    change = flat(rt.full_state_dict(model).values()).to(device) - start
+    tolerance = {"fp32": 1e-5, "tf32": 2**-8, "fp16": 2**-8}.get(precision, 2**-4)
+    assert relative_error(change, flat(exact.parameters()) - start) < tolerance
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("kind", [AdamW, SGD])
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
+def test_a_step_on_a_non_finite_gradient_changes_nothing_and_says_so(device, caplog, precision, kind, poison):
+    rt = Runtime(precision, device)
+    model = small_network()
+    model, optimizer = rt.prepare(model, kind(model.parameters(), weight_decay=0.1))
+    batches = batches_on(device, 2)
+    train(model, optimizer, batches)
+    before = rt.full_state_dict(model), copy.deepcopy(optimizer.state_dict()["state"])
+
+    model(batches[0][0]).mean().backward()
+    model[2].bias.grad[0] = poison
+    caplog.clear()
+    optimizer.step()
+    torch.testing.assert_close((rt.full_state_dict(model), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert caplog.messages == ["Skipped a step, as its gradient is not finite."]
+
+    optimizer.zero_grad()
+    train(model, optimizer, batches)
+    assert not torch.equal(rt.full_state_dict(model)["2.bias"], before[0]["2.bias"])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-true"])
+def test_a_long_run_of_skips_is_an_error_that_names_a_parameter(precision):
+    model = small_network()
+    model, optimizer = Runtime(precision, "cpu").prepare(model, AdamW(model.parameters()))
+    model[2].bias.grad = torch.full_like(model[2].bias, math.nan)
+    for _ in range(SKIP_LIMIT - 1):
+        optimizer.step()
+    with pytest.raises(MezzoError, match=r"100 steps in a row.* 2\.bias\."):
+        optimizer.step()
+
+
+def test_an_overflow_in_fp16_skips_steps_until_the_scale_fits_whatever_clamps_it(device, caplog):
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(layer.weight)
+    layer, optimizer = Runtime("fp16", device).prepare(layer, SGD(layer.parameters(), lr=1))
+    weights = []
+    for gradient in (2**-4, 2, 2, 2, 2):
+        (layer(torch.ones(1, device=device)) * gradient).sum().backward()
+        nn.utils.clip_grad_value_(layer.parameters(), 8)
+        optimizer.step()
+        optimizer.zero_grad()
+        weights.append(-layer.weight.item() - 2**-4)
+    assert weights == [0, 0, 0, 2, 4]
+    assert "overflowed fp16. The loss scale is now 16384." in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_an_optimizer_that_was_never_prepared_takes_the_lean_step(device, precision):
+    rt = Runtime(precision, device)
+    layer = nn.Linear(64, 64, bias=False)
+    nn.init.ones_(layer.weight)
+    optimizer = AdamW(rt.prepare(layer).parameters(), lr=1e-4, weight_decay=0)
+    for _ in range(50):  # Each update is a twentieth of what bf16 can hold beside 1.
+        layer(torch.ones(64, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert 1 - rt.full_state_dict(layer)["weight"].double().mean().item() == pytest.approx(50e-4, rel=0.1)
+
+
+def test_an_optimizer_of_a_model_that_was_never_prepared_steps_on_anything():
+    Runtime("bf16-true", "cpu").prepare(small_network())
+    layer = nn.Linear(2, 2).bfloat16()
+    layer.weight.grad = torch.full_like(layer.weight, math.nan)
+    SGD(layer.parameters()).step()
+    assert layer.weight.isnan().all()
+
+
+@pytest.mark.parametrize("kind", [RMSprop, LBFGS])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split"])
+def test_a_closure_trains_and_a_non_finite_one_changes_nothing(device, precision, kind):
+    def closure():
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(x), y)
+        loss.backward()
+        return loss
+
+    model = small_network()
+    model, optimizer = Runtime(precision, device).prepare(model, kind(model.parameters(), lr=0.01))
+    ((x, y),) = batches_on(device, 1)
+    losses = [optimizer.step(closure).item() for _ in range(8)]
+    assert losses[-1] < losses[0] / 2
+    before = flat(model.parameters())
+    x[0] = math.nan
+    assert optimizer.step(closure).isnan()
+    assert torch.equal(flat(model.parameters()), before)
+
+
+@pytest.mark.parametrize("precision", TRAINING_PRESETS)
+def test_a_plain_loop_waits_for_the_device_once_a_step(cuda, precision):
+    model = small_network()
+    model, optimizer = Runtime(precision, cuda).prepare(model, AdamW(model.parameters()))
+    batches = batches_on(cuda, 6)
+    train(model, optimizer, batches[:3], accumulate=3)
+    with waits() as places:
+        train(model, optimizer, batches[3:], accumulate=3)
+    assert len(places) == 1, places
+
+
+def test_a_clamped_overflow_reaches_neither_of_two_optimizers(device):
+    model = Runtime("fp16", device).prepare(small_network())
+    optimizers = [SGD(model[0].parameters()), SGD(model[2].parameters())]
+    for optimizer in optimizers:
+        optimizer.step()
+    before = flat(model.parameters())
+    model(torch.ones(8, device=device)).sum().mul(1e3).backward()
+    for parameter in model.parameters():
+        parameter.grad.nan_to_num_().clamp_(-1, 1)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert torch.equal(flat(model.parameters()), before)
