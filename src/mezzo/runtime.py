@@ -206,9 +206,9 @@ class Runtime:
 
         Example:
             >>> rt = mezzo.Runtime("bf16", "cpu")
-            >>> head = torch.randn(4, 4, requires_grad=True)
+            >>> head = torch.randn(8, 4, requires_grad=True)
             >>> with rt.autocast():
-            ...     logits = torch.ones(2, 4) @ head
+            ...     logits = torch.ones(2, 8) @ head
             ...     logits.dtype, logits.softmax(-1).dtype
             (torch.bfloat16, torch.float32)
         """

@@ -82,7 +82,7 @@ def test_a_copy_carries_the_policy_and_uses_its_own_weights(duplicate):
 
 
 def test_each_model_keeps_its_own_policy_inside_another():
-    encoder, x = small_network(), torch.randn(3, 8)
+    encoder, x = small_network(), torch.randn(3, 8, requires_grad=True)
     exact = encoder(x)
     cpu_runtime("fp32").prepare(encoder)
     rt = cpu_runtime("bf16")
@@ -108,7 +108,7 @@ def test_preparing_again_reaches_a_forward_that_was_wrapped_since():
 def test_a_forward_that_another_library_replaced_is_still_called():
     model = nn.Identity()
     model.forward = lambda x: x @ x
-    assert is_rounded(cpu_runtime("bf16").prepare(model)(torch.randn(4, 4)))
+    assert is_rounded(cpu_runtime("bf16").prepare(model)(torch.randn(8, 8, requires_grad=True)))
 
 
 @pytest.mark.parametrize("precision", HALF_DTYPES)
@@ -195,7 +195,7 @@ def test_a_kept_matrix_is_not_rounded_when_its_parent_multiplies_by_it(duplicate
 
 
 def test_a_distribution_comes_back_in_fp32():
-    model = Call(lambda self, x: torch.distributions.Independent(torch.distributions.Normal(x @ x, 1), 1))
+    model = Call(lambda self, x: torch.distributions.Independent(torch.distributions.Normal(x.bfloat16(), 1), 1))
     assert cpu_runtime("bf16").prepare(model)(torch.ones(2, 2)).rsample().dtype is FP32
 
 

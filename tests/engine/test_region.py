@@ -52,7 +52,7 @@ def test_nothing_outlives_a_region_even_after_an_interrupt(precision):
 
 
 def test_regions_nest_decorate_and_can_be_used_again():
-    x = torch.randn(4, 4)
+    x = torch.randn(8, 8, requires_grad=True)
     half, full = cpu_runtime("fp16").autocast(), cpu_runtime("fp32").autocast()
     in_bf16 = cpu_runtime("bf16").autocast()(lambda: (x @ x).dtype)
     for _ in range(2):
@@ -64,7 +64,7 @@ def test_regions_nest_decorate_and_can_be_used_again():
 
 
 def test_regions_on_two_threads_overlap_without_leaking():
-    x, before, seen = torch.randn(4, 4), global_state(), []
+    x, before, seen = torch.randn(8, 8, requires_grad=True), global_state(), []
     entered, released = threading.Event(), threading.Event()
 
     def other():

@@ -28,7 +28,7 @@ OPS = {
     "x ** 2": lambda x: x**2,
     "2 ** x": lambda x: 2**x,
     "2 / x": lambda x: 2 / x,
-    "x @ x": lambda x: x.float() @ x.float(),
+    "x @ x": lambda x: x.float() @ x,
     "einsum": lambda x: torch.einsum("ij,jk", [x.float(), x]),
     "addcmul": lambda x: torch.addcmul(x, x, x),
     "group_norm": lambda x: F.group_norm(x, 2),

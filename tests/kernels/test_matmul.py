@@ -137,7 +137,7 @@ def test_values_and_two_derivatives_match_float64(call):
 
 @pytest.mark.usefixtures("at_any_size")
 def test_other_forms_of_these_ops_keep_their_meaning():
-    a = torch.ones(6, 4)
+    a = torch.ones(6, 4, dtype=torch.bfloat16)
     b = torch.ones(4, 5)
     c = torch.ones(6, 5)
     with cpu_runtime("bf16").autocast():

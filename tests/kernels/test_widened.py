@@ -53,7 +53,7 @@ def test_a_matmul_is_rounded_once(rows, inner, columns, dtype, transposed):
 @pytest.mark.usefixtures("without_16_bit_hardware")
 def test_fp16_overflows_as_it_would_on_a_tensor_core():
     with cpu_runtime("fp16").autocast():
-        assert (torch.full((4, 4), 200.0) @ torch.full((4, 4), 200.0)).isinf().all()
+        assert (torch.full((4, 4), 200.0) @ torch.full((4, 4), 200.0).half()).isinf().all()
 
 
 def test_the_fp32_copies_are_not_kept_for_backward():

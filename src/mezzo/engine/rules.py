@@ -21,6 +21,7 @@ from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
 from mezzo.engine import weight_cache
+from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
 from mezzo.errors import log
@@ -61,10 +62,11 @@ class Rules:
         self.compute = compute
         self.lowers = compute in HALF
         self.tf32 = tf32
+        self.in_model = in_model
         self.native = hardware.Format.of(compute or torch.float32, tf32) in hardware.native_formats(device)
         # A linear layer with at most this many multiplications goes straight to PyTorch's 16-bit kernel.
         self.most_direct = matmul.MOST_UNROUTED if device.type == "cpu" else math.inf if self.native else 0
-        self._by_dtype = {dtype: Rules(device, dtype) for dtype in HALF} if compute is None else {}
+        self._by_dtype = {dtype: _AutocastRules(device, dtype) for dtype in HALF} if compute is None else {}
 
     def is_lowering(self) -> bool:
         """Whether matmuls run in 16 bits here. They do not where autocast is off, or set to fp32."""
@@ -112,6 +114,8 @@ class Rules:
         records = peek_all([*operands, *map(base, operands)])
         if True in [record.is_kept_matrix for record in records]:
             return self._fp32(lowering, op, args, kwargs)
+        if lowering and not self._is_lowered(op, args, operands):
+            return self._fp32(lowering, op, args, kwargs)
         if lowering:
             result = self._multiply(op, *self._cast(self.compute, args, kwargs))
             if self.compute is torch.float16:
@@ -122,6 +126,9 @@ class Rules:
                 _notice_widening(record.rounded_as)
         args, kwargs = self._cast(torch.float32, args, kwargs)
         return tf32.matmul(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
+
+    def _is_lowered(self, op: Op, args: Args, operands: list[Tensor]) -> bool:
+        return is_lowered(op, args, operands, self.in_model)
 
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
@@ -191,6 +198,13 @@ class Rules:
 
     def _uncast(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)
+
+
+class _AutocastRules(Rules):
+    """For an autocast region under no policy, which lowers every matmul as it would on a GPU."""
+
+    def _is_lowered(self, op: Op, args: Args, operands: list[Tensor]) -> bool:
+        return True
 
 
 _HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
@@ -293,7 +307,7 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
         rules = scope.rules
         dtype: Any = rules.compute
         is_direct = (
-            (query.dtype is key.dtype is value.dtype is dtype or _are_activations(query, key, value))
+            (query.dtype is key.dtype is value.dtype is dtype or (rules.in_model and _are_activations(query, key, value)))
             and (not args or args[0] is None or args[0].dtype in (torch.bool, dtype))
             and query.is_cpu is (rules.device_type == "cpu")
             and not query.is_nested

@@ -23,8 +23,8 @@ def launched(precision=None):
         yield launch
 
 
-def matmul_dtype():
-    return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+def matmul_dtype(trains=True):
+    return (torch.ones(2, 8) @ torch.ones(8, 2, requires_grad=trains)).dtype
 
 
 def loss_of(model, seed=0):

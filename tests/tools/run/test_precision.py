@@ -130,11 +130,11 @@ def test_initial_weights_angles_and_optimiser_steps_are_not_lowered():
     class Orthogonal(nn.Module):
         def __init__(self):
             super().__init__()
-            self.dtype = matmul_dtype()
+            self.dtype = matmul_dtype(trains=False)
 
     class Preconditioned(torch.optim.Optimizer):
         def step(self):
-            return matmul_dtype()
+            return matmul_dtype(trains=False)
 
     with launched("bf16"):
         positions, frequencies = torch.arange(300.0), torch.ones(2)
@@ -327,7 +327,7 @@ def test_a_scripts_own_runtime_is_given_the_device_and_the_precision(precision, 
 
 
 def test_an_in_place_exponential_has_the_range_that_it_had_in_fp32():
-    features = torch.nn.functional.normalize(torch.randn(4, 8), dim=1)
+    features = torch.nn.functional.normalize(torch.randn(4, 8, requires_grad=True), dim=1)
     with Launch("cpu", "fp16").applied():
         scores = (features @ features.T).div_(0.07)
         assert scores.dtype is torch.float16
