@@ -306,8 +306,9 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
             return by_rule(query, key, value, *args, **kwargs)
         rules = scope.rules
         dtype: Any = rules.compute
+        is_narrow = query.dtype is key.dtype is value.dtype is dtype
         is_direct = (
-            (query.dtype is key.dtype is value.dtype is dtype or (rules.in_model and _are_activations(query, key, value)))
+            (is_narrow or (rules.in_model and _are_activations(query, key, value)))
             and (not args or args[0] is None or args[0].dtype in (torch.bool, dtype))
             and query.is_cpu is (rules.device_type == "cpu")
             and not query.is_nested

@@ -327,9 +327,9 @@ def test_a_scripts_own_runtime_is_given_the_device_and_the_precision(precision, 
 
 
 def test_an_in_place_exponential_has_the_range_that_it_had_in_fp32():
-    features = torch.nn.functional.normalize(torch.randn(4, 8, requires_grad=True), dim=1)
+    features = torch.nn.functional.normalize(torch.randn(4, 8), dim=1)
     with Launch("cpu", "fp16").applied():
-        scores = (features @ features.T).div_(0.07)
+        scores = (features.half() @ features.T).div_(0.07)
         assert scores.dtype is torch.float16
         scores.exp_()
     torch.testing.assert_close(scores, (features @ features.T / 0.07).exp(), rtol=0.03, atol=0)
