@@ -27,6 +27,8 @@ Replay = Callable[[], AbstractContextManager[Any]]
 """Brings back, for a `with` block, the state in which a forward pass ran."""
 
 _REPLAY = "_mezzo_replay"
+_ASKED = "_mezzo_asked"
+_UNDOS = "_mezzo_undos"
 _reached: set[str] = set()
 
 
@@ -237,6 +239,38 @@ def after_method(owner: type, name: str, hook: Callable[[Any], object]) -> None:
         return result
 
     setattr(owner, name, hooked)
+
+
+def around_cuda_autocast(enter: Callable[[bool], Callable[[], None] | None]) -> None:
+    """Call `enter(asks_for_16_bits)` within each autocast region for CUDA, and what it returns as the region ends."""
+    start: Any = torch.autocast.__init__
+
+    @functools.wraps(start)
+    @leave_uncompiled
+    def remember(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
+        start(region, device_type, dtype, enabled, *args, **kw)
+        vars(region)[_ASKED] = enabled  # With no CUDA, PyTorch has just turned it off.
+
+    @leave_uncompiled
+    def entered(region: Any) -> None:
+        if region.device.startswith("cuda"):
+            vars(region).setdefault(_UNDOS, []).append(enter(asks_for_16_bits(region)))
+
+    @leave_uncompiled
+    def leaving(region: Any, *exception: object, **named: object) -> None:
+        undos = vars(region).get(_UNDOS)
+        undo = undos.pop() if undos else None
+        if undo is not None:
+            undo()
+
+    torch.autocast.__init__ = remember  # type: ignore[method-assign, assignment]
+    after_method(torch.autocast, "__enter__", entered)
+    before_method(torch.autocast, "__exit__", leaving)
+
+
+def asks_for_16_bits(region: Any) -> bool:
+    """Of a `torch.autocast`."""
+    return bool(vars(region).get(_ASKED, region._enabled)) and region.fast_dtype is not torch.float32
 
 
 def before_unscaling(hook: Callable[[Optimizer], None]) -> None:

@@ -1,12 +1,13 @@
-"""Which modules and parameters `keep_fp32` names."""
+"""Which modules and parameters stay in fp32: those that `keep_fp32` names, or that the model uses in fp32."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 
+from mezzo.engine.autocast_off import weights_used_in_fp32
 from mezzo.engine.names import plain_name
 from mezzo.errors import suggest, warn
 
@@ -17,11 +18,8 @@ class Kept:
     """Their own ops run in fp32."""
     parameters: frozenset[nn.Parameter]
     """They are stored in fp32."""
-
-    @functools.cached_property
-    def matrices(self) -> frozenset[nn.Parameter]:
-        """The matmuls that take one of these run in fp32, whichever module computes them."""
-        return frozenset(filter(_is_matrix, self.parameters))
+    matrices: frozenset[nn.Parameter]
+    """The matmuls that take one of these run in fp32, whichever module computes them."""
 
 
 def _is_matrix(parameter: nn.Parameter) -> bool:
@@ -56,7 +54,10 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
         # Its module may scale or mask a matrix first, and the matmul would then round the result.
         if _is_matrix(parameters[name]):
             kept_modules.add(modules[name.rpartition(".")[0]])
-    return Kept(frozenset(kept_modules), frozenset(kept_parameters))
+    matrices = frozenset(filter(_is_matrix, kept_parameters))
+    for module in model.modules():  # A weight that arrived in 16 bits has no others to keep.
+        kept_parameters.update(p for p in weights_used_in_fp32(module) if p.dtype is torch.float32)
+    return Kept(frozenset(kept_modules), frozenset(kept_parameters), matrices)
 
 
 def matches(name: str, glob: str) -> bool:

@@ -23,6 +23,7 @@ from mezzo._torch.compiler import call_as_frame, compile_only_callees, leave_unc
 from mezzo._torch.dispatcher import is_on, resume_rules, suspend_rules, without_autocast
 from mezzo._torch.modules import buffer_table, child_table, parameter_table, uncompiled
 from mezzo.engine import weight_cache
+from mezzo.engine.autocast_off import weights_used_in_fp32
 from mezzo.engine.keep import Kept
 from mezzo.engine.optim import weights
 from mezzo.engine.outputs import widen_outputs
@@ -298,7 +299,8 @@ def kept_parameters(model: nn.Module) -> set[Tensor]:
     """The parameters of a prepared model that fp32 matmuls read."""
     kept = (record.module for record in filter(None, map(record_in, model.modules())) if record.is_kept)
     matrices = {parameter for parameter in model.parameters() if peek(parameter).is_kept_matrix}
-    return {parameter for module in kept for parameter in module.parameters(recurse=False)} | matrices
+    own = {parameter for module in kept for parameter in module.parameters(recurse=False)}
+    return own.union(matrices, *map(weights_used_in_fp32, model.modules()))
 
 
 def instance_forward(module: nn.Module) -> Callable[..., Any] | None:

@@ -231,6 +231,19 @@ def _snapshot_for_function(ctx: Any) -> Snapshot | None:
     return snapshot() if dispatcher.is_on() else None
 
 
+def _follow_cuda_autocast(is_on: bool) -> Callable[[], None] | None:
+    """Code names "cuda" to guard its arithmetic, which needs that guard on any device."""
+    rules = None if current.scope is None else current.scope.rules
+    if rules is None or not rules.lowers or rules.device_type == "cuda":
+        return None
+    device = rules.device_type
+    undo = functools.partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+    for name in (device, "cuda"):
+        torch.set_autocast_enabled(name, is_on and dispatcher.is_on())
+    return undo
+
+
 def install() -> None:
+    hooks.around_cuda_autocast(_follow_cuda_autocast)
     hooks.around_recomputation(_snapshot_for_function, snapshot)
     hooks.on_parameter_data(weight_cache.forget)
