@@ -14,7 +14,7 @@ from tests.support import HALF_DTYPES, PRESETS, Call, OpLog, cpu_runtime, preten
 
 UNARY = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt square sum prod norm
-    mean var std sqrt tanh sigmoid sin cos abs max trace
+    mean var std sqrt tanh sin cos abs max trace
 """
 OPS = {
     **{f"torch.{name}": getattr(torch, name) for name in UNARY.split()},

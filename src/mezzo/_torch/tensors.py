@@ -89,6 +89,12 @@ def storage_key(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor shares its memory. A NumPy view holds such a tensor."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `storage` is the second user.
+
+
 def inner_tensors(tensor: Any) -> list[Tensor] | None:
     """The tensors that a subclass such as a quantised weight wraps, or None if it is no wrapper."""
     if not hasattr(tensor, "__tensor_flatten__"):

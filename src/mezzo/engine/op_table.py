@@ -29,8 +29,12 @@ class Rule(enum.Enum):
     """The gradients of repeated rows add up in fp32, as they do on CUDA."""
     EMBEDDING_BAG = enum.auto()
     """As `LOOKUP`, with per-sample weights that must match the table."""
-    EXPONENTIAL = enum.auto()
-    """A draw in 16 bits never rounds to zero, whose logarithm would make Gumbel noise infinite."""
+    SIGMOID = enum.auto()
+    """As `FP32`, unless it gates an activation."""
+    NEW = enum.auto()
+    """A new tensor of random draws or positions is fp32."""
+    DRAW_IN_PLACE = enum.auto()
+    """The draws are made in fp32."""
     UNCAST = enum.auto()
     """It only copies, where CPU autocast would widen it."""
 
@@ -56,7 +60,7 @@ _NAMES = {
     """,
     Rule.FP32: """
         binary_cross_entropy ctc_loss quantile nanquantile affine_grid_generator _sparse_mm _sparse_addmm
-        complex polar view_as_complex stft
+        complex polar view_as_complex stft normal multinomial poisson binomial _standard_gamma _sample_dirichlet
         fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfft fft_irfft fft_rfft2 fft_irfft2
         fft_rfftn fft_irfftn fft_hfft fft_ihfft
         cholesky cholesky_inverse cholesky_solve geqrf inverse logdet lu_solve _lu_with_info orgqr ormqr pinverse qr
@@ -80,7 +84,9 @@ _NAMES = {
     Rule.STATISTICS: "batch_norm native_batch_norm instance_norm",
     Rule.CROSS_ENTROPY: "cross_entropy_loss",
     Rule.GELU: "gelu",
-    Rule.EXPONENTIAL: "exponential_",
+    Rule.SIGMOID: "sigmoid",
+    Rule.NEW: "rand randn randint rand_like randn_like randint_like arange linspace logspace",
+    Rule.DRAW_IN_PLACE: "uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_",
     Rule.UNCAST: "pad",
 }
 

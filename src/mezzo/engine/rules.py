@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from mezzo import hardware
 from mezzo._torch import dispatcher
 from mezzo._torch.autograd import is_func_transforming
-from mezzo._torch.compiler import leave_uncompiled
+from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
-from mezzo.engine import weight_cache
+from mezzo.engine import draws, gates, weight_cache
 from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
@@ -51,6 +51,8 @@ class Rules:
 
     With no `compute`, the code's own autocast regions choose the dtype, and outside them nothing is cast.
     """
+
+    is_policy = True
 
     def __init__(
         self, device: torch.device | str, compute: torch.dtype | None, tf32: bool = False, in_model: bool = False
@@ -114,7 +116,7 @@ class Rules:
         records = peek_all([*operands, *map(base, operands)])
         if True in [record.is_kept_matrix for record in records]:
             return self._fp32(lowering, op, args, kwargs)
-        if lowering and not self._is_lowered(op, args, operands):
+        if lowering and self.is_policy and not is_lowered(op, args, operands, self.in_model):
             return self._fp32(lowering, op, args, kwargs)
         if lowering:
             result = self._multiply(op, *self._cast(self.compute, args, kwargs))
@@ -126,9 +128,6 @@ class Rules:
                 _notice_widening(record.rounded_as)
         args, kwargs = self._cast(torch.float32, args, kwargs)
         return tf32.matmul(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
-
-    def _is_lowered(self, op: Op, args: Args, operands: list[Tensor]) -> bool:
-        return is_lowered(op, args, operands, self.in_model)
 
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
@@ -192,19 +191,26 @@ class Rules:
     def _embedding_bag(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return (self._fp32 if lookups.sums_in_16_bits(args[0]) else self._widest)(lowering, op, args, kwargs)
 
-    def _exponential(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        drawn = op(*args, **kwargs)
-        return drawn.clamp_(min=2.0**-24) if drawn.dtype is torch.float16 else drawn
+    def _sigmoid(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        # A compiler fuses the casts, and may recompute what it would have kept.
+        if self.is_policy and (is_tracing() or not gates.is_gate()):
+            return self._fp32(lowering, op, args, kwargs)
+        return op(*args, **kwargs)
+
+    def _new(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return draws.make(op, args, kwargs, self.in_model) if self.lowers and self.is_policy else op(*args, **kwargs)
+
+    def _draw_in_place(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return draws.fill(op, args, kwargs, self.in_model) if self.lowers and self.is_policy else op(*args, **kwargs)
 
     def _uncast(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)
 
 
 class _AutocastRules(Rules):
-    """For an autocast region under no policy, which lowers every matmul as it would on a GPU."""
+    """For an autocast region under no policy, which lowers whatever it would on a GPU."""
 
-    def _is_lowered(self, op: Op, args: Args, operands: list[Tensor]) -> bool:
-        return True
+    is_policy = False
 
 
 _HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
@@ -219,7 +225,9 @@ _HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
     Rule.STATISTICS: Rules._statistics,
     Rule.LOOKUP: Rules._look_up,
     Rule.EMBEDDING_BAG: Rules._embedding_bag,
-    Rule.EXPONENTIAL: Rules._exponential,
+    Rule.SIGMOID: Rules._sigmoid,
+    Rule.NEW: Rules._new,
+    Rule.DRAW_IN_PLACE: Rules._draw_in_place,
     Rule.UNCAST: Rules._uncast,
 }
 
@@ -291,6 +299,8 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
             if isinstance(arg, Tensor) and arg.dtype in HALF:
                 break
         else:
+            if rule is Rule.NEW and kwargs.get("dtype") in HALF:
+                return by_rule(*args, **kwargs)
             with without_autocast():
                 return call(*args, **kwargs)
         if is_left_to_cuda and arg.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -329,4 +339,4 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
 
     if op is _ATTENTION:
         return attend
-    return in_fp32 if rule in (Rule.FP32, Rule.FP32_AS_ON_CUDA) else by_rule
+    return in_fp32 if rule in (Rule.FP32, Rule.FP32_AS_ON_CUDA, Rule.SIGMOID, Rule.NEW) else by_rule
