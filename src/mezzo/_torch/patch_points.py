@@ -4,6 +4,7 @@ A patch on a function that PyTorch no longer calls would do nothing, so each is 
 """
 
 import functools
+import importlib
 import inspect
 import sys
 import traceback
@@ -47,8 +48,22 @@ def module_call() -> PatchPoint:
     return _checked(nn.Module, "_call_impl", nn.modules.module)
 
 
+def show_module_call_to_compiler() -> None:
+    """The compiler skips `module_call` unless it is patched, and takes a patch older than its import for PyTorch's."""
+    modules: Any = importlib.import_module("torch._dynamo.variables.nn_module")
+    if not hasattr(modules, "unpatched_nn_module_call_impl"):
+        raise _unsupported(PatchPoint(modules, "unpatched_nn_module_call_impl"))
+    modules.unpatched_nn_module_call_impl = inspect.unwrap(modules.unpatched_nn_module_call_impl)
+
+
 def module_cast() -> PatchPoint:
     return _checked(nn.Module, "_apply", nn.modules.module)
+
+
+def default_device() -> torch.device | None:
+    """The very object that `torch.set_default_device` or `with torch.device(...)` holds."""
+    device: torch.device | None = torch.utils._device.CURRENT_DEVICE
+    return device
 
 
 def trace_checks() -> list[PatchPoint]:

@@ -17,7 +17,7 @@ CUDA_ONLY = """
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    print(y.dtype)
+    print((x @ model[0].weight.T).dtype)
 """
 
 

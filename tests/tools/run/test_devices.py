@@ -4,6 +4,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,6 +89,72 @@ def test_a_move_to_where_a_tensor_is_makes_no_copy():
         assert all(tensor is x for tensor in [*stayed, torch.as_tensor(x, device="cuda")])
         assert host.cpu() is host
         assert x.to("cuda", copy=True) is not x
+
+
+def hooked_activation():
+    model, seen = small_network().cuda(), []
+    model[0].register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    model(torch.ones(8).cuda())
+    return seen[0]
+
+
+def gradient():
+    model = small_network().cuda()
+    model(torch.ones(8).cuda()).sum().backward()
+    return model[0].weight.grad
+
+
+def in_default_device():
+    with torch.device("cuda"):
+        return torch.ones(2)
+
+
+ON_DEVICE = {
+    "computed": lambda: torch.ones(2**20, device="cuda") * torch.tensor(0.5),
+    "joined": lambda: torch.cat([torch.ones(2).cuda()] * 2),
+    "one of several results": lambda: torch.ones(2, 2).cuda().max(0).values,
+    "cast": lambda: torch.ones(2).cuda().double(),
+    "like": lambda: torch.ones(2).cuda().new_ones(2, dtype=torch.int64),
+    "on another's device": lambda: torch.ones(2, device=torch.ones(1).cuda().device),
+    "by default": in_default_device,
+    "returned": lambda: small_network().cuda()(torch.ones(8).cuda()).detach(),
+    "weight": lambda: small_network().to(torch.ones(1).cuda().device)[0].weight.data,
+    "activation": hooked_activation,
+    "gradient": gradient,
+}
+ON_HOST = {
+    "made": lambda: torch.ones(2**20),
+    "computed": lambda: torch.ones(2).exp(),
+    "from NumPy": lambda: torch.from_numpy(np.ones(2)),
+    "fetched": lambda: torch.ones(2).cuda().cpu() + 1,
+    "pinned": lambda: torch.ones(2).pin_memory(),
+    "returned": lambda: small_network()(torch.ones(8)).detach(),
+}
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize(
+    ("make", "is_on_device"),
+    [
+        *(pytest.param(make, True, id=f"device, {name}") for name, make in ON_DEVICE.items()),
+        *(pytest.param(make, False, id=f"host, {name}") for name, make in ON_HOST.items()),
+    ],
+)
+def test_a_move_copies_exactly_when_it_changes_sides(make, is_on_device, precision):
+    with launched(precision):
+        x = make()
+        there, here = torch.ones(1, dtype=x.dtype).cuda(), torch.ones(1, dtype=x.dtype)
+        sent = [x.cuda(), x.to("cuda"), x.to(there.device), x.to(torch.device(there.device)), x.to(there)]
+        sent += [x.type_as(there), torch.as_tensor(x, device=there.device)]
+        fetched = [x.cpu(), x.to("cpu"), x.to(here.device), x.to(here), torch.as_tensor(x, device="cpu")]
+    assert [moved.data_ptr() == x.data_ptr() for moved in sent] == [is_on_device] * len(sent)
+    assert [moved.data_ptr() == x.data_ptr() for moved in fetched] == [not is_on_device] * len(fetched)
+
+
+def test_a_script_that_never_uses_cuda_gets_no_copies():
+    with launched("bf16"):
+        model, x = small_network(), torch.Tensor(8)
+        assert x.cpu() is x.to(model[0].weight.device) is x.to(model(x).device) is x
 
 
 def test_leaves_stay_leaves_and_tied_weights_stay_tied():
@@ -229,6 +296,17 @@ def test_pytorchs_own_users_of_cuda_work():
             assert torch.equal(F.scaled_dot_product_attention(query, query, query), query)
 
 
+def test_attention_runs_with_only_a_gpus_backends_switched_on():
+    switches = torch.backends.cuda
+    with launched(), nn.attention.sdpa_kernel(SDPBackend.MATH):  # This restores the switches.
+        switches.enable_math_sdp(False)
+        switches.enable_cudnn_sdp(True)
+        query = torch.ones(1, 1, 2, 4, device="cuda")
+        assert torch.equal(F.scaled_dot_product_attention(query, query, query), query)
+        with switches.sdp_kernel(enable_math=False, enable_flash=False):
+            assert torch.equal(F.scaled_dot_product_attention(query, query, query), query)
+
+
 @pytest.fixture
 def gpu_checkpoint(monkeypatch):
     file = io.BytesIO()
@@ -330,7 +408,7 @@ def test_torchscript_modules_run_and_load(precision, dtype):
         model, x = small_network().cuda(), torch.ones(2, 8).cuda()
         torch.jit.save(torch.jit.script(model), file)
         loaded = torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda")
-        assert loaded(x).dtype is dtype
+        assert torch.equal(loaded(x), loaded(x).to(dtype).float())
         torch.testing.assert_close(loaded(x), model(x), atol=0.01, rtol=0.01)
 
 
@@ -357,7 +435,7 @@ def test_compiled_code_is_redirected_and_overridden_in_one_graph(precision, dtyp
             (y.float().mean() / 4).backward()
         finally:
             torch.compiler.reset()
-    assert y.dtype is dtype
+    assert torch.equal(y, y.to(dtype).float())
     assert layer.weight.grad.tolist() == [[pytest.approx(0.25, rel=0.01)] * 2] * 2
 
 

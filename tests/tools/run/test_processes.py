@@ -46,13 +46,19 @@ RANKS = """
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model).to(rank)
     parallel = nn.parallel.DistributedDataParallel(model, device_ids=[rank], output_device=rank)
     optimizer, seen = torch.optim.SGD(model.parameters(), 1e7), []
+    model[0].register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
     for factor in (100 if rank else 1e-7, 1e-7):  # The first overflows on one rank, and both must skip it.
         optimizer.zero_grad()
         y = parallel(x.chunk(2)[rank])
         (nn.functional.mse_loss(y.float(), target.chunk(2)[rank]) * factor).backward()
         optimizer.step()
     dist.barrier(device_ids=[rank])
-    torch.save([y.dtype, model.state_dict()], f"{rank}.pt")
+    whole, parts = torch.arange(4.0).cuda() * (1 + 2 * rank), torch.empty(2, 2).cuda()
+    first = dist.reduce_scatter_tensor(parts[0], whole, dist.ReduceOp.AVG, async_op=True).get_future()
+    second = dist.reduce_scatter(parts[1], list(whole.chunk(2)), async_op=True).get_future()
+    assert first.then(lambda done: done.value()[0].tolist()).wait() == [4 * rank, 4 * rank + 2]
+    assert second.wait()[0].tolist() == [8 * rank, 8 * rank + 4]
+    torch.save([seen[0], model.state_dict()], f"{rank}.pt")
     dist.destroy_process_group()
 """
 

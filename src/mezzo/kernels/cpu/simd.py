@@ -9,9 +9,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from mezzo import hardware
+from mezzo.kernels.cpu import plain_builtins
+
+with plain_builtins():
+    from numba.core import cgutils
 
 # The length of most vectors, which LLVM spreads over several registers.
 LANES = 32

@@ -18,16 +18,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from mezzo._torch.openmp import find_openmp_parallel
-from mezzo.kernels.cpu import simd
+from mezzo.kernels.cpu import plain_builtins, simd
 from mezzo.kernels.cpu.simd import CACHE_LINE, I64, Value
+
+with plain_builtins():
+    import numba
+    from numba import types
+    from numba.extending import intrinsic
 
 Job = TypeVar("Job", bound=NamedTuple)
 
@@ -118,6 +120,7 @@ def read_job(kind: type[Job], address: Value) -> Job:
     return kind._make(simd.load(address + 8 * index, I64) for index in range(len(kind._fields)))
 
 
+@plain_builtins()
 def _compile(function: Callable[..., None], signature: Any) -> Any:
     # numba's cache watches only a function's own file, though what it calls is compiled in too. The cache
     # entry is named after the function, so a digest of all kernel sources in that name keeps it fresh.

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch.modes import without_function_modes
+from mezzo.engine.optim import storage
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
 from mezzo.tools.run.state import Run, storage_record
 
 # These name how bytes are laid out, and convert nothing.
-REINTERPRETING = frozenset({Tensor.view, torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
+REINTERPRETING = frozenset({torch.frombuffer, torch.from_file, torch.asarray, torch.can_cast})
 
 
 def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
@@ -21,7 +23,7 @@ def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
     if policy is None or not isinstance(dtype, torch.dtype):
         return dtype
     if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and storage_record(tensor).is_lean_weight:
-        return tensor.dtype if _is_in_module(caller("overrides.py")) else dtype  # `model.float()` leaves it lean.
+        return tensor.dtype if is_modules_cast() else dtype  # `model.float()` leaves it lean.
     if dtype not in HALF:
         return dtype
     if torch.compiler.is_compiling():
@@ -41,16 +43,33 @@ def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
     return policy.compute
 
 
+def is_modules_cast() -> bool:
+    return not torch.compiler.is_compiling() and _is_in_module(caller("overrides.py"))
+
+
 def _is_in_module(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
 
 
 def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:
     """The default dtype is that of new weights, and of tables such as `torch.arange(n) / n`."""
+    run.default_dtype = dtype
     if run.overriding is None or dtype not in HALF:
         return dtype
     run.changes.note(f"the default dtype {Format.of(dtype)} stayed fp32")
     return torch.float32
+
+
+def narrow_new_weight(run: Run, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+    """A model that is made in a 16-bit default dtype, as loaders make theirs, starts in a lean policy's format."""
+    policy = run.overriding
+    if weight is None or policy is None or run.default_dtype not in HALF or nn.parameter.is_lazy(weight):
+        return
+    with without_function_modes():
+        if policy.weights in HALF and weight.dtype is torch.float32 and not storage.is_small_state(name, weight):
+            side = storage_record(weight).is_on_device
+            weight.data = weight.data.to(storage.stored_dtype(weight, policy))
+            storage_record(weight).is_on_device = side
 
 
 def legacy_type(kind: Any, plain: torch.dtype) -> dict[str, Any] | None:

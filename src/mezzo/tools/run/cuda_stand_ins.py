@@ -16,11 +16,12 @@ from mezzo import hardware
 from mezzo.tools.run import casts
 from mezzo.tools.run.changes import is_insider
 from mezzo.tools.run.refusals import NeedsCuda
-from mezzo.tools.run.state import Run, storage_record
+from mezzo.tools.run.seeds import Seeds
+from mezzo.tools.run.state import Run
 from mezzo.tools.script.patches import Patch
 
 _NOTHING = """
-    empty_cache init ipc_collect manual_seed manual_seed_all seed seed_all set_stream set_sync_debug_mode
+    empty_cache init ipc_collect set_stream set_sync_debug_mode
     reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
     set_per_process_memory_fraction reset_peak_host_memory_stats reset_accumulated_host_memory_stats
 """
@@ -101,13 +102,14 @@ class Graph:
         raise NeedsCuda("A CUDA graph")
 
 
-def patches(run: Run) -> list[Patch]:
-    cuda = _cuda(run)
+def patches(run: Run, seeds: Seeds) -> list[Patch]:
+    cuda = _cuda(run) | seeds.stand_ins()
     accelerator = {name: cuda[name] for name in cuda if hasattr(torch.accelerator, name)}
     accelerator |= {"current_accelerator": lambda check_available=False: torch.device("cuda")}
     accelerator |= {name: cuda[cuda_name] for name, cuda_name in _RENAMED.items() if hasattr(torch.accelerator, name)}
     ranges = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _returning(0))
     return [
+        *seeds.patches(),
         _facade(torch.cuda, cuda),
         _facade(torch.accelerator, accelerator),
         *_at_home(torch.cuda, cuda),
@@ -134,10 +136,6 @@ def _cuda(run: Run) -> dict[str, Any]:
         run.changes.note("CUDA was said to be available")
         return True
 
-    def set_rng_state(state: Tensor, device: object = None) -> None:
-        if len(state) == len(torch.get_rng_state()):  # One that a real GPU saved means nothing here.
-            torch.set_rng_state(state.cpu())
-
     return {
         **dict.fromkeys(_NOTHING.split(), _returning(None)),
         **dict.fromkeys(_ZERO.split(), _returning(0)),
@@ -163,11 +161,6 @@ def _cuda(run: Run) -> dict[str, Any]:
         "is_current_stream_capturing": _returning(False),
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
         "default_generators": (torch.default_generator,) * _device_count(),
-        "initial_seed": torch.initial_seed,
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "set_rng_state": set_rng_state,
-        "set_rng_state_all": lambda states: set_rng_state(states[0]) if len(states) else None,
         "Event": Event,
         "Stream": Stream,
     }
@@ -207,9 +200,7 @@ def _legacy_type(run: Run, name: str) -> type:
             dtype = casts.overridden(run, on_cpu.dtype)
             kind = torch.FloatTensor if dtype is not on_cpu.dtype else on_cpu
             made: Tensor = kind(*(arg.to("cpu", kind.dtype) if isinstance(arg, Tensor) else arg for arg in args))
-            made = made.to("cuda").to(dtype)
-            storage_record(made).is_on_device = True
-            return made
+            return made.to("cuda", on_cpu.dtype)
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, Tensor) and value.dtype is on_cpu.dtype and value.device.type == run.device.type

@@ -37,7 +37,9 @@ def patches(mode: ScriptMode) -> list[Patch]:
         return restored
 
     def move_storage(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
-        return storage.to(device=device("cuda"))
+        moved = storage.to(device=device("cuda"))
+        storage_record(moved.untyped()).is_on_device = True
+        return moved
 
     def default_type(original: Callable[..., Any], kind: Any) -> None:
         named = casts.legacy_type(kind, torch.float32)
@@ -46,6 +48,7 @@ def patches(mode: ScriptMode) -> list[Patch]:
             return
         torch.set_default_dtype(named["dtype"])
         wanted = device(named["device"])
+        mode.moves.has_cuda_type = names_cuda(named["device"])
         if wanted != torch.get_default_device():
             torch.set_default_device(wanted)
 
@@ -89,6 +92,7 @@ def patches(mode: ScriptMode) -> list[Patch]:
         around(torch.TypedStorage, "cuda", move_storage),
         around(torch, "set_default_tensor_type", default_type),
         around(torch.nn.attention, "sdpa_kernel", any_backend),
+        with_arguments(torch.backends.cuda, "enable_math_sdp", enabled=lambda _: True),
         around(torch.nn.parallel, "data_parallel", on_one_device),
         with_arguments(torch.profiler.profile, "__init__", activities=without_cuda),
         with_arguments(DefaultDeviceMode, "__init__", device=device),

@@ -13,6 +13,8 @@ from mezzo.distributed.joining import pause_at_exit
 from mezzo.tools.run.state import Run
 from mezzo.tools.script.patches import Patch, around, with_arguments
 
+_REDUCE_SCATTERS = ("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single")
+
 
 def patches(run: Run) -> list[Patch]:
     if not dist.is_available():
@@ -39,6 +41,7 @@ def _redirections(run: Run) -> list[Patch]:
         with_arguments(dist, "init_process_group", backend=backend, device_id=nothing, pg_options=nothing),
         with_arguments(dist, "new_group", backend=backend, device_id=nothing, pg_options=nothing),
         with_arguments(dist, "barrier", device_ids=nothing),
+        *(around(dist, name, _with_future) for name in _REDUCE_SCATTERS if hasattr(dist, name)),
         around(dist, "is_nccl_available", lambda original: True),
         with_arguments(parallel, "__init__", device_ids=nothing, output_device=nothing),
         with_arguments(
@@ -49,6 +52,41 @@ def _redirections(run: Run) -> list[Patch]:
         around(*sync_batch_norm_check(), lambda original, *args: None),
         around(nn.SyncBatchNorm, "forward", _synchronised_norm),
     ]
+
+
+def _with_future(original: Callable[..., Any], /, output: Tensor, *args: Any, **kwargs: Any) -> Any:
+    work = original(output, *args, **kwargs)
+    return None if work is None else _ReduceScatter(work, output)
+
+
+class _ReduceScatter:
+    """Gloo's work has no future for this collective, and writes its output only when it is waited for."""
+
+    def __init__(self, work: Any, output: Tensor) -> None:
+        self._work = work
+        self._output = output
+        self._is_done = False
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        if not self._is_done:
+            self._work.wait(*args, **kwargs)
+            self._is_done = True
+        return True
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return [self._output]
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
 
 
 def _synchronised_norm(original: Callable[..., Tensor], norm: nn.SyncBatchNorm, x: Tensor) -> Tensor:

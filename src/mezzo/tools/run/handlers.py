@@ -8,36 +8,92 @@ from torch import Tensor
 from mezzo._torch.compiler import constant_when_compiled
 from mezzo._torch.patch_points import parse_to
 from mezzo._torch.tensors import base, set_grad
-from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, widen
-from mezzo.tools.run import casts, dtype_checks
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, tensors_in, widen
+from mezzo.tools.run import casts, dtype_checks, exports
 from mezzo.tools.run.arithmetic import Arithmetic
 from mezzo.tools.run.moves import CPU, Moves, names_cuda
-from mezzo.tools.run.state import Run, storage_record
+from mezzo.tools.run.seeds import DRAWS, Seeds
+from mezzo.tools.run.state import Run, is_plain, storage_record
 
 
 class Handlers:
-    def __init__(self, run: Run, moves: Moves, arithmetic: Arithmetic) -> None:
+    def __init__(self, run: Run, moves: Moves, seeds: Seeds, arithmetic: Arithmetic) -> None:
         self.run = run
         self.moves = moves
+        self._seeds = seeds
         self._arithmetic = arithmetic
 
     def any(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        if kwargs:
-            if "dtype" in kwargs and not _reinterprets(func):
-                kwargs = {**kwargs, "dtype": casts.overridden(self.run, kwargs["dtype"])}
-            if self.run.redirects and kwargs.get("pin_memory"):
-                kwargs = {**kwargs, "pin_memory": False}
-            if self.run.redirects and names_cuda(kwargs.get("device")):
-                made = self.moves.make(func, args, kwargs)
-                is_inherited_half = isinstance(made, Tensor) and made.dtype in HALF and kwargs.get("dtype") is None
-                return made.to(casts.overridden(self.run, made.dtype)) if is_inherited_half else made
-        return self._arithmetic.run(func, args, kwargs)
+        if kwargs and ("dtype" in kwargs or "device" in kwargs or "pin_memory" in kwargs):
+            return self._make(func, args, kwargs)
+        result = self._arithmetic.run(func, args, kwargs)
+        if not torch.compiler.is_compiling() and isinstance(result, (Tensor, tuple, list)):
+            self._follow(result, args, kwargs)
+        return result
+
+    def _follow(self, result: Any, args: Args, kwargs: Kwargs) -> None:
+        """Pass on what is known of an op's operands to its results. In a model only new tensors are worth the time."""
+        if args and (result is args[0] or (isinstance(args[0], Tensor) and self.run.in_model)):
+            return
+        results = tensors_in(tuple(result) if isinstance(result, tuple) else (result,), {})
+        operands = tensors_in(args, kwargs) if results else []
+        if self.moves.keeps_sides:
+            self.moves.follow(results, operands)
+        if self.run.has_casts and kwargs.get("dtype") is None:
+            exports.follow(results, operands)
+
+    def _make(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """An op that names the dtype or the device of its result."""
+        run = self.run
+        named = None if _reinterprets(func) else kwargs.get("dtype")
+        device = kwargs.get("device")
+        given = dict(kwargs)
+        if named is not None:
+            given["dtype"] = casts.overridden(run, named)
+        if device is not None:
+            given["device"] = self.moves.device(device)
+        if run.redirects and kwargs.get("pin_memory"):
+            given["pin_memory"] = False
+        made = self._arithmetic.run(func, args, given)
+        source = args[0] if args else None
+        if isinstance(made, Tensor) and device is not None:
+            if made.dtype in HALF and kwargs.get("dtype") is None and run.redirects and names_cuda(device):
+                return self._convert(self.moves.arrived(made, source, device), {"dtype": made.dtype})
+            made = self.moves.arrived(made, source, device)  # `as_tensor` shares its argument's memory where it can.
+        if torch.compiler.is_compiling() or not isinstance(made, Tensor):
+            return made
+        if named in HALF and given["dtype"] is not named and not casts.is_modules_cast():
+            made = made.clone() if made is source else made
+            exports.remember(run, made, named, source if isinstance(source, Tensor) and func not in _LIKES else None)
+        self._follow(made, args, kwargs)
+        return made
+
+    def _draw(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        host = None if torch.compiler.is_compiling() else self._seeds.host
+        if host is not None and kwargs.get("generator") is None:
+            is_on_host = self.moves.side_of_result(tensors_in(args, kwargs), kwargs.get("device")) is False
+            kwargs = {**kwargs, "generator": host} if is_on_host else kwargs
+        return self.any(func, args, kwargs)
 
     def _to(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         if (len(args) > 1 and isinstance(args[1], Tensor)) or "tensor" in kwargs or "other" in kwargs:
-            return func(*args, **kwargs)
+            return self._to_match(func, args, kwargs)
         names = ("device", "dtype", "non_blocking", "copy")[len(args) > 1 and _is_dtype(args[1]) :]
         return self._convert(args[0], {**dict(zip(names, args[1:], strict=False)), **kwargs})
+
+    def _to_match(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        """`x.to(other)` and `x.type_as(other)`."""
+        result = func(*args, **kwargs)
+        if torch.compiler.is_compiling() or self.run.in_model:
+            return result
+        tensor, other = tensors_in(args, kwargs)
+        named = exports.named_dtype(other)
+        if result is tensor and named is not exports.named_dtype(tensor):
+            result = tensor.clone()
+        result = self.moves.arrived(result, tensor, self.moves.device_of(other))
+        if result is not tensor:
+            exports.remember(self.run, result, named, tensor)
+        return result
 
     def _cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         options = {**dict(zip(("device", "non_blocking"), args[1:], strict=False)), **kwargs}
@@ -53,8 +109,9 @@ class Handlers:
         return self._convert(args[0], {**kwargs, "dtype": torch.bfloat16})
 
     def _float(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        is_weight = type(args[0]) is torch.nn.Parameter
-        return self._convert(args[0], {**kwargs, "dtype": torch.float32}) if is_weight else func(*args, **kwargs)
+        if type(args[0]) is Tensor and args[0].dtype in HALF and self.run.in_model:
+            return func(*args, **kwargs)
+        return self._convert(args[0], {**kwargs, "dtype": torch.float32})
 
     def _type(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """`x.type(torch.cuda.HalfTensor)`, and the same with its name or with a dtype."""
@@ -65,15 +122,38 @@ class Handlers:
         return func(*args, **kwargs) if named is None else self._convert(args[0], named)
 
     def _convert(self, tensor: Tensor, options: Kwargs) -> Any:
+        run = self.run
         device = options.pop("device", None)
+        was = exports.named_dtype(tensor) if run.has_casts else tensor.dtype
+        named = options.get("dtype") or was
         # Halves also arrive from files and from NumPy, and are overridden on their way to the device.
         asked = options.get("dtype") or (tensor.dtype if tensor.dtype in HALF and device is not None else None)
         if asked is not None:
-            options["dtype"] = casts.overridden(self.run, asked, tensor)
-            if options["dtype"] is tensor.dtype is not asked and type(tensor) is Tensor:
-                options["copy"] = True  # As the cast would have.
+            options["dtype"] = casts.overridden(run, asked, tensor)
+            if options["dtype"] is tensor.dtype and named is not was and self._cast_copies(tensor, named):
+                options["copy"] = True
         result = tensor.to(**options) if device is None else self.moves.move(tensor, device, options)
+        if not torch.compiler.is_compiling():
+            self._follow_cast(result, tensor, named, is_same=named is was is not tensor.dtype)
         return result if asked is not tensor.dtype or type(tensor) is not Tensor else self._as_snapshot(tensor, result)
+
+    def _cast_copies(self, tensor: Tensor, named: torch.dtype) -> bool:
+        """Whether to copy for a cast that the policy has left nothing to do, as the cast itself would have."""
+        if self.run.in_model:
+            return type(tensor) is Tensor and named is not tensor.dtype
+        return is_plain(tensor) and not casts.is_modules_cast()
+
+    def _follow_cast(self, result: Tensor, tensor: Tensor, named: torch.dtype, is_same: bool) -> None:
+        run = self.run
+        if result is not tensor and self.moves.keeps_sides and not run.in_model:
+            self.moves.follow([result], [tensor])
+        if is_same:
+            exports.follow([result], [tensor])
+        elif result is not tensor:
+            if result.dtype is not named:
+                exports.remember(run, result, named, tensor, casts.is_modules_cast())
+        elif not (run.in_model and isinstance(tensor, torch.nn.Parameter)) and (run.has_casts or named in HALF):
+            exports.remember(run, result, named, tensor, is_weight=True)
 
     def _name_device(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """`torch.device(0)` and `model.to(0)` need an accelerator, to know what the number is an index of."""
@@ -81,36 +161,54 @@ class Handlers:
             args = (f"cuda:{max(args[0], 0)}", *args[1:])
         if self.run.redirects and type(kwargs.get("device")) is int:
             kwargs = {**kwargs, "device": f"cuda:{max(kwargs['device'], 0)}"}
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        device = args[0] if args else kwargs.get("device")
+        if torch.compiler.is_compiling() or not self.moves.is_reported(device):
+            return result
+        return (device, *result[1:]) if func is parse_to else device  # An equal device would not tell the side.
 
     def _device(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         device = func(*args)
         return (
-            self.moves.reported_device(device) if self.run.redirects and not torch.compiler.is_compiling() else device
+            self.moves.reported_device(args[0], device)
+            if self.run.redirects and not torch.compiler.is_compiling()
+            else device
         )
 
     def _dtype(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        return dtype_checks.reported(self.run, func(*args))
+        return dtype_checks.reported(self.run, args[0], func(*args))
 
     def _is_cuda(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return func(*args) or (self.run.redirects and not torch.compiler.is_compiling() and self.moves.is_demanded())
 
     def _pin_memory(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        return args[0].clone() if self.run.redirects else func(*args, **kwargs)
+        return self.any(Tensor.clone, args[:1], {}) if self.run.redirects else func(*args, **kwargs)
 
     def _record_stream(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         return None if self.run.redirects else func(*args, **kwargs)
 
     def _numpy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """NumPy has no bf16, and the script may never have asked for 16 bits."""
-        return func(widen(args[0]) if self.run.lowers else args[0], *args[1:], **kwargs)
+        tensor = args[0]
+        if not torch.compiler.is_compiling() and exports.named_dtype(tensor) is torch.float16:
+            return func(exports.shared_as_named(tensor), *args[1:], **kwargs)
+        return func(widen(tensor) if self.run.lowers else tensor, *args[1:], **kwargs)
+
+    def _view(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+        if not isinstance(dtype, torch.dtype) or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        tensor = args[0]
+        if exports.named_dtype(tensor) is tensor.dtype or not exports.wants_named_bits():
+            return func(*args, **kwargs)
+        view = exports.shared_as_named(tensor).view(dtype)
+        self._follow(view, args, {"dtype": dtype})
+        return view
 
     def _copy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         copy = self.any(func, args, kwargs)
         if not args or not isinstance(copy, Tensor):
             return copy
-        if "device" not in kwargs and storage_record(args[0]).is_on_device:
-            storage_record(copy).is_on_device = True
         return copy if func in _LIKES else self._as_snapshot(args[0], copy)
 
     def _as_snapshot(self, source: Tensor, copy: Tensor) -> Tensor:
@@ -150,6 +248,9 @@ class Handlers:
 _LIKES = (torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like)
 _HANDLERS: dict[object, str] = {
     Tensor.to: "_to",
+    Tensor.type_as: "_to_match",
+    Tensor.view: "_view",
+    **dict.fromkeys(DRAWS, "_draw"),
     Tensor.cuda: "_cuda",
     Tensor.cpu: "_cpu",
     Tensor.half: "_half",

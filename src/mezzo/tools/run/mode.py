@@ -19,6 +19,7 @@ from mezzo.tools.run.arithmetic import Arithmetic
 from mezzo.tools.run.changes import caller
 from mezzo.tools.run.handlers import Handlers, handler_name
 from mezzo.tools.run.moves import Moves
+from mezzo.tools.run.seeds import Seeds
 from mezzo.tools.run.state import Run
 from mezzo.tools.script.patches import Patch, around
 
@@ -28,7 +29,8 @@ class ScriptMode(TorchFunctionMode):
         super().__init__()
         self.run = run
         self.moves = Moves(run)
-        self._handlers = Handlers(run, self.moves, Arithmetic(run))
+        self.seeds = Seeds(run.device)
+        self._handlers = Handlers(run, self.moves, self.seeds, Arithmetic(run))
         self.is_on = True
 
     @leave_uncompiled

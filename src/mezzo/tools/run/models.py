@@ -1,28 +1,34 @@
 """A script's models under the policy: how their weights are stored, and which layers stay in fp32."""
 
 import dataclasses
+import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from mezzo._torch.compiler import compile_only_callees
+from mezzo._torch.compiler import compile_only_callees, leave_uncompiled
+from mezzo._torch.modes import without_function_modes
 from mezzo._torch.modules import child_table, is_initialised
-from mezzo._torch.patch_points import module_call
+from mezzo._torch.patch_points import module_call, show_module_call_to_compiler
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.keep import Kept, find_kept, matches
 from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
 from mezzo.engine.optim import storage
+from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.records import claim, record_of
-from mezzo.engine.region import around_model
+from mezzo.engine.region import Region
 from mezzo.hardware import Format
-from mezzo.kernels.operands import HALF
+from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.policy import PRESETS, Policy
+from mezzo.tools.run import casts, methods
 from mezzo.tools.run.mode import ScriptMode
 from mezzo.tools.run.state import storage_record
 from mezzo.tools.script.patches import Patch, around
@@ -35,6 +41,7 @@ class Models:
     def __init__(self, mode: ScriptMode) -> None:
         self._mode = mode
         self._run = mode.run
+        self._scope = mode.run.model_scope
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._narrowed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -45,10 +52,19 @@ class Models:
             self._adopt(module, is_trained=True)  # Its buckets take the dtypes that the weights have now.
             return original(wrapper, module, *args, **kwargs)
 
+        def compile_(original: Callable[..., Any], /, model: Any = None, **kwargs: Any) -> Any:
+            if self._run.lowers and not isinstance(model, nn.Module):  # The models that it calls start in its graph.
+                show_module_call_to_compiler()
+            return original(model, **kwargs)
+
         return [
             around(*module_call(), self._call),
+            around(torch, "compile", compile_),
             around(nn.parallel.DistributedDataParallel, "__init__", replicate),
         ]
+
+    def hooked(self) -> AbstractContextManager[Any]:
+        return register_module_parameter_registration_hook(functools.partial(casts.narrow_new_weight, self._run))
 
     def train(self, parameters: Collection[Tensor]) -> None:
         """An optimiser has been made. It is given no model, so the models that hold its weights are searched for."""
@@ -76,10 +92,14 @@ class Models:
 
     @compile_only_callees
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(module, *args, **kwargs)
         run = self._run
-        if not run.position.in_model:
+        if torch.compiler.is_compiling():
+            if run.in_model or not run.lowers or run.is_as_written or not torch.is_autocast_enabled(run.device.type):
+                return original(module, *args, **kwargs)
+            with Region(self._scope):
+                result = original(module, *args, **kwargs)
+            return widen_outputs(result)
+        if not run.in_model and run.may_enter_model:
             return self._call_outermost(original, module, args, kwargs)
         if type(module) in _FUSED_IN_INFERENCE and not (module.training or torch.is_grad_enabled()):
             is_plain = not torch.is_autocast_enabled(run.device.type) and not (run.policy and run.policy.tf32)
@@ -93,14 +113,26 @@ class Models:
         run = self._run
         if self._narrowed and _may_train(module):
             self._widen_again()
-        if id(module) not in self._known and not run.is_as_written:
-            self._adopt(module, is_trained=False)
-        with nullcontext() if run.has_runtime else around_model(run.engine):
-            run.position.in_model = True
-            try:
-                return self._call(original, module, *args, **kwargs)
-            finally:
-                run.position.in_model = False
+        if id(module) not in self._known and run.policy is not None:
+            self._adopt(_whole_model(module), is_trained=False)
+        run.last_source = None
+        with run.as_model():
+            result = self._call(original, module, *args, **kwargs)
+        return self._returned(result, module, args)
+
+    @leave_uncompiled
+    def _returned(self, result: Any, module: nn.Module, args: Any) -> Any:
+        """A model returns fp32, so that the script's sums and draws start from it."""
+        widened = widen_outputs(result) if self._run.lowers else result
+        with without_function_modes():
+            outputs = _tensors_within(widened)
+            for narrow, wide in zip(_tensors_within(result), outputs, strict=False):
+                if wide is not narrow:
+                    storage_record(wide).is_widened = True
+            operands = [*tensors_in(args, {}), *itertools.islice(module.parameters(), 1)]
+            if self._mode.moves.keeps_sides and operands:
+                self._mode.moves.follow(outputs, operands)
+        return widened
 
     def _adopt(self, model: nn.Module, is_trained: bool) -> None:
         engine = self._run.engine
@@ -135,15 +167,18 @@ class Models:
             # A mixed policy widens what is trained, and has no reason to widen a model that only runs.
             if policy.weights is torch.float32 and self._run.lowers and not is_trained and module not in kept.modules:
                 continue
-            before = [weight.dtype for weight in weights.values()]
+            before = [(weight.dtype, storage_record(weight)) for weight in weights.values()]
             for name, weight in weights.items():
                 storage.check_range(name, weight, policy, weight in kept.parameters)
             first = next(iter(weights.values()))
             with torch.inference_mode(first.is_inference()):
                 storage.store_module(module, stored, first.device, kept.parameters)
-            if not (is_trained or first.is_inference()) and torch.float32 in before and policy.weights in HALF:
+            was_wide = any(dtype is torch.float32 for dtype, _ in before)
+            if not (is_trained or first.is_inference()) and was_wide and policy.weights in HALF:
                 self._narrowed[id(module)] = module
-            for weight, dtype in zip(weights.values(), before, strict=True):
+            for weight, (dtype, record) in zip(weights.values(), before, strict=True):
+                storage_record(weight).is_on_device = record.is_on_device
+                storage_record(weight).cast = record.cast and dataclasses.replace(record.cast, held=weight.dtype)
                 storage_record(weight).is_lean_weight = is_trained and weight.requires_grad and weight.dtype in HALF
                 if weight.dtype is not dtype:
                     self._run.changes.note(f"{Format.of(dtype)} weights became {Format.of(weight.dtype)}")
@@ -172,6 +207,16 @@ class InFp32:
             if self._forward is not None:
                 return self._forward(*args, **kwargs)
             return type(self._module).forward(self._module, *args, **kwargs)
+
+
+def _whole_model(module: nn.Module) -> nn.Module:
+    """The model whose method has called this part of it, if any. A policy names layers from there."""
+    holders = [model for model in methods.running_modules() if any(part is module for part in model.modules())]
+    return holders[-1] if holders else module
+
+
+def _tensors_within(output: Any) -> list[Tensor]:
+    return tensors_in(tuple(output.values()) if isinstance(output, dict) else (output,), {})
 
 
 def _needs_names(policy: Policy, parameters: Collection[Tensor]) -> bool:

@@ -1,18 +1,21 @@
 """Tensors that a script makes on CUDA, or moves there and back.
 
 On a GPU a move is a copy, and scripts rely on that: a snapshot taken with `.cpu()`, a pinned buffer that is filled
-again. So each tensor's memory remembers which side it was last put on, and a move to the other side copies it.
+again. A move to where a tensor is gives that tensor, and they rely on that too. So a tensor's memory remembers its
+side, and what is computed from it is on the same one. Inside a model all is taken to be on the device, at no cost.
 """
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mezzo._torch.autograd import is_in_backward
+from mezzo._torch.patch_points import default_device
 from mezzo.tools.run.changes import caller, is_insider
 from mezzo.tools.run.state import Run, is_plain, storage_record
 from mezzo.tools.script import expressions
@@ -32,8 +35,12 @@ class Moves:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._has_used_cuda = False
-        # `x.device` answers with this very object, so `.to(x.device)` can be told from `.to("cpu")`.
-        self._reported = torch.device(run.device)
+        self.has_cuda_type = False
+        """The default tensor type is one of CUDA's."""
+        self.keeps_sides = run.device.type == "cpu"
+        """The host is the device, so that PyTorch itself would copy nothing."""
+        # `x.device` answers with one of these equal objects, so `.to(x.device)` knows the side that it moves to.
+        self._reported = {True: run.device, False: torch.device(CPU), None: torch.device(run.device)}
 
     def device(self, device: Any) -> Any:
         """The device to use in place of the one that was named."""
@@ -44,47 +51,67 @@ class Moves:
             self._run.changes.note(f"cuda became {self._run.device.type}")
         return self._run.device
 
-    def make(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a factory that was given a CUDA device."""
-        device = self.device(kwargs["device"])
-        made = func(*args, **{**kwargs, "device": device})
-        if not isinstance(made, Tensor):
-            return made
-        if func in (torch.as_tensor, torch.asarray):  # These share their argument's memory where they can.
-            return self._copied(made, to_device=True)
-        storage_record(made).is_on_device = True
-        return made
+    def is_reported(self, device: object) -> bool:
+        return any(device is reported for reported in self._reported.values())
+
+    def side(self, tensor: Tensor) -> bool | None:
+        """Whether it is on the device. None if no op that was followed made it."""
+        side = storage_record(tensor).is_on_device
+        if side is not None or not is_plain(tensor):
+            return side
+        if not (self._has_used_cuda and tensor.untyped_storage().resizable()):  # NumPy's memory is not.
+            return False
+        is_models = isinstance(tensor, nn.Parameter) or tensor.grad_fn is not None
+        return True if is_models or self._run.in_model or is_in_backward() else None
+
+    def side_of_result(self, operands: Sequence[Tensor], device: object = None) -> bool | None:
+        """For an op on these operands, which may have been given a `device`."""
+        if device is None and operands:
+            sides = [self.side(operand) for operand in operands]
+            return True if True in sides else None if None in sides else False
+        if device is None:
+            device = "cuda" if self.has_cuda_type else default_device() or CPU
+        if names_cuda(device) or (device is self._run.device and self._has_used_cuda):
+            return True
+        return False if device is not self._reported[None] and str(device) == "cpu" else None
+
+    def follow(self, results: Sequence[Tensor], operands: Sequence[Tensor], device: object = None) -> None:
+        """Note the side of an op's results."""
+        new = [record for record in map(storage_record, results) if record.is_on_device is None]
+        side = self.side_of_result(operands, device) if new else None
+        for record in new:
+            record.is_on_device = side
 
     def move(self, tensor: Tensor, device: Any, options: dict[str, Any]) -> Tensor:
         """`tensor.to(device, **options)`."""
-        to_device = self._run.redirects and names_cuda(device)
-        moved = tensor.to(self.device(device), **options)
-        if torch.compiler.is_compiling():
-            return moved
-        to_host = self._has_used_cuda and device is not self._reported and str(device) == "cpu"
-        if not (to_device or to_host):
-            return moved
-        if moved is tensor:
-            return self._copied(tensor, to_device)
-        storage_record(moved).is_on_device = to_device
-        return moved
+        return self.arrived(tensor.to(self.device(device), **options), tensor, device)
 
-    def _copied(self, tensor: Tensor, to_device: bool) -> Tensor:
-        side = storage_record(tensor).is_on_device
+    def arrived(self, moved: Tensor, source: object, device: object) -> Tensor:
+        """What PyTorch gave for `source` on `device`, or a copy if a GPU would have made one."""
+        if torch.compiler.is_compiling() or not (self.keeps_sides and is_plain(moved)):
+            return moved
+        wanted = self.side_of_result((), device)
+        if moved is not source and moved.untyped_storage().resizable():
+            self.follow([moved], [source] if isinstance(source, Tensor) else (), None if wanted is None else device)
+            return moved
+        side = self.side(moved)
+        if wanted is None or side is wanted:
+            return moved
         # The copy of a leaf would be no leaf, and no optimiser would take it.
-        is_leaf = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
-        if side is to_device or not is_plain(tensor) or (is_leaf and not side):
-            return tensor
-        copy = tensor.clone()
-        storage_record(copy).is_on_device = to_device
-        storage_record(copy).is_lean_weight = storage_record(tensor).is_lean_weight
+        is_leaf = moved.requires_grad and moved.is_leaf and torch.is_grad_enabled()
+        copy = moved if is_leaf and not side else moved.clone()
+        storage_record(copy).is_on_device = wanted
+        storage_record(copy).is_lean_weight = storage_record(moved).is_lean_weight
         return copy
 
-    def reported_device(self, device: torch.device) -> torch.device:
+    def reported_device(self, tensor: Tensor, device: torch.device) -> torch.device:
         """A tensor's device is told truly, except to a check that would raise for want of CUDA."""
-        if device != self._reported:
+        if device != self._run.device:
             return device
-        return torch.device("cuda", 0) if self.is_demanded() else self._reported
+        return torch.device("cuda", 0) if self.is_demanded() else self.device_of(tensor)
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        return self._reported[self.side(tensor)] if self.keeps_sides and tensor.is_cpu else tensor.device
 
     def is_demanded(self) -> bool:
         frame = caller()

@@ -61,6 +61,7 @@ class Optimizers:
             self._models.train(optimizer.param_groups[-1]["params"])
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._run.steps += 1
         self._drop_capturable(optimizer)  # A checkpoint from a GPU brings it back.
         record = step.record_in(optimizer)
         # Only in 16 bits. In fp32 the losses must be those of the script, and a fused step rounds differently.

@@ -105,7 +105,7 @@ def _make_region(
         enabled, dtype = (enabled, dtype) if policy is None else (enabled and run.lowers, policy.compute)
     elif policy is None:
         change = f"autocast for cuda moved to {run.device.type}" if is_cuda and run.redirects and enabled else None
-    elif enabled or (run.lowers and not run.position.in_model and _is_a_switch(frame.f_code, frame.f_lasti)):
+    elif enabled or (run.lowers and not run.in_model and _is_a_switch(frame.f_code, frame.f_lasti)):
         was = f"to {Format.of(dtype)}" if enabled else "that a setting left off"
         change = None if enabled and dtype is policy.compute else f"autocast {was} became {Format.of(policy.compute)}"
         enabled = run.lowers

@@ -1,24 +1,24 @@
 """What every part of a run shares: what was asked for, what has been changed, and where each thread stands."""
 
 import dataclasses
-import threading
+import functools
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mezzo._torch import dispatcher
 from mezzo._torch.tensors import has_storage, is_func_wrapper
 from mezzo.engine import region
 from mezzo.engine.core import Engine
 from mezzo.engine.records import RECORD
+from mezzo.engine.rules import Rules, Scope
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
 from mezzo.tools.run.changes import Changes
-
-
-class Position(threading.local):
-    in_model = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,10 +27,28 @@ class Run:
     engine: Engine | None
     """None lets the script's own choices stand."""
     changes: Changes = dataclasses.field(default_factory=Changes)
-    position: Position = dataclasses.field(default_factory=Position)
     has_optimizer: bool = False
     has_runtime: bool = False
     """The script has made a `mezzo.Runtime`, which applies the policy from then on."""
+    steps: int = 0
+    """Of all its optimisers."""
+    default_dtype: torch.dtype = torch.float32
+    """The one that the script has set."""
+    has_casts: bool = False
+    """Some tensor has a `Cast`."""
+    last_source: torch.UntypedStorage | None = None
+    """Keeps the source of the latest cast, as in `x.cpu().half().numpy()`, until the next model runs."""
+
+    @functools.cached_property
+    def model_scope(self) -> Scope:
+        compute, tf32 = (None, False) if self.policy is None else (self.policy.compute, self.policy.tf32)
+        return Scope(Rules(self.device, compute, tf32, in_model=True), self.engine)
+
+    @property
+    def in_model(self) -> bool:
+        """Whether a module has been called, or a part of one is being recomputed."""
+        rules = region.active_key()
+        return rules is not None and rules[3]
 
     @property
     def policy(self) -> Policy | None:
@@ -54,9 +72,33 @@ class Run:
         rules = region.active_key()
         return rules is None or rules[1] is None
 
+    @property
+    def may_enter_model(self) -> bool:
+        """Not in one, nor where the rules are suspended, as they are while a compiled graph runs."""
+        is_open = dispatcher.is_on() and (self.policy is None or not self.is_as_written)
+        return is_open and not (self.in_model or self.has_runtime)
+
+    def as_model(self) -> AbstractContextManager[None]:
+        """The rules of a model, which lower nothing where the script has turned autocast off."""
+        return region.Snapshot(self.model_scope, self.model_scope.rules.is_lowering())()
+
     def call_as_written(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with region.outside_regions() if self.engine is None else region.as_written(self.engine):
             return function(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class Cast:
+    """The script named `dtype` for a tensor, and the policy gave it `held`."""
+
+    dtype: torch.dtype
+    held: torch.dtype
+    steps: int | None = None
+    """For a module's cast, the run's steps by then."""
+    is_new: bool = False
+    """A factory made it."""
+    source: tuple[weakref.ref[torch.UntypedStorage], torch.dtype, tuple[Any, ...]] | None = None
+    """The memory, dtype and place of the tensor that was cast."""
 
 
 @dataclasses.dataclass
@@ -64,7 +106,10 @@ class StorageRecord:
     """What a run knows about a tensor's memory. Its views share it, and no checkpoint stores it."""
 
     is_on_device: bool | None = None
-    """The side that it was last put on, if any."""
+    """The side that it is on, if that is known."""
+    cast: Cast | None = None
+    is_widened: bool = False
+    """A model returned it in 16 bits."""
     is_lean_weight: bool = False
     """It trains in 16 bits."""
 
@@ -74,8 +119,8 @@ def storage_record(holder: Tensor | torch.UntypedStorage) -> StorageRecord:
     if isinstance(holder, Tensor) and not is_plain(holder):
         return StorageRecord()
     storage = holder.untyped_storage() if isinstance(holder, Tensor) else holder
-    record: StorageRecord = vars(storage).setdefault(RECORD, StorageRecord())
-    return record
+    record: StorageRecord | None = vars(storage).get(RECORD)
+    return record or vars(storage).setdefault(RECORD, StorageRecord())
 
 
 def is_plain(tensor: Tensor) -> bool:

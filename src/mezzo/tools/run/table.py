@@ -16,7 +16,7 @@ from mezzo.distributed import users_ddp
 from mezzo.engine import core, region
 from mezzo.errors import muted, one_line
 from mezzo.policy import Policy
-from mezzo.tools.run import children, cuda_stand_ins, device_patches, distributed, regions
+from mezzo.tools.run import children, cuda_stand_ins, device_patches, distributed, exports, regions
 from mezzo.tools.run.mode import ScriptMode
 from mezzo.tools.run.models import Models
 from mezzo.tools.run.optimizers import Optimizers
@@ -43,9 +43,10 @@ class Launch:
         device, precision = self._asked
         flags = [f"--device={device or 'auto'}", *[f"--precision={precision}"] * (precision is not None)]
         return [
-            *(cuda_stand_ins.patches(run) if run.redirects else ()),
+            *(cuda_stand_ins.patches(run, self._mode.seeds) if run.redirects else ()),
             *device_patches.patches(self._mode),
             *distributed.patches(run),
+            *exports.patches(run),
             *regions.patches(run),
             *self._models.patches(),
             *self._optimizers.patches(),
@@ -62,7 +63,7 @@ class Launch:
         users_ddp.install()
         self._mode.is_on = True
         environment = device_patches.without_hub_kernels() if self.run.redirects else nullcontext()
-        with environment, applied(self.table()), self._optimizers.hooked(), self._in_thread():
+        with environment, applied(self.table()), self._models.hooked(), self._optimizers.hooked(), self._in_thread():
             try:
                 yield
             finally:

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
+from mezzo.kernels.cpu import plain_builtins
 from mezzo.kernels.cpu.attention import eligibility
-from mezzo.kernels.cpu.attention.backward import backward
-from mezzo.kernels.cpu.attention.forward import forward
 from mezzo.kernels.cpu.attention.layout import BUFFERS, JOB, KEY_BLOCK, TENSOR, TENSORS, round_up
-from mezzo.kernels.cpu.attention.matmul import QUEUE_BYTES
 from mezzo.kernels.cpu.simd import CACHE_LINE, LANES
 from mezzo.kernels.reference import attention as reference
+
+with plain_builtins():
+    from mezzo.kernels.cpu.attention.backward import backward
+    from mezzo.kernels.cpu.attention.forward import forward
+    from mezzo.kernels.cpu.attention.matmul import QUEUE_BYTES
 
 _ABSENT = np.zeros((), TENSOR).item()
 _BF16 = torch.bfloat16.itemsize
