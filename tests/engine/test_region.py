@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import pytest
@@ -141,6 +142,51 @@ def test_a_region_around_the_loop_sees_each_change_of_the_weights(change):
     assert not torch.equal(after, before)
 
 
+def flat_buffer(weight):
+    buffer = weight.detach().flatten().clone()
+    weight.data = buffer.view_as(weight)
+    return lambda: buffer.add_(1)
+
+
+def numpy_array(weight):
+    array = weight.detach().numpy().copy()
+    weight.data = torch.from_numpy(array)
+    return lambda: array.__iadd__(1)
+
+
+WRITERS = {
+    "an earlier .data": lambda weight: functools.partial(weight.data.add_, 1),
+    "one that is dropped at once": lambda weight: lambda views=[weight.data]: views.pop().add_(1).numel(),
+    "an earlier NumPy view": lambda weight: functools.partial(weight.detach().numpy().__iadd__, 1),
+    "a passing NumPy view": lambda weight: lambda: weight.detach().numpy().__iadd__(1).size,
+    "a flat buffer": flat_buffer,
+    "NumPy's own array": numpy_array,
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_region_sees_a_write_that_moves_no_version_counter(mode, writer):
+    rt = cpu_runtime("bf16")
+    model = rt.prepare(nn.Linear(1024, 1024))
+    x = torch.ones(1, 1024)
+    write = WRITERS[writer](model.weight)
+    with rt.autocast(), mode():
+        before = model(x)
+        write()
+        after = model(x)
+    assert torch.equal(after, model(x))
+    assert (after - before).min() > 1000
+
+
+def test_a_models_own_loop_sees_writes_through_earlier_views():
+    def walk(self, view, x):
+        return [self.layer(x).sum().item() for _ in range(3) if view.add_(1) is view]
+
+    model = cpu_runtime("bf16").prepare(Call(walk, layer=nn.Linear(8, 1, bias=False)))
+    assert model(model.layer.weight.data.zero_(), torch.ones(8)) == [8, 16, 24]
+
+
 def test_a_weight_used_often_is_cast_once_and_its_gradients_add_up_in_fp32(monkeypatch):
     pretend_native(monkeypatch, "bf16")
     layer, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1, dtype=torch.bfloat16)
@@ -148,7 +194,7 @@ def test_a_weight_used_often_is_cast_once_and_its_gradients_add_up_in_fp32(monke
         with OpLog() as log:
             outputs = [layer(x) for _ in range(600)]
         torch.stack(outputs).sum().backward()
-    assert len(log.dtypes("_to_copy")) == 1
+    assert len(log.dtypes("_to_copy", "copy_")) == 1
     assert layer.weight.grad.item() == 600  # A sum in bf16 stops at 256.
 
 

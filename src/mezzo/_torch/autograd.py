@@ -1,7 +1,9 @@
 """Reading autograd's graph, and asking where in a backward pass the caller stands."""
 
+import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -10,8 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+from mezzo._torch.modes import without_modes
 
 Node = Any
+
+_ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 current_node: Callable[[], Node | None] = torch._C._current_autograd_node
 """The node that autograd is running on this thread, with its hooks."""
@@ -41,8 +48,42 @@ def graph_of(outputs: Iterable[Any]) -> Graph:
             nodes[node] = edges = node.next_functions
             for following, _ in edges:
                 waiting.append(following)
-    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-    return Graph(nodes, {node: node.variable for node in nodes if type(node) is accumulator})
+    return Graph(nodes, {node: node.variable for node in nodes if type(node) is _ACCUMULATOR})
+
+
+def nearest_leaf(root: Node, most_nodes: int = 256) -> Tensor | None:
+    """The first leaf that a search finds among so many nodes. It tries a node's last operand first."""
+    waiting = [root]
+    for _ in range(most_nodes):
+        node = waiting.pop() if waiting else None
+        if type(node) is _ACCUMULATOR:
+            return node.variable  # type: ignore[no-any-return, union-attr]
+        if node is not None:
+            waiting += [following for following, _ in node.next_functions[-4:] if following is not None]
+    return None
+
+
+def gradient_dtype(node: Node, place: int) -> torch.dtype:
+    """That of the gradients which a node takes at this place."""
+    if type(node) is _ACCUMULATOR:
+        return node.variable.dtype  # type: ignore[no-any-return]
+    return node._input_metadata[place].dtype  # type: ignore[no-any-return]
+
+
+def hook_edge(node: Node, place: int, hook: Callable[..., Any], is_last: bool = False) -> RemovableHandle:
+    """As `register_hook` on the tensor that is this result of the node, without that tensor."""
+    key = f"mezzo.hooks.{place}"
+    if key not in node.metadata:
+        with without_modes(), torch.enable_grad():  # The node reads no more than the hooks and the place from it.
+            stand_in = torch.empty(place + 1, device="cpu", requires_grad=True).unbind()[place]
+        stand_in._backward_hooks = node.metadata[key] = collections.OrderedDict()
+        node._register_hook_dict(stand_in)
+    hooks = node.metadata[key]
+    handle = RemovableHandle(hooks)
+    hooks[-1 - handle.id if is_last else handle.id] = hook
+    for last in [number for number in hooks if number < 0]:
+        hooks[last] = hooks.pop(last)
+    return handle
 
 
 def release_saved_tensors(nodes: Iterable[Node]) -> None:
@@ -106,9 +147,8 @@ def has_post_accumulate_hooks(leaf: Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 
 
-def sequence_number(node: Any) -> int:
-    """Each thread numbers the nodes that it makes from 0, so nodes from two threads may share a number."""
-    return int(node._sequence_nr())
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+"""Each thread numbers the nodes that it makes from 0, so nodes from two threads may share a number."""
 
 
 def latest_sequence_number() -> int:

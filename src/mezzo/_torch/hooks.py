@@ -227,6 +227,18 @@ def before_method(owner: type, name: str, hook: Callable[..., object]) -> None:
     setattr(owner, name, hooked)
 
 
+def around_method(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    """Send each call of a method to `hook(method, ...)`."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    @compile_only_callees
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else hook(method, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
 def after_method(owner: type, name: str, hook: Callable[[Any], object]) -> None:
     """Call `hook(self)` after each call of a method."""
     method = getattr(owner, name)

@@ -101,6 +101,11 @@ def is_aliased(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `storage` is the second user.
 
 
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether its memory is NumPy's or a file's, or NumPy has ever viewed it."""
+    return not tensor.untyped_storage().resizable()
+
+
 def inner_tensors(tensor: Any) -> list[Tensor] | None:
     """The tensors that a subclass such as a quantised weight wraps, or None if it is no wrapper."""
     if not hasattr(tensor, "__tensor_flatten__"):

@@ -18,7 +18,8 @@ from mezzo._torch.autograd import Graph, current_node, graph_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import set_grad, version
-from mezzo.engine import gradients, scaled_pass
+from mezzo.engine import gradients, output_gradients, scaled_pass
+from mezzo.engine.gradient_sums import History, long_sums, summing_in_fp32
 from mezzo.engine.records import RECORD, GradientSync, ParameterRecord, narrow_records, peek_all
 from mezzo.engine.region import holding_tf32, outside_regions
 from mezzo.engine.rules import current
@@ -32,12 +33,14 @@ _UNREDUCED = "mezzo.unreduced"
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 _running: list["_Pass"] = []
+_history = History()
 foreign_syncs: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those of the user's own DDP wrappers, which an engine of one rank may meet too."""
 
 
 def install() -> None:
     hooks.around_backward(_on_backward)
+    output_gradients.install()
 
 
 def watch(engine: "Engine") -> None:
@@ -63,23 +66,32 @@ def _on_backward(call: BackwardCall) -> Any:
         node = current_node()
         for outer in list(_running) if node is not None else ():
             if outer.is_at(node):
-                return outer.run_inside(call)
-        return _start(call, None if scope is None else scope.engine)
+                return output_gradients.with_originals(call, outer.run_inside)
+        ambient = None if scope is None else scope.engine
+        return output_gradients.with_originals(call, lambda call: _start(call, ambient))
 
 
 def _start(call: BackwardCall, ambient: "Engine | None") -> Any:
     root = getattr(call.outputs[0], "grad_fn", None) if call.outputs else None
     caller = None if root is None else root.metadata.get(_UNREDUCED)
-    if not _may_need_graph():
+    fingerprint = _history.fingerprint(call.outputs)
+    is_known = fingerprint in _history.without_sums
+    needs_pass = _may_need_graph()
+    if is_known and not needs_pass:
         return call.run()
     graph = graph_of(call.outputs)
+    sums = {} if is_known else long_sums(graph)
+    if fingerprint and not (is_known or sums):
+        _history.remember(graph, fingerprint)
+    if not (sums or needs_pass):
+        return call.run()
     found = [caller, *[record.engine for record in peek_all(graph.leaves.values())], ambient]
     engines = list(filter(None, dict.fromkeys(found)))
     if not any(engine.loss_scale for engine in engines):
         engines += _marked_engines(graph)
-    if not engines:
-        return call.run()
-    return _Pass(call, graph, engines, reduces=caller is None).run()
+    is_ours = bool(engines) or (bool(sums) and output_gradients.has_outputs(graph))
+    with summing_in_fp32(graph, sums if is_ours else {}):
+        return _Pass(call, graph, engines, reduces=caller is None).run() if engines else call.run()
 
 
 def _may_need_graph() -> bool:
@@ -134,7 +146,8 @@ class _Pass:
         self._graphs.append(graph)
         try:
             self._meet(call, graph, overlap=False)
-            return call.run() if self._scaled is None else self._scaled.run_inside(call, graph, self._syncs)
+            with summing_in_fp32(graph, long_sums(graph)):
+                return call.run() if self._scaled is None else self._scaled.run_inside(call, graph, self._syncs)
         finally:
             self._graphs = [other for other in self._graphs if other is not graph]
 

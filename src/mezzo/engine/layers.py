@@ -137,7 +137,7 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
         if not is_direct:
             return F.linear(input, weight, bias)
         has_backward = is_grad_enabled()
-        if has_backward or weight.dtype is not dtype:
+        if weight.dtype is not dtype or (has_backward and bias is not None and bias.dtype is not dtype):
             if weight.dtype not in CASTABLE or weight.is_cpu is not (rules.device_type == "cpu"):
                 return F.linear(input, weight, bias)
             weight = weight_cache.cast(weight, dtype)

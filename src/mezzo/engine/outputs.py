@@ -1,56 +1,93 @@
 """Widening what a model returns, so that the losses and draws that follow start from fp32."""
 
+import collections
 import copy
 import dataclasses
+import logging
+import types
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from mezzo._torch.compiler import leave_uncompiled
-from mezzo.kernels.operands import widen
+from mezzo.engine import output_gradients
+from mezzo.kernels.operands import HALF
+
+_NO_OUTPUTS = (
+    *(type(None), int, float, str, nn.Parameter),
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, nn.Module, torch.optim.Optimizer),
+)
+_MOST_NESTED = 64
 
 
 @leave_uncompiled
 def widen_outputs(value: Any) -> Any:
-    """Rebuild containers, dataclasses and distributions around fp32 tensors. Caches stay as they are."""
-    if isinstance(value, Tensor):
-        return value if isinstance(value, nn.Parameter) else widen(value)
-    if isinstance(value, (tuple, list)):
-        items = value if _is_layer_cache(value) else [widen_outputs(item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        changes = _widened_fields(dict(value.items()))
-        if changes:
-            value = dict(value) if type(value) is dict else copy.copy(value)  # The compiler cannot `copy` a dict.
-        for name, item in changes.items():
+    """Widen every tensor that `value` holds, but for those of caches."""
+    return _widened(value, {}, 0)
+
+
+def _widened(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    if isinstance(value, _NO_OUTPUTS) or (isinstance(value, Tensor) and value.dtype not in HALF):
+        return value
+    if is_dynamo_compiling():
+        return value.float() if isinstance(value, Tensor) else _with_wide_members(value, seen, depth + 1)
+    if id(value) not in seen:
+        seen[id(value)] = value, value  # It may hold itself. Holding it keeps its id from being used again.
+        is_tensor = isinstance(value, Tensor)
+        wide = output_gradients.widen(value) if is_tensor else _with_wide_members(value, seen, depth + 1)
+        seen[id(value)] = value, wide
+    return seen[id(value)][1]
+
+
+def _with_wide_members(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    """Containers and dataclasses are rebuilt. Any other object is changed in place, since its identity may matter."""
+    if depth > _MOST_NESTED or _is_cache(value):
+        return value
+    if isinstance(value, (tuple, list, set, frozenset, collections.deque)):
+        items = [_widened(item, seen, depth) for item in value]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else _refilled(value, items)
+
+    fields = dict(value.items()) if isinstance(value, dict) else _attributes(value)
+    wide = {name: _widened(item, seen, depth) for name, item in fields.items() if not _names_a_cache(name)}
+    changes = {name: item for name, item in wide.items() if item is not fields[name]}
+    if changes and (isinstance(value, dict) or dataclasses.is_dataclass(value)):
+        value = dict(value) if type(value) is dict else copy.copy(value)  # The compiler cannot `copy` a dict.
+    for name, item in changes.items():
+        if isinstance(value, dict):
             value[name] = item
-    else:
-        changes = _widened_fields({name: getattr(value, name, None) for name in _field_names(value)})
-        value = copy.copy(value) if changes else value
-        for name, item in changes.items():
+        else:
             object.__setattr__(value, name, item)  # It may be frozen.
     return value
 
 
-def _field_names(value: object) -> list[str]:
-    kinds = [kind.__name__ for kind in type(value).__mro__]
-    if isinstance(value, (type, nn.Module)) or any(kind.endswith("Cache") for kind in kinds):
-        return []
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)]
-    # Autoencoders return classes of their own, which do not derive from torch.distributions.
-    return list(getattr(value, "__dict__", ())) if any(kind.endswith("Distribution") for kind in kinds) else []
+def _refilled(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, (list, collections.deque)) and type(container) is not list:
+        container = copy.copy(container)  # Its constructor may take other arguments.
+        container.clear()
+        container.extend(items)
+        return container
+    return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
 
 
-def _widened_fields(fields: dict[Any, Any]) -> dict[Any, Any]:
-    widened = {name: widen_outputs(item) for name, item in fields.items() if not _names_a_cache(name)}
-    return {name: item for name, item in widened.items() if item is not fields[name]}
+def _attributes(value: object) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for kind in type(value).__mro__:
+        members = vars(kind).items() if "__slots__" in vars(kind) else ()
+        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+        found.update({name: getattr(value, name, None) for name in slots})
+    return found
+
+
+def _is_cache(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return _is_layer_cache(value)
+    return True in [kind.__name__.endswith("Cache") or "KV" in kind.__name__ for kind in type(value).__mro__]
 
 
 def _names_a_cache(name: object) -> bool:
-    return isinstance(name, str) and ("cache" in name or name.startswith(("past", "present")))
+    return isinstance(name, str) and ("cache" in name or name.partition("_")[0] in ("past", "present", "presents"))
 
 
 def _is_layer_cache(layers: tuple[Any, ...] | list[Any]) -> bool:

@@ -76,7 +76,7 @@ def _entered(scope: Scope, lowering: bool = True) -> Iterator[None]:
 @contextmanager
 def around_model(engine: "Engine | None", rules: Rules | None = None) -> Iterator[None]:
     """What a region holds beside the rules."""
-    with weight_cache.lifetime(), ExitStack() as stack:
+    with weight_cache.lifetime(rules is not None and rules.in_model), ExitStack() as stack:
         if engine is not None:
             stack.enter_context(holding_tf32(rules or engine.scope.rules))
             if engine.kept_matrices is not None and compiler.is_in_use():

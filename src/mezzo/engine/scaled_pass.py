@@ -25,6 +25,7 @@ from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_batched_gradient, set_grad, unscale_and_check
 from mezzo.engine import gradients
 from mezzo.engine.loss_scale import FLOOR, LossScale
+from mezzo.engine.output_gradients import retained_in
 from mezzo.engine.records import GradientSync, peek, peek_all
 from mezzo.errors import log
 from mezzo.kernels.operands import tensors_in, widen
@@ -38,7 +39,6 @@ Gradients = tuple[Tensor | None, ...]
 # A repeat costs a whole pass, so it goes further down than the halving after a skipped step.
 _RETREAT = 16
 _SCALED_BY_USER = "mezzo.scaled_by_user"
-_RETAINED = "mezzo.retained"
 _node_of_edge = operator.itemgetter(0)
 
 _running: list["ScaledPass"] = []
@@ -129,7 +129,7 @@ class ScaledPass:
                 for output, seed in zip(call.outputs, call.seeds, strict=True)
             )
         inner = [wanted for wanted in call.inputs if not self._is_leaf(wanted)]
-        retained = [tensor() for node in self._graph.nodes for tensor in node.metadata.get(_RETAINED, ())]
+        retained = retained_in(self._graph)
         self._hold_scaled([*retained, *(inner if call.accumulate_grad else ())])
         try:
             with self._unscaling(self._graph, self._graph.leaves):
@@ -300,11 +300,6 @@ def _current_pass() -> ScaledPass | None:
     return next((running for running in list(_running) if running.owns(node)), None)
 
 
-def _note_retained(tensor: Tensor) -> None:
-    if tensor.grad_fn is not None and not tensor.retains_grad:
-        tensor.grad_fn.metadata.setdefault(_RETAINED, []).append(weakref.ref(tensor))  # type: ignore[attr-defined]
-
-
 def _note_scaler(scaler: torch.amp.GradScaler, outputs: Any) -> None:
     for output in tensors_in((outputs,), {}) if scaler.is_enabled() else ():
         if output.grad_fn is not None:
@@ -315,5 +310,4 @@ def _note_scaler(scaler: torch.amp.GradScaler, outputs: Any) -> None:
 def install() -> None:
     hooks.wrap_tensor_hooks(_in_true_units)
     hooks.wrap_module_hooks(_module_hook_in_true_units)
-    hooks.before_method(Tensor, "retain_grad", _note_retained)
     hooks.before_method(torch.amp.GradScaler, "scale", _note_scaler)

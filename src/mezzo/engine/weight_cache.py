@@ -1,6 +1,7 @@
 """One 16-bit copy of each weight per outermost region, dropped as soon as the weight may have changed.
 
-Autocast's own cache is never dropped, so a region around a training loop would not see an optimiser step.
+Autocast's own cache is never dropped, so a region around a training loop would not see an optimiser step. A write
+through another tensor on the same memory leaves no trace, so while there is one, each use brings the copy up to date.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.autograd import is_func_transforming
-from mezzo._torch.tensors import version
+from mezzo._torch.tensors import is_aliased, is_foreign, version
 from mezzo.kernels.cpu import pages
 
 
@@ -22,12 +23,17 @@ class _Entry:
     weight: Tensor
     """Holding it keeps its id from being used again."""
     stamp: tuple[Any, ...]
-    shared: Tensor | None
-    """The copy of an fp32 weight. For a 16-bit one, from its second use on, where its gradients meet."""
+    copy: Tensor
+    model_call: object
+    had_alias: bool
+    """When the copy was last written."""
 
 
 class _Current(threading.local):
     entries: dict[int, _Entry] | None = None
+    model_call: object = None
+    """Stands for the outermost call of a model that is running."""
+    outlives_call = False
 
 
 _current = _Current()
@@ -47,29 +53,14 @@ class _Reuse(torch.autograd.Function):
         return grad, None
 
 
-class _Fp32Sum(torch.autograd.Function):
-    """An fp32 tensor with a 16-bit weight's shape and no memory, so that autograd sums gradients for it in fp32."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`weight.to(dtype)`. However often a weight is used, it is narrowed once, and its gradients add up in fp32."""
-    trains = weight.requires_grad and torch.is_grad_enabled()
-    stored = weight.dtype
-    is_wide = stored is torch.float32
-    if stored is dtype and (is_wide or not trains):
+    """`weight.to(dtype)`. However often an fp32 weight is used, it has one copy, and its gradients add up in fp32."""
+    if weight.dtype is dtype:
         return weight
     entries = _current.entries
     if (
         entries is None
-        or not (is_wide or trains)
+        or weight.dtype is not torch.float32
         or weight.is_inference()
         or weight.layout is not torch.strided
         or is_func_transforming()
@@ -78,23 +69,22 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     ):
         return pages.cast(weight, dtype)
 
-    stamp = version(weight), weight.data_ptr(), is_wide and dtype, torch.is_inference_mode_enabled()
+    stamp = version(weight), weight.data_ptr(), dtype, torch.is_inference_mode_enabled()
     entry = entries.get(id(weight))
+    call = _current.model_call
     if entry is None or entry.stamp != stamp:
-        if stored is dtype:
-            result = weight
-        elif weight.is_cpu and 4 * weight.numel() >= pages.LARGE_BYTES:
-            result = pages.cast(weight, dtype)
-        else:
-            result = weight.to(dtype=dtype)
-        entries[id(weight)] = _Entry(weight, stamp, result if is_wide else None)
+        is_large = weight.is_cpu and 4 * weight.numel() >= pages.LARGE_BYTES
+        result = pages.cast(weight, dtype) if is_large else weight.to(dtype=dtype)
+        entries[id(weight)] = _Entry(weight, stamp, result, call, _current.outlives_call and is_aliased(weight))
         return result
-    if entry.shared is None:
-        entry.shared = _Fp32Sum.apply(weight)
-    if is_wide:
-        copy = entry.shared.detach() if entry.shared.requires_grad else entry.shared
-        return _Reuse.apply(weight, copy) if trains else copy
-    return pages.cast(_Reuse.apply(entry.shared, weight.detach()), dtype)
+    has_alias = is_aliased(weight)
+    # A NumPy view may have come and gone since the model's last call.
+    if has_alias or entry.had_alias or (not (call and call is entry.model_call) and is_foreign(weight)):
+        entry.copy.data.copy_(weight.detach())  # As the write that it follows, it moves no version counter.
+        entry.model_call = call
+        entry.had_alias = has_alias
+    copy = entry.copy.detach() if entry.copy.requires_grad else entry.copy
+    return _Reuse.apply(weight, copy) if weight.requires_grad and torch.is_grad_enabled() else copy
 
 
 def forget(weight: Tensor) -> None:
@@ -108,14 +98,18 @@ def clear() -> None:
 
 
 @contextmanager
-def lifetime() -> Iterator[None]:
+def lifetime(in_model: bool = False) -> Iterator[None]:
     """Cache copies until the outermost of these blocks ends."""
-    if _current.entries is not None:
-        yield
-        return
-    _current.entries = _caches[threading.get_ident()] = {}
+    is_outermost = _current.entries is None
+    outer_call = _current.model_call
+    if is_outermost:
+        _current.entries = _caches[threading.get_ident()] = {}
+        _current.outlives_call = not in_model
+    _current.model_call = outer_call or (object() if in_model else None)
     try:
         yield
     finally:
-        _current.entries = None
-        del _caches[threading.get_ident()]
+        _current.model_call = outer_call
+        if is_outermost:
+            _current.entries = None
+            del _caches[threading.get_ident()]
