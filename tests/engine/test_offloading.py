@@ -142,7 +142,7 @@ def test_an_enclosing_region_drops_its_16_bit_copies(device):
     with cpu_runtime("bf16").autocast(), torch.no_grad():
         with Runtime("bf16", device).on_device(tied_model()):
             layer(torch.ones(4))
-            copies += [weakref.ref(entry.shared) for entry in weight_cache._current.entries.values()]
+            copies += [weakref.ref(entry.copy) for entry in weight_cache._current.entries.values()]
         assert [copy() for copy in copies] == [None, None]
 
 

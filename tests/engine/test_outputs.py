@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import types
 
 import pytest
@@ -33,7 +34,13 @@ class Layers(list):
         super().__init__([first, second])
 
 
+@dataclasses.dataclass
+class Fields:
+    value: torch.Tensor
+
+
 HOLDERS = {
+    "dataclass": (Fields, lambda held: held.value),
     "namespace": (lambda y: types.SimpleNamespace(value=y), lambda held: held.value),
     "object with a cycle": (Plain, lambda held: held.itself.value),
     "slots": (Slotted, Slotted.read),
@@ -53,6 +60,14 @@ def test_an_output_is_widened_whatever_holds_it(holder):
     found = read(model(x))
     assert found.dtype is torch.float32
     assert torch.equal(found, model.layer(x))
+
+
+@pytest.mark.parametrize("holder", ["object with a cycle", "dataclass"])
+def test_a_compiled_model_widens_an_object_in_one_graph(holder):
+    hold, read = HOLDERS[holder]
+    model = cpu_runtime("bf16").prepare(Call(lambda self, x: hold(self.layer(x)), layer=nn.Linear(8, 8)))
+    torch.compiler.reset()
+    assert torch.compile(lambda x: read(model(x)), backend="eager", fullgraph=True)(torch.ones(8)).element_size() == 4
 
 
 def test_an_object_keeps_its_identity_and_its_caches():

@@ -20,6 +20,10 @@ base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 """The tensor that this one is a view of."""
 sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """A sparse tensor's values, coalesced or not."""
+storage_address: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+storage_users: Callable[[int], int] = torch._C._storage_Use_Count
+USERS_WITH_NO_ALIAS = 2
+"""A tensor, and the Python object for its storage."""
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether `torch.func` has wrapped this tensor."""
@@ -97,8 +101,7 @@ def storage_key(tensor: Tensor) -> int:
 
 def is_aliased(tensor: Tensor) -> bool:
     """Whether another tensor shares its memory. A NumPy view holds such a tensor."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # `storage` is the second user.
+    return storage_users(storage_address(tensor.untyped_storage())) > USERS_WITH_NO_ALIAS
 
 
 def is_foreign(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import logging
 import types
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from mezzo._torch.compiler import leave_uncompiled
+from mezzo._torch.compiler import constant_when_compiled, leave_uncompiled
 from mezzo.engine import output_gradients
 from mezzo.kernels.operands import HALF
 
@@ -31,8 +30,8 @@ def widen_outputs(value: Any) -> Any:
 def _widened(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
     if isinstance(value, _NO_OUTPUTS) or (isinstance(value, Tensor) and value.dtype not in HALF):
         return value
-    if is_dynamo_compiling():
-        return value.float() if isinstance(value, Tensor) else _with_wide_members(value, seen, depth + 1)
+    if is_dynamo_compiling():  # It cannot tell what it has seen, so it leaves a cycle after fewer turns.
+        return value.float() if isinstance(value, Tensor) else _with_wide_members(value, seen, depth + 8)
     if id(value) not in seen:
         seen[id(value)] = value, value  # It may hold itself. Holding it keeps its id from being used again.
         is_tensor = isinstance(value, Tensor)
@@ -42,8 +41,8 @@ def _widened(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
 
 
 def _with_wide_members(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
-    """Containers and dataclasses are rebuilt. Any other object is changed in place, since its identity may matter."""
-    if depth > _MOST_NESTED or _is_cache(value):
+    """Containers are rebuilt. Any other object is changed in place, since its identity may matter."""
+    if depth > _MOST_NESTED or (isinstance(value, (tuple, list)) and _is_layer_cache(value)):
         return value
     if isinstance(value, (tuple, list, set, frozenset, collections.deque)):
         items = [_widened(item, seen, depth) for item in value]
@@ -52,7 +51,7 @@ def _with_wide_members(value: Any, seen: dict[int, tuple[Any, Any]], depth: int)
     fields = dict(value.items()) if isinstance(value, dict) else _attributes(value)
     wide = {name: _widened(item, seen, depth) for name, item in fields.items() if not _names_a_cache(name)}
     changes = {name: item for name, item in wide.items() if item is not fields[name]}
-    if changes and (isinstance(value, dict) or dataclasses.is_dataclass(value)):
+    if changes and isinstance(value, dict):
         value = dict(value) if type(value) is dict else copy.copy(value)  # The compiler cannot `copy` a dict.
     for name, item in changes.items():
         if isinstance(value, dict):
@@ -72,18 +71,21 @@ def _refilled(container: Any, items: list[Any]) -> Any:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", {}))
-    for kind in type(value).__mro__:
-        members = vars(kind).items() if "__slots__" in vars(kind) else ()
-        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-        found.update({name: getattr(value, name, None) for name in slots})
-    return found
+    kind = type(value)
+    if _is_cache(kind):
+        return {}
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in _slots_of(kind)}}
 
 
-def _is_cache(value: Any) -> bool:
-    if isinstance(value, (tuple, list)):
-        return _is_layer_cache(value)
-    return True in [kind.__name__.endswith("Cache") or "KV" in kind.__name__ for kind in type(value).__mro__]
+@constant_when_compiled
+def _slots_of(kind: type) -> tuple[str, ...]:
+    members = [member for owner in kind.__mro__ if "__slots__" in vars(owner) for member in vars(owner).items()]
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
+
+
+@constant_when_compiled
+def _is_cache(kind: type) -> bool:
+    return True in [owner.__name__.endswith("Cache") or "KV" in owner.__name__ for owner in kind.__mro__]
 
 
 def _names_a_cache(name: object) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.autograd import is_func_transforming
-from mezzo._torch.tensors import is_aliased, is_foreign, version
+from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, is_foreign, storage_address, storage_users, version
 from mezzo.kernels.cpu import pages
 
 
@@ -72,12 +72,14 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     stamp = version(weight), weight.data_ptr(), dtype, torch.is_inference_mode_enabled()
     entry = entries.get(id(weight))
     call = _current.model_call
+    has_alias = False
+    if entry is not None or _current.outlives_call:
+        has_alias = storage_users(storage_address(weight.untyped_storage())) > USERS_WITH_NO_ALIAS
     if entry is None or entry.stamp != stamp:
         is_large = weight.is_cpu and 4 * weight.numel() >= pages.LARGE_BYTES
         result = pages.cast(weight, dtype) if is_large else weight.to(dtype=dtype)
-        entries[id(weight)] = _Entry(weight, stamp, result, call, _current.outlives_call and is_aliased(weight))
+        entries[id(weight)] = _Entry(weight, stamp, result, call, has_alias)
         return result
-    has_alias = is_aliased(weight)
     # A NumPy view may have come and gone since the model's last call.
     if has_alias or entry.had_alias or (not (call and call is entry.model_call) and is_foreign(weight)):
         entry.copy.data.copy_(weight.detach())  # As the write that it follows, it moves no version counter.
