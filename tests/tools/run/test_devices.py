@@ -392,7 +392,7 @@ def test_torchscript_classes():
                 self.by = by
 
             def apply(self, x):
-                return x + self.by
+                return F.pad(x, (0, 0)) + self.by
 
         @torch.jit.script
         def shifted(x):

@@ -122,8 +122,13 @@ def test_a_setting_that_leaves_autocast_off_is_overridden_only_outside_a_model()
         with torch.autocast("cuda", enabled=amp):
             return matmul_dtype()
 
+    class Guarded(nn.Module):
+        def method(self, amp=False):
+            with torch.autocast("cuda", enabled=amp):
+                return matmul_dtype()
+
     with launched("bf16"):
-        assert (region(), Call(region)()) == (BF16, FP32)
+        assert (region(), Call(region)(), Guarded().method()) == (BF16, FP32, FP32)
 
 
 def test_initial_weights_angles_and_optimiser_steps_are_not_lowered():

@@ -2,17 +2,18 @@
 
 import builtins
 import gc
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 
 def _originals() -> dict[str, Any]:
-    if type(print) is type(globals):
+    if inspect.isbuiltin(print):
         return dict(vars(builtins))
     # The script came first. The interpreter keeps a copy of the table as it made it.
     tables = (found for found in gc.get_referrers(globals) if type(found) is dict)
-    return dict(next((table for table in tables if type(table.get("print")) is type(globals)), vars(builtins)))
+    return dict(next((table for table in tables if inspect.isbuiltin(table.get("print"))), vars(builtins)))
 
 
 _ORIGINALS = {name: value for name, value in _originals().items() if callable(value) and not name.startswith("_")}

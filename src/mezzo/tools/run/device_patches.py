@@ -53,7 +53,8 @@ def patches(mode: ScriptMode) -> list[Patch]:
             torch.set_default_device(wanted)
 
     def script(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if inspect.isfunction(obj) and _NEEDS_THE_MODE.search(_source(obj)):
+        # TorchScript comes back here for the functions that it meets, and some of PyTorch's own mention CUDA.
+        if inspect.isfunction(obj) and not _is_pytorchs(obj) and _NEEDS_THE_MODE.search(_source(obj)):
             run.changes.note("a TorchScript function that names CUDA or 16 bits ran as Python")
             return obj
         if run.redirects and isinstance(obj, torch.nn.Module) and _computes_on_cuda(obj):
@@ -128,9 +129,13 @@ def _generator(real: Any, redirect: Callable[[Any], Any]) -> type:
 
 def _computes_on_cuda(model: torch.nn.Module) -> bool:
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    members = (item for kind in kinds if kind.__module__.partition(".")[0] != "torch" for item in vars(kind).items())
+    members = (item for kind in kinds if not _is_pytorchs(kind) for item in vars(kind).items())
     methods = (member for name, member in members if inspect.isfunction(member) and name != "__init__")
     return any(_ASKS_FOR_CUDA.search(_source(method)) for method in methods)
+
+
+def _is_pytorchs(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] == "torch"
 
 
 def _source(function: Callable[..., Any]) -> str:

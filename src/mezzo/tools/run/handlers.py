@@ -63,7 +63,7 @@ class Handlers:
         if torch.compiler.is_compiling() or not isinstance(made, Tensor):
             return made
         if named in HALF and given["dtype"] is not named and not casts.is_modules_cast():
-            made = made.clone() if made is source else made
+            made = made.clone() if source is made else made
             exports.remember(run, made, named, source if isinstance(source, Tensor) and func not in _LIKES else None)
         self._follow(made, args, kwargs)
         return made

@@ -15,6 +15,7 @@ from mezzo.engine import region
 from mezzo.engine.rules import Rules, Scope
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
+from mezzo.tools.run import methods
 from mezzo.tools.run.changes import caller, is_insider
 from mezzo.tools.run.state import Run
 from mezzo.tools.script import expressions
@@ -105,7 +106,7 @@ def _make_region(
         enabled, dtype = (enabled, dtype) if policy is None else (enabled and run.lowers, policy.compute)
     elif policy is None:
         change = f"autocast for cuda moved to {run.device.type}" if is_cuda and run.redirects and enabled else None
-    elif enabled or (run.lowers and not run.in_model and _is_a_switch(frame.f_code, frame.f_lasti)):
+    elif enabled or (run.lowers and not _is_in_model(run) and _is_a_switch(frame.f_code, frame.f_lasti)):
         was = f"to {Format.of(dtype)}" if enabled else "that a setting left off"
         change = None if enabled and dtype is policy.compute else f"autocast {was} became {Format.of(policy.compute)}"
         enabled = run.lowers
@@ -116,6 +117,10 @@ def _make_region(
         run.changes.note(change)
     # The op rules keep the copies of weights, and drop them when a weight changes. Autocast's own cache does not.
     return original(autocast, run.device.type, dtype if dtype in HALF else None, enabled, False)
+
+
+def _is_in_model(run: Run) -> bool:
+    return run.in_model or (not torch.compiler.is_compiling() and methods.is_called_by_method())
 
 
 @functools.lru_cache(maxsize=1024)
