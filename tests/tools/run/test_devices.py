@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend
 from torch.utils.data import DataLoader
 
+import mezzo
 from tests.support import flat, small_network
 from tests.tools.run.support import BF16, FP16, FP32, each_precision, launched, matmul_dtype, old_spellings, train
 
@@ -149,6 +150,12 @@ def test_a_move_copies_exactly_when_it_changes_sides(make, is_on_device, precisi
         fetched = [x.cpu(), x.to("cpu"), x.to(here.device), x.to(here), torch.as_tensor(x, device="cpu")]
     assert [moved.data_ptr() == x.data_ptr() for moved in sent] == [is_on_device] * len(sent)
     assert [moved.data_ptr() == x.data_ptr() for moved in fetched] == [not is_on_device] * len(fetched)
+
+
+def test_a_snapshot_of_a_model_that_a_runtime_has_placed_is_a_copy():
+    with launched():
+        weight = mezzo.Runtime("bf16", device="cuda").prepare(small_network())[0].weight
+        assert weight.detach().cpu().data_ptr() != weight.data_ptr()
 
 
 def test_a_script_that_never_uses_cuda_gets_no_copies():

@@ -1,6 +1,7 @@
 """The bits of a script's casts are those that it would have had with no policy."""
 
 import copy
+import ctypes
 import io
 import pickle
 
@@ -33,6 +34,7 @@ EXPORTS = {
     "torch.save": lambda x: through_a_file({"x": x.bfloat16()})["x"].view(torch.int16).numpy(),
     "pickle": lambda x: pickle.loads(pickle.dumps(x.half())).view(torch.int16).cpu().numpy(),
     "safetensors": lambda x: np.frombuffer(safetensors.torch.save({"x": x.half()}), np.uint8),
+    "its address": lambda x: np.frombuffer(ctypes.string_at((y := x.cpu().half()).data_ptr(), 2 * len(y)), np.uint8),
     "and back": lambda x: x.half().view(torch.int16).view(FP16).float().cpu().numpy(),
 }
 
@@ -100,9 +102,21 @@ def test_a_model_that_is_cast_is_exported_so_until_it_is_cast_back(precision):
     assert relative_error(flat(saved.values()), expected) <= (0.004 if precision == "bf16-true" else 0)
 
 
-def test_a_checkpoint_of_a_model_that_trained_after_its_cast_keeps_every_bit():
+def test_a_layer_that_is_made_in_a_format_is_exported_in_it():
     with launched("bf16"):
-        model = small_network().cuda().half()
+        assert nn.Linear(2, 2, dtype=FP16).weight.detach().numpy().dtype == np.float16
+
+
+def cast_by_hand(model):
+    for weight in model.parameters():
+        weight.data = weight.data.half()
+    return model
+
+
+@pytest.mark.parametrize("cast", [nn.Module.half, cast_by_hand])
+def test_a_checkpoint_of_a_model_that_trained_after_its_cast_keeps_every_bit(cast):
+    with launched("bf16"):
+        model = cast(small_network().cuda())
         train(model, optimizer := torch.optim.AdamW(model.parameters()), [0])
         weights, state = through_a_file([model.state_dict(), optimizer.state_dict()])
     assert torch.equal(flat(weights.values()), flat(model.parameters()))

@@ -76,13 +76,19 @@ def _source(cast: Cast, tensor: Tensor) -> Tensor | None:
 
 
 def shared_as_named(tensor: Tensor) -> Tensor:
-    """For a view of its bits. A new tensor takes the named format for good, as the script may fill it through them."""
+    """For a view of its bits, through which a script may fill a new tensor."""
     cast = storage_record(tensor).cast
-    exported = as_named(tensor)
-    if cast is None or not cast.is_new or tensor.requires_grad or not is_only_user_of_memory(tensor):
-        return exported
-    tensor.data = exported
-    return tensor
+    if cast is not None and cast.is_new:
+        settle(tensor)
+    return as_named(tensor)
+
+
+def settle(tensor: Tensor) -> None:
+    """Give it the named format for good, unless autograd or another tensor relies on its memory."""
+    if named_dtype(tensor) is not tensor.dtype and not tensor.requires_grad and is_only_user_of_memory(tensor):
+        side = storage_record(tensor).is_on_device
+        tensor.data = as_named(tensor)
+        storage_record(tensor).is_on_device = side
 
 
 def wants_named_bits() -> bool:

@@ -11,9 +11,11 @@ from mezzo._torch.tensors import base, set_grad
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, tensors_in, widen
 from mezzo.tools.run import casts, dtype_checks, exports
 from mezzo.tools.run.arithmetic import Arithmetic
+from mezzo.tools.run.changes import caller
 from mezzo.tools.run.moves import CPU, Moves, names_cuda
 from mezzo.tools.run.seeds import DRAWS, Seeds
 from mezzo.tools.run.state import Run, is_plain, storage_record
+from mezzo.tools.script.places import Owner, owner_of
 
 
 class Handlers:
@@ -24,10 +26,13 @@ class Handlers:
         self._arithmetic = arithmetic
 
     def any(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and self._seeds.host is not None and getattr(func, "__name__", None) in DRAWS:
+            kwargs = self._with_generator(args, kwargs)
         if kwargs and ("dtype" in kwargs or "device" in kwargs or "pin_memory" in kwargs):
             return self._make(func, args, kwargs)
         result = self._arithmetic.run(func, args, kwargs)
-        if not torch.compiler.is_compiling() and isinstance(result, (Tensor, tuple, list)):
+        if is_eager and isinstance(result, (Tensor, tuple, list)):
             self._follow(result, args, kwargs)
         return result
 
@@ -62,18 +67,16 @@ class Handlers:
             made = self.moves.arrived(made, source, device)  # `as_tensor` shares its argument's memory where it can.
         if torch.compiler.is_compiling() or not isinstance(made, Tensor):
             return made
-        if named in HALF and given["dtype"] is not named and not casts.is_modules_cast():
-            made = made.clone() if source is made else made
-            exports.remember(run, made, named, source if isinstance(source, Tensor) and func not in _LIKES else None)
+        if named in HALF and given["dtype"] is not named:
+            made = torch.clone(made) if made is source else made
+            source = source if isinstance(source, Tensor) and func not in _LIKES else None
+            exports.remember(run, made, named, source, casts.is_modules_cast())
         self._follow(made, args, kwargs)
         return made
 
-    def _draw(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        host = None if torch.compiler.is_compiling() else self._seeds.host
-        if host is not None and kwargs.get("generator") is None:
-            is_on_host = self.moves.side_of_result(tensors_in(args, kwargs), kwargs.get("device")) is False
-            kwargs = {**kwargs, "generator": host} if is_on_host else kwargs
-        return self.any(func, args, kwargs)
+    def _with_generator(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        is_on_host = self.moves.side_of_result(tensors_in(args, kwargs), kwargs.get("device")) is False
+        return {**kwargs, "generator": self._seeds.host} if is_on_host and kwargs.get("generator") is None else kwargs
 
     def _to(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         if (len(args) > 1 and isinstance(args[1], Tensor)) or "tensor" in kwargs or "other" in kwargs:
@@ -205,6 +208,12 @@ class Handlers:
         self._follow(view, args, {"dtype": dtype})
         return view
 
+    def _memory(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_cast = not torch.compiler.is_compiling() and self.run.has_casts and storage_record(args[0]).cast is not None
+        if is_cast and owner_of(caller().f_code.co_filename) is Owner.USER:
+            exports.settle(args[0])
+        return func(*args, **kwargs)
+
     def _copy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         copy = self.any(func, args, kwargs)
         if not args or not isinstance(copy, Tensor):
@@ -250,7 +259,7 @@ _HANDLERS: dict[object, str] = {
     Tensor.to: "_to",
     Tensor.type_as: "_to_match",
     Tensor.view: "_view",
-    **dict.fromkeys(DRAWS, "_draw"),
+    **dict.fromkeys((Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage), "_memory"),
     Tensor.cuda: "_cuda",
     Tensor.cpu: "_cpu",
     Tensor.half: "_half",

@@ -178,7 +178,9 @@ class Models:
                 self._narrowed[id(module)] = module
             for weight, (dtype, record) in zip(weights.values(), before, strict=True):
                 storage_record(weight).is_on_device = record.is_on_device
-                storage_record(weight).cast = record.cast and dataclasses.replace(record.cast, held=weight.dtype)
+                if record.cast is not None:
+                    steps = self._run.steps if record.cast.steps is None else record.cast.steps
+                    storage_record(weight).cast = dataclasses.replace(record.cast, held=weight.dtype, steps=steps)
                 storage_record(weight).is_lean_weight = is_trained and weight.requires_grad and weight.dtype in HALF
                 if weight.dtype is not dtype:
                     self._run.changes.note(f"{Format.of(dtype)} weights became {Format.of(weight.dtype)}")

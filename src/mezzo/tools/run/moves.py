@@ -57,6 +57,8 @@ class Moves:
     def side(self, tensor: Tensor) -> bool | None:
         """Whether it is on the device. None if no op that was followed made it."""
         side = storage_record(tensor).is_on_device
+        if side is False and self._run.has_runtime and self._has_used_cuda:
+            return None  # A `Runtime` sees nothing to move.
         if side is not None or not is_plain(tensor):
             return side
         if not (self._has_used_cuda and tensor.untyped_storage().resizable()):  # NumPy's memory is not.
@@ -91,7 +93,8 @@ class Moves:
         if torch.compiler.is_compiling() or not (self.keeps_sides and is_plain(moved)):
             return moved
         wanted = self.side_of_result((), device)
-        if moved is not source and moved.untyped_storage().resizable():
+        is_shared = moved is source or storage_record(moved).is_on_device is not None
+        if not is_shared and moved.untyped_storage().resizable():
             self.follow([moved], [source] if isinstance(source, Tensor) else (), None if wanted is None else device)
             return moved
         side = self.side(moved)

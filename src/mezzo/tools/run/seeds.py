@@ -20,10 +20,8 @@ _DRAWS = """
     rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson binomial
     random_ uniform_ normal_ bernoulli_ exponential_ geometric_ cauchy_ log_normal_ kaiming_uniform_
 """
-DRAWS = frozenset(
-    getattr(home, name) for home in (torch, Tensor, torch.nn.init) for name in _DRAWS.split() if hasattr(home, name)
-)
-"""The functions that take a `generator`."""
+DRAWS = frozenset(_DRAWS.split())
+"""The functions that take a `generator`. By name, since libraries wrap those of `torch.nn.init`."""
 _HOST_STATE = "host_state"
 _Generator = torch.Generator
 
