@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
@@ -131,6 +132,32 @@ def is_transformed() -> bool:
         or torch._C._is_tracing()
         or torch.compiler.is_exporting()
     )
+
+
+def is_finite_throughout(tensors: Sequence[Tensor]) -> bool:
+    """Of all that `torch.func` or `is_grads_batched` hides in these tensors: every batch member, and every tangent."""
+    functorch = torch._C._functorch
+    if not is_func_transforming():
+        levels = torch._C._vmapmode_increment_nesting()
+        torch._C._vmapmode_decrement_nesting()
+        for level in reversed(range(1, levels)):
+            tensors = [torch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
+        return all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors)
+    transform = retrieve_current_functorch_interpreter()
+    if transform.key() == functorch.TransformType.Jvp:
+        tensors = [part for tensor in tensors for part in forward_ad.unpack_dual(tensor) if part is not None]
+    inner = [functorch.get_unwrapped(t) if functorch.maybe_get_level(t) == transform.level() else t for t in tensors]
+    with transform.lower():
+        return is_finite_throughout(inner)
+
+
+def nodes_of(tensor: Tensor) -> list[Node]:
+    """Its `grad_fn`. Under `torch.func`, it has one for each transform that differentiates."""
+    nodes = [tensor.grad_fn]
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+        nodes.append(tensor.grad_fn)
+    return [node for node in nodes if node is not None]
 
 
 def may_set_saved_tensor_hooks() -> bool:

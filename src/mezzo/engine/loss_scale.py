@@ -34,7 +34,7 @@ class LossScale:
     overflow: Tensor | float = 0.0
     """Above zero if a pass since the last step overflowed. It stays on the device until that step reads it."""
 
-    def note(self, overflow: Tensor) -> None:
+    def note(self, overflow: Tensor | float) -> None:
         self.overflow = overflow + self.overflow
 
     def overflowed(self) -> None:

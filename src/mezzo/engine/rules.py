@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from mezzo import hardware
 from mezzo._torch import dispatcher
-from mezzo._torch.autograd import is_func_transforming
+from mezzo._torch.autograd import is_func_transforming, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
@@ -253,8 +253,9 @@ current = _Current()
 
 def mark_with_engine(result: Tensor) -> Tensor:
     """Let backward find the loss scale for this matmul, even if no prepared weight in the graph trains."""
-    if result.grad_fn is not None and current.scope is not None and current.scope.engine is not None:
-        result.grad_fn.metadata[RECORD] = current.scope.engine  # type: ignore[index]
+    if current.scope is not None and current.scope.engine is not None:
+        for node in nodes_of(result) if is_func_transforming() else filter(None, [result.grad_fn]):
+            node.metadata[RECORD] = current.scope.engine  # type: ignore[index]
     return result
 
 

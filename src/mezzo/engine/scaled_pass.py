@@ -44,10 +44,8 @@ _node_of_edge = operator.itemgetter(0)
 _running: list["ScaledPass"] = []
 
 
-def applies(call: BackwardCall, graph: Graph) -> bool:
-    """A `GradScaler`'s loss has its scale already, and a batched or transformed pass cannot be checked."""
-    if autograd.is_func_transforming() or any(seed is not None and is_batched_gradient(seed) for seed in call.seeds):
-        return False
+def applies(graph: Graph) -> bool:
+    """A `GradScaler`'s loss has its scale already."""
     return True not in [_SCALED_BY_USER in node.metadata for node in graph.nodes]
 
 
@@ -61,6 +59,9 @@ class ScaledPass:
         self._loss_scale: LossScale = engine.loss_scale
         self._scale = self._loss_scale.value
         self.is_in_hook = False
+        # Under `torch.func` and for a batch of gradients, no hook can write to a flag. Only the results are checked.
+        is_batched = any(seed is not None and is_batched_gradient(seed) for seed in call.seeds)
+        self._is_transformed = is_batched or autograd.is_func_transforming()
         stepped = [record.engine is engine and record.has_optimizer for record in peek_all(graph.leaves.values())]
         self._has_step = call.accumulate_grad and (any(stepped) or not stepped)
         self._can_skip = call.accumulate_grad and all(stepped)
@@ -106,13 +107,13 @@ class ScaledPass:
                     raise
                 for leaf, grad in spoilt.items():  # A custom function has thrown away what it would need again.
                     set_grad(leaf, grad)
-                self._report(self._overflow.new_ones(()))
+                self._report(1.0)
                 break
         if not self._call.retain_graph:
             autograd.release_saved_tensors(self._graph.nodes)
         return result
 
-    def _report(self, overflow: Tensor) -> None:
+    def _report(self, overflow: Tensor | float) -> None:
         """Leave an overflow for the step to find. With no step to come, lower the scale for the next pass."""
         if self._has_step:
             self._loss_scale.note(overflow)
@@ -121,7 +122,7 @@ class ScaledPass:
             log.warning("A gradient overflowed fp16 in a backward pass that cannot be repeated, and is not finite.")
 
     def _attempt(self, call: BackwardCall) -> Any:
-        self._overflow = torch.zeros((), dtype=torch.float32, device=self._device)
+        self._overflow: Any = torch.zeros((), dtype=torch.float32, device=self._device)
         self._inverse = torch.full((), 1 / self._scale, dtype=torch.float32, device=self._device)
         with torch.set_grad_enabled(call.create_graph):
             seeds = tuple(
@@ -140,6 +141,9 @@ class ScaledPass:
             with torch.set_grad_enabled(call.create_graph):
                 pairs = zip(call.inputs, result, strict=True)
                 result = tuple(g if g is None or self._is_leaf(w) else self._unscaled(widen(g)) for w, g in pairs)
+        if self._is_transformed:
+            self._overflow = float(not autograd.is_finite_throughout(tensors_in((result,), {})))
+            return result
         for output in tensors_in(tuple(call.outputs), {}):  # The scale is not to blame for a loss that is not finite.
             if output.numel() == 1:
                 self._overflow *= gradients.total_norm([output.detach()], self._device).isfinite()
@@ -185,7 +189,8 @@ class ScaledPass:
             if grad is None:
                 continue
             is_plain = type(grad) is Tensor and grad.dtype is torch.float32 and grad.layout is torch.strided
-            if is_cast and is_plain and grad.device == self._device and not grad.requires_grad and grad.is_contiguous():
+            is_plain = is_plain and not (self._is_transformed or grad.requires_grad)
+            if is_cast and is_plain and grad.device == self._device and grad.is_contiguous():
                 unscale_and_check([grad], self._overflow, self._inverse)  # A weight's own new copy, so in place.
             else:
                 results[place] = self._unscaled(grad)
@@ -194,7 +199,8 @@ class ScaledPass:
     def _unscaled(self, grad: Tensor) -> Tensor:
         """The check comes before any hook, since clamping would turn an overflow into a number."""
         result = grad * (1 / self._scale)
-        self._overflow += ~gradients.total_norm([result.detach()], self._device).isfinite()
+        if not self._is_transformed:
+            self._overflow += ~gradients.total_norm([result.detach()], self._device).isfinite()
         return result
 
     def _set_aside(self, leaves: Iterable[Tensor], syncs: Sequence[GradientSync]) -> None:
