@@ -104,6 +104,68 @@ def test_a_hook_that_changes_a_gradient_does_so_in_true_units(device):
     assert relative_error(run(model, x), run(exact, x.double())) < 2**-8
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_the_older_kind_of_module_hook_sees_true_units(device):
+    def run(model, x):
+        seen = []
+        model[1].register_backward_hook(lambda _, ins, outs: seen.append(torch.stack([ins[0], outs[0]])))
+        loss_of(model, x).backward()
+        return seen[-1]
+
+    model, exact = prepared_and_exact("fp16", device)
+    x = torch.randn(16, 8, device=device)
+    assert relative_error(run(model, x), run(exact, x.double())) < 2**-8
+
+
+class PassesOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+
+class Clips(PassesOn):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp_(-TINY / 256, TINY / 256)
+
+
+class Normalises(PassesOn):
+    @staticmethod
+    def backward(ctx, grad):
+        return TINY * grad / torch.linalg.vector_norm(grad)
+
+
+class MakesItsOwn(PassesOn):
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return x.double() * TINY / len(x)
+
+
+class WritesToItsInputsDtype(PassesOn):
+    @staticmethod
+    def backward(ctx, grad):
+        result = torch.empty_like(ctx.saved_tensors[0])
+        result[:] = grad
+        return result
+
+
+@pytest.mark.parametrize("function", [Clips, Normalises, MakesItsOwn, WritesToItsInputsDtype])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_custom_function_sees_true_units_unless_it_needs_the_scale(device, is_inside, function):
+    def run(model, x):
+        loss_of(model if is_inside else lambda x: function.apply(model(x)), x).backward()
+        return model.first.weight.grad
+
+    def forward(self, x):
+        return self.last(function.apply(self.first(x)) if is_inside else self.first(x))
+
+    model, exact = prepared_and_exact("fp16", device, Call(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 4)))
+    x = torch.randn(16, 8, device=device)
+    assert relative_error(run(model, x), run(exact, x.double())) < 2**-8
+
+
 class ReturnsWeightGradients(torch.autograd.Function):
     """The checkpoint of guided-diffusion, which many repositories have copied."""
 
@@ -234,6 +296,31 @@ def test_a_repeated_pass_frees_its_graph_and_keeps_earlier_gradients(device):
     assert relative_error(gradients(model), gradients(exact)) < 2**-8
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
+
+
+def test_a_saliency_map_that_overflows_during_training_is_not_lost(device):
+    def saliency(model, x):
+        x = x.clone().requires_grad_()
+        (64 * model(x)[:, 0]).sum().backward()
+        return x.grad
+
+    model, exact = prepared_and_exact("fp16", device)
+    x = torch.randn(2**17, 8, device=device)
+    assert relative_error(saliency(model, x), saliency(exact, x.double())) < 2**-8
+
+
+@pytest.mark.parametrize("factor", [3, 128, 1000])
+def test_a_loss_times_any_factor_keeps_its_small_gradients(device, factor):
+    def run(model, x):
+        (nn.functional.mse_loss(model(x), targets.to(x.dtype)) * factor).backward()
+        return gradients(model)
+
+    layer = nn.Linear(8, 1024, bias=False)
+    nn.init.zeros_(layer.weight)
+    model, exact = prepared_and_exact("fp16", device, layer)
+    x = torch.randn(1024, 8, device=device)
+    targets = 1e-3 * torch.randn(1024, 1024, device=device)
+    assert relative_error(run(model, x), run(exact, x.double())) < 2**-8
 
 
 def test_a_model_that_was_never_prepared_is_left_as_it_was(device):

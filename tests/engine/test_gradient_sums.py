@@ -38,7 +38,25 @@ def per_frame(step):
     return lambda self, frames: torch.stack([step(self.layer, frame) for frame in frames])
 
 
+def reads_rows(read):
+    return lambda self, frames: read(self.layer(frames[0]), frames.new_zeros(STEPS).long()) + frames[:, 0]
+
+
+def adds_rows(add):
+    def forward(self, frames):
+        messages = self.layer(frames[:, 0]).abs()
+        return add(messages.new_zeros(2, 8), frames.new_zeros(STEPS).long(), messages)
+
+    return forward
+
+
 USES = {
+    "by indexing": reads_rows(lambda rows, index: rows[index]),
+    "by index_select": reads_rows(lambda rows, index: rows.index_select(0, index)),
+    "by gather": reads_rows(lambda rows, index: rows.gather(0, index[:, None].expand(-1, 8))),
+    "by embedding": reads_rows(lambda rows, index: F.embedding(index, rows)),
+    "index_add_": adds_rows(lambda total, index, terms: total.index_add_(0, index, terms)),
+    "scatter_add": adds_rows(lambda total, index, terms: total.scatter_add(0, index[:, None].expand(-1, 8), terms)),
     "an activation": reads_activation,
     "an activation in a checkpoint": in_checkpoint,
     "last by a node that sends nothing": lambda self, frames: reads_activation(

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -34,9 +34,13 @@ class Graph:
     """Each node, with the edges to those that it feeds. A leaf's node has none."""
     leaves: dict[Node, Tensor]
 
+    def custom_nodes(self) -> list[Node]:
+        """Those of an `autograd.Function`."""
+        return [node for node in self.nodes if isinstance(node, BackwardCFunction)]
+
     def functions(self) -> list[type]:
-        """The class of each `autograd.Function` among the nodes."""
-        return [node._forward_cls for node in self.nodes if isinstance(node, BackwardCFunction)]  # type: ignore[attr-defined]
+        """The class of each of those."""
+        return [node._forward_cls for node in self.custom_nodes()]
 
 
 def graph_of(outputs: Iterable[Any]) -> Graph:
@@ -181,6 +185,16 @@ sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 def latest_sequence_number() -> int:
     """That of the last node which this thread made, or -1."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+@contextmanager
+def around_custom_backward(node: Any, hook: Callable[..., Any]) -> Iterator[None]:
+    """Have autograd call `hook(backward, *gradients)` at this node."""
+    vars(node)["apply"] = functools.partial(hook, node.apply)
+    try:
+        yield
+    finally:
+        del vars(node)["apply"]
 
 
 def custom_backward(node: Any) -> Callable[..., Any]:

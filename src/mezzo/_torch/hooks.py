@@ -323,16 +323,23 @@ def wrap_tensor_hooks(wrap: Callable[[Any], Any]) -> None:
 
 
 def wrap_module_hooks(wrap: Callable[[Any], Any]) -> None:
-    """Call `wrap(hook)` in place of each of a module's full backward hooks and backward pre-hooks."""
+    """Call `wrap(hook)` in place of each of a module's backward hooks, of either kind, and backward pre-hooks."""
     start: Any = BackwardHook.__init__
-    if list(inspect.signature(start).parameters)[2:] != ["user_hooks", "user_pre_hooks"]:
+    find = getattr(nn.Module, "_get_backward_hooks", None)
+    if find is None or list(inspect.signature(start).parameters)[2:] != ["user_hooks", "user_pre_hooks"]:
         raise unsupported("a module's backward hooks")
 
     @leave_uncompiled
     def wrapping(self: Any, module: nn.Module, user_hooks: Any, user_pre_hooks: Any) -> None:
         start(self, module, list(map(wrap, user_hooks)), list(map(wrap, user_pre_hooks)))
 
+    @leave_uncompiled
+    def finding(module: nn.Module) -> tuple[list[Any], list[Any]]:
+        full, on_last_op = find(module)
+        return full, [wrap(hook) for hook in on_last_op]
+
     BackwardHook.__init__ = wrapping  # type: ignore[method-assign]
+    nn.Module._get_backward_hooks = finding  # type: ignore[method-assign, assignment]
 
 
 def _file_of(function: Callable[..., Any]) -> str:

@@ -16,6 +16,7 @@ from torch import nn
 from mezzo._torch.hooks import asks_for_16_bits
 from mezzo._torch.modules import child_table, parameter_table
 from mezzo.engine.op_table import RULES, Rule
+from mezzo.engine.source import definition_of
 
 
 def weights_used_in_fp32(module: nn.Module) -> set[nn.Parameter]:
@@ -48,17 +49,6 @@ def _may_hold_region(value: object) -> bool:
     return any("autocast" in name.lower() for name in names) or _may_hold_region(getattr(value, "__wrapped__", None))
 
 
-@functools.lru_cache(maxsize=1024)
-def _definition(function: FunctionType) -> ast.FunctionDef | None:
-    try:
-        source = inspect.getsource(function)
-        # Removing a method's indent would fail on a string that spans lines.
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, TypeError, SyntaxError):
-        return None
-    return next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
-
-
 class _Reader:
     def __init__(self, module: nn.Module) -> None:
         self.weights: set[nn.Parameter] = set()
@@ -67,7 +57,7 @@ class _Reader:
 
     def read(self, method: FunctionType, is_off: bool) -> None:
         """With `is_off`, its caller has turned autocast off."""
-        definition = _definition(method)
+        definition = definition_of(method)
         if definition is None or (method, is_off) in self._read:
             return
         self._read.add((method, is_off))
@@ -169,7 +159,7 @@ class _Code:
 
     def calls_a_region(self, call: ast.Call) -> bool:
         for function in filter(inspect.isfunction, self.values_of(call.func)):
-            definition = _definition(function) if _may_hold_region(function) else None
+            definition = definition_of(function) if _may_hold_region(function) else None
             if definition is not None:
                 code = _Code(function, definition, self._module)
                 if any(isinstance(node, ast.Call) and code._is_off(node) for node in ast.walk(definition)):

@@ -21,6 +21,8 @@ class Rule(enum.Enum):
     """Operands are cast to the widest among them."""
     INTO_FIRST = enum.auto()
     """Operands are cast to the dtype of the tensor that is written in place."""
+    SCATTERED_SUM = enum.auto()
+    """As `WIDEST`, or in place as `INTO_FIRST`. A row's many terms add up in fp32."""
     SAME_DTYPE = enum.auto()
     """The result keeps the input's dtype as on CUDA, where CPU autocast would lift it to fp32."""
     STATISTICS = enum.auto()
@@ -72,13 +74,14 @@ _NAMES = {
     """,
     Rule.WIDEST: """
         addcdiv addcmul atan2 bilinear cross linalg_cross dot vdot tensordot grid_sampler
-        lerp index_add index_copy index_put masked_scatter scatter scatter_add
+        lerp index_copy index_put masked_scatter scatter
     """,
     Rule.SAME_DTYPE: """
         trace avg_pool3d adaptive_avg_pool3d max_pool3d max_unpool2d max_unpool3d
         adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
     """,
-    Rule.INTO_FIRST: "lerp_ index_add_ index_copy_ index_put_ masked_scatter_ scatter_ scatter_add_",
+    Rule.INTO_FIRST: "lerp_ index_copy_ index_put_ masked_scatter_ scatter_",
+    Rule.SCATTERED_SUM: "index_add index_add_ scatter_add scatter_add_",
     Rule.LOOKUP: "embedding index index_select gather",
     Rule.EMBEDDING_BAG: "embedding_bag",
     Rule.STATISTICS: "batch_norm native_batch_norm instance_norm",

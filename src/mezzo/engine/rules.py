@@ -20,7 +20,7 @@ from mezzo._torch.autograd import is_func_transforming, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
-from mezzo.engine import draws, gates, weight_cache
+from mezzo.engine import draws, gates, repeated_rows, weight_cache
 from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
@@ -168,6 +168,13 @@ class Rules:
             sources, kwargs = self._cast(target.dtype, tuple(sources), kwargs)  # type: ignore[assignment]
         return op(target, *sources, **kwargs)
 
+    def _scattered_sum(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_in_place = dispatcher.name_of(op).endswith("_")
+        if not (self.is_policy and repeated_rows.are_added_to_often(op, args)):
+            return (self._into_first if is_in_place else self._widest)(lowering, op, args, kwargs)
+        result = self._fp32(lowering, op, args, kwargs)
+        return args[0].copy_(result) if is_in_place else result
+
     def _same_dtype(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         result = self._fp32(lowering, op, args, kwargs)
         return map_tensors(lambda t: t.to(args[0].dtype) if t.dtype is torch.float32 else t, result)
@@ -186,6 +193,8 @@ class Rules:
         return result
 
     def _look_up(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if args[0].grad_fn is not None and repeated_rows.are_read_often(op, args):
+            return self._same_dtype(lowering, op, args, kwargs)
         return lookups.look_up(op, args, kwargs) if self.device_type == "cpu" else op(*args, **kwargs)
 
     def _embedding_bag(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -221,6 +230,7 @@ _HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
     Rule.GELU: Rules._gelu,
     Rule.WIDEST: Rules._widest,
     Rule.INTO_FIRST: Rules._into_first,
+    Rule.SCATTERED_SUM: Rules._scattered_sum,
     Rule.SAME_DTYPE: Rules._same_dtype,
     Rule.STATISTICS: Rules._statistics,
     Rule.LOOKUP: Rules._look_up,

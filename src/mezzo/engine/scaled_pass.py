@@ -2,7 +2,7 @@
 
 The seeds are multiplied by the scale, and it is divided out on each edge that ends at a leaf. So `.grad`, a leaf's
 hooks, DDP and `autograd.grad` all get true units. Hooks on other tensors and on modules, and retained gradients,
-are converted. Only a custom function's backward, and whatever pass that starts, works in scaled units.
+are converted. Only a custom function that may compute in 16 bits, and whatever pass it starts, works in scaled units.
 
 An optimiser can skip a step that overflowed. A saliency map, a gradient penalty or a hand-written step cannot, so
 those passes keep their graph, and are repeated at a lower scale.
@@ -24,11 +24,12 @@ from mezzo._torch.autograd import Graph, Node
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_batched_gradient, set_grad, unscale_and_check
 from mezzo.engine import gradients
+from mezzo.engine.custom_functions import takes_true_units
 from mezzo.engine.loss_scale import FLOOR, LossScale
 from mezzo.engine.output_gradients import retained_in
 from mezzo.engine.records import GradientSync, peek, peek_all
 from mezzo.errors import log
-from mezzo.kernels.operands import tensors_in, widen
+from mezzo.kernels.operands import map_tensors, tensors_in, widen
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
@@ -179,7 +180,14 @@ class ScaledPass:
             if not ends.keys().isdisjoint(map(_node_of_edge, edges)):
                 places = [place for place, (following, _) in enumerate(edges) if following in ends]
                 stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places)))
+        for node in graph.custom_nodes():
+            if takes_true_units(autograd.custom_backward(node)):
+                stack.enter_context(autograd.around_custom_backward(node, self._run_in_true_units))
         return stack
+
+    def _run_in_true_units(self, backward: Callable[..., Any], *grads: Tensor | None) -> Any:
+        true = [g if g is None or not g.is_floating_point() else self._unscaled(widen(g)) for g in grads]
+        return map_tensors(lambda grad: widen(grad) * self._scale, backward(*true))
 
     def _unscale_edges(self, places: list[int], sent: tuple[Any, ...], received: tuple[Any, ...]) -> tuple[Any, ...]:
         results = list(sent)
