@@ -334,12 +334,12 @@ def wrap_module_hooks(wrap: Callable[[Any], Any]) -> None:
         start(self, module, list(map(wrap, user_hooks)), list(map(wrap, user_pre_hooks)))
 
     @leave_uncompiled
-    def finding(module: nn.Module) -> tuple[list[Any], list[Any]]:
-        full, on_last_op = find(module)
+    def finding(self: nn.Module) -> tuple[list[Any], list[Any]]:
+        full, on_last_op = find(self)
         return full, [wrap(hook) for hook in on_last_op]
 
     BackwardHook.__init__ = wrapping  # type: ignore[method-assign]
-    nn.Module._get_backward_hooks = finding  # type: ignore[method-assign, assignment]
+    nn.Module._get_backward_hooks = finding  # type: ignore[method-assign]
 
 
 def _file_of(function: Callable[..., Any]) -> str:

@@ -22,7 +22,8 @@ from mezzo.engine.source import definition_of
 def weights_used_in_fp32(module: nn.Module) -> set[nn.Parameter]:
     """Its own and its submodules', by the regions in the methods of its class."""
     reader = _Reader(module)
-    for method in _methods_with_regions(type(module)):
+    kind: type = type(module)
+    for method in _methods_with_regions(kind):
         reader.read(method, is_off=False)
     return reader.weights
 
