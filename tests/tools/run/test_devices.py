@@ -13,10 +13,12 @@ from torch.nn.attention import SDPBackend
 from torch.utils.data import DataLoader
 
 import mezzo
+from mezzo._torch.patch_points import HAS_TORCHSCRIPT
 from tests.support import flat, small_network
 from tests.tools.run.support import BF16, FP16, FP32, each_precision, launched, matmul_dtype, old_spellings, train
 
 pytestmark = old_spellings
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this release has no TorchScript")
 
 MOVES = {
     "cuda()": lambda x: x.cuda(),
@@ -374,6 +376,7 @@ def test_the_state_of_a_capturable_optimiser_from_a_gpu_resumes():
     assert optimizer.state[model[0].weight]["step"] == 2
 
 
+@needs_torchscript
 def test_torchscript_functions():
     with launched("fp32"):
 
@@ -390,6 +393,7 @@ def test_torchscript_functions():
         assert naming(torch.ones(2)).dtype is FP32
 
 
+@needs_torchscript
 def test_torchscript_classes():
     with launched():
 
@@ -409,6 +413,7 @@ def test_torchscript_classes():
 
 
 @each_precision
+@needs_torchscript
 def test_torchscript_modules_run_and_load(precision, dtype):
     file = io.BytesIO()
     with launched(precision):
@@ -424,6 +429,7 @@ class NamesCuda(nn.Module):
         return x + torch.ones(2, device="cuda")
 
 
+@needs_torchscript
 def test_a_torchscript_module_that_names_cuda():
     with launched():
         assert torch.jit.script(NamesCuda())(torch.ones(2).cuda()).tolist() == [2, 2]
