@@ -113,6 +113,28 @@ def test_a_frozen_model_is_lowered_inside_a_compiled_function():
     assert torch.equal(found, F.linear(x.bfloat16(), model.weight.bfloat16(), model.bias.bfloat16()).float())
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+def test_a_model_is_first_met_after_a_graph_break(precision):
+    class Breaking(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            torch._dynamo.graph_break()
+            return y.tanh()
+
+    with launched(precision):
+        model, x = Breaking(8, 8).cuda(), torch.randn(4, 8).cuda()
+        try:
+            found = torch.compile(lambda x: model(x) * 2, backend="aot_eager")(x)
+        finally:
+            torch.compiler.reset()
+        assert torch.equal(found, model(x) * 2)
+
+
+def test_a_lazy_layer_can_be_moved_and_cast():
+    with launched("bf16"):
+        assert nn.LazyLinear(3).cuda().half()(torch.ones(8).cuda().half()).shape == (3,)
+
+
 CHECKS = """
 import torch
 

@@ -110,15 +110,29 @@ class Models:
 
     @compile_only_callees
     def _call_outermost(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        leave = self._enter(module)
+        try:
+            result = self._call(original, module, *args, **kwargs)
+        finally:
+            leave()
+        return self._returned(result, module, args)
+
+    @leave_uncompiled  # After a graph break the compiler is at work here, and is wanted only for the model.
+    def _enter(self, module: nn.Module) -> Callable[[], None]:
         run = self._run
         if self._narrowed and _may_train(module):
             self._widen_again()
         if id(module) not in self._known and run.policy is not None:
             self._adopt(_whole_model(module), is_trained=False)
         run.last_source = None
-        with run.as_model():
-            result = self._call(original, module, *args, **kwargs)
-        return self._returned(result, module, args)
+        region = run.as_model()
+        region.__enter__()
+
+        @leave_uncompiled
+        def leave() -> None:
+            region.__exit__(None, None, None)
+
+        return leave
 
     @leave_uncompiled
     def _returned(self, result: Any, module: nn.Module, args: Any) -> Any:

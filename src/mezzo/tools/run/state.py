@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 
 from mezzo._torch import dispatcher
+from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.tensors import has_storage, is_func_wrapper
 from mezzo.engine import region
 from mezzo.engine.core import Engine
@@ -45,6 +47,7 @@ class Run:
         return Scope(Rules(self.device, compute, tf32, in_model=True), self.engine)
 
     @property
+    @leave_uncompiled
     def in_model(self) -> bool:
         """Whether a module has been called, or a part of one is being recomputed."""
         rules = region.active_key()
@@ -73,6 +76,7 @@ class Run:
         return rules is None or rules[1] is None
 
     @property
+    @leave_uncompiled
     def may_enter_model(self) -> bool:
         """Not in one, nor where the rules are suspended, as they are while a compiled graph runs."""
         is_open = dispatcher.is_on() and (self.policy is None or not self.is_as_written)
@@ -127,6 +131,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not isinstance(tensor, UninitializedTensorMixin)
         and tensor.layout is torch.strided
         and not is_func_wrapper(tensor)
         and has_storage(tensor)
