@@ -111,7 +111,7 @@ def test_the_compact_loop_follows_adamw_and_takes_over_torchaos_moments(model, d
 
     exec(importing, new)
     assert torch.equal(weights(new["model"]), weights(old["model"]))
-    assert {state["exp_avg"].dtype for state in new["optimizer"].state.values()} == {torch.uint8}
+    assert {state["exp_avg_codes"].dtype for state in new["optimizer"].state_dict()["state"].values()} == {torch.uint8}
     wide = mezzo.Runtime("fp32", "cpu")
     plain = wide.prepare(torch.optim.AdamW(wide.prepare(model).parameters()))
     wide.load("runs/moved", model=model, optimizer=plain)

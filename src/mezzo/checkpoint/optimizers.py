@@ -83,9 +83,13 @@ def _loss_scale(optimizer: Optimizer) -> LossScale | None:
 def _to_store(state: dict[Any, Any] | None, param: Tensor) -> dict[Any, Any] | None:
     # A checkpoint holds whole fp32 weights, so their lower halves are not stored again here.
     state = state and lean.without_remainder(state)
-    shard = shard_of(param)
-    if not state or shard is None:
+    if not state:
         return state
+    state = moments.held(state)
+    moments.join_parts(state)
+    shard = shard_of(param)
+    if shard is None:
+        return moments.in_parts(state, codes_suffix="")
     moments.unpack_exactly(state)  # A shard's blocks of codes are not the whole tensor's.
     return {key: shard.spread(value) if _has_shape(key, value, param.shape) else value for key, value in state.items()}
 
@@ -98,6 +102,7 @@ def _for_shard(state: dict[Any, Any], shard: Shard) -> dict[Any, Any]:
         )
 
     state = {key: read(key, value) for key, value in state.items()}
+    moments.join_parts(state)
     for key in moments.unpack_exactly(state):
         state[key] = shard.cut(state[key]).clone()
     return state
@@ -185,7 +190,7 @@ def _converted(optimizer: Optimizer, label: str, record: Parameter, param: Tenso
         return state  # A lean optimiser converts what it loads.
     if record["dtype"] == param.dtype:
         return state
-    lean.conform(None, param, state)
+    lean.conform(param, state)
 
     def follow(tensor: Tensor) -> Tensor:
         if tensor.dtype != record["dtype"] or not (tensor.is_floating_point() or tensor.is_complex()):

@@ -52,7 +52,7 @@ def check(
 
 
 def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Tensor, label: str) -> None:
-    state = optimizer.state.get(param, {})
+    state = moments.in_parts(optimizer.state.get(param, {}), codes_suffix="")
     shapes = _factors(param) if type(optimizer) is optim.Adafactor else {}
     added = [name for setting, name in _ADDED.get(type(optimizer), {}).items() if group.get(setting)]
     own = (*_STATE[type(optimizer)], *added, *shapes)

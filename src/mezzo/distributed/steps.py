@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from mezzo.distributed import arrivals, replicas, syncs
 from mezzo.distributed.world import World
 from mezzo.engine.core import Engine
-from mezzo.engine.optim import storage
+from mezzo.engine.optim import moments, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.records import peek
 from mezzo.engine.shards import shard_of, shards_of
@@ -54,7 +54,7 @@ class RankSteps:
             storage.refuse_sharded_frozen(local_parameter(parameter), self._policy)
             state = optimizer.state.get(parameter, {})
             for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == shard.whole.shape:
+                if name not in moments.SCALARS and isinstance(value, Tensor) and value.shape == shard.whole.shape:
                     state[name] = shard.cut(value).clone()
         self.share_new(parameters_of(optimizer))
 

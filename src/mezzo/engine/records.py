@@ -16,6 +16,7 @@ from mezzo.kernels.operands import HALF
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
+    from mezzo.engine.optim.noise import Stream
     from mezzo.engine.optim.weights import Remainder
     from mezzo.engine.shards import Shard
 
@@ -61,6 +62,10 @@ class ParameterRecord:
     rounded_as: str | None = None
     """The glob that names it, if it was rounded to 16 bits from fp32."""
     remainder: "Remainder | None" = None
+    streams: "dict[int, Stream]" = dataclasses.field(default_factory=dict)
+    """The latest that have rounded its steps, by seed."""
+    stepped_version: int | None = None
+    """As the last of those steps left it."""
     has_optimizer: bool = False
     """A step that skips on a non-finite gradient looks after it."""
     shard: "Shard | None" = None

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from mezzo._torch.tensors import dtensor_like, is_dtensor, local_part
@@ -31,6 +32,11 @@ class Shard:
 
     def spread(self, rows: Tensor) -> Tensor:
         return dtensor_like(self.whole, rows)
+
+
+def has_unknown_peers() -> bool:
+    """For an engine of one rank: whether the user's own code may share its gradients or weights with others."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def shard_of(parameter: Tensor) -> Shard | None:

@@ -4,6 +4,7 @@ The step changes nothing if a gradient is not finite. Otherwise it is the lean s
 optimiser's own on the rest, with no op lowered.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -28,6 +29,7 @@ from mezzo.engine.optim import fusing, lean, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.optim.lean import Lean
 from mezzo.engine.records import RECORD, claim, peek, peek_all, record_of
+from mezzo.engine.shards import has_unknown_peers
 from mezzo.engine.statistics import Buffer
 from mezzo.errors import MezzoError, UsageError, log, warn
 from mezzo.kernels.operands import HALF, Args, Kwargs, widen
@@ -100,7 +102,7 @@ class Guard:
         if scale is not None:
             scale.overflow = 0.0
         # Clamping turns inf into a number. But ranks that mezzo does not join agree only on the reduced gradient.
-        if overflow and math.isfinite(norm) and (engine.peers is not None or not _has_unknown_peers()):
+        if overflow and math.isfinite(norm) and (engine.peers is not None or not has_unknown_peers()):
             norm = math.inf
         return Check(norm, bool(overflow), rest, buffers, buffers_norm)
 
@@ -144,10 +146,6 @@ class Guard:
                 yield label
 
 
-def _has_unknown_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 @dataclasses.dataclass(eq=False)
 class OptimizerRecord:
     """What mezzo knows about an optimiser."""
@@ -170,6 +168,7 @@ def adopt(optimizer: Optimizer, engine: "Engine", fuse: bool = False) -> Optimiz
     earlier = record_in(optimizer)
     if earlier is not None and earlier.lean is not None:
         earlier.lean.remove_hooks()
+        optimizer.state.update({p: dict(state) for p, state in earlier.lean.saved(optimizer).items()})
     if engine.peers is not None:
         engine.peers.adopt(optimizer)
     with localised(optimizer, engine):
@@ -212,7 +211,9 @@ def current_record(optimizer: Optimizer) -> OptimizerRecord | None:
 
 def _reduce(reference: "weakref.ref[Any]", protocol: int) -> tuple[Any, ...]:
     optimizer: Any = reference()
-    return rebuild, (type(optimizer), optimizer.__getstate__(), vars(optimizer)[RECORD].engine)
+    record = vars(optimizer)[RECORD]
+    state = collections.defaultdict(dict, optimizer.state | record.lean.saved(optimizer))
+    return rebuild, (type(optimizer), optimizer.__getstate__() | {"state": state}, record.engine)
 
 
 def rebuild(kind: type[Optimizer], state: dict[str, Any], engine: "Engine") -> Optimizer:

@@ -33,10 +33,10 @@ def _advance(states: Sequence[moments.State]) -> list[int]:
     """Count one more step in each, on the CPU, where reading the count does not wait for the device."""
     counters = []
     for state in states:
-        counter = state.get("step")
+        counter = dict.get(state, "step")  # A subclass's own `get` would be a Python call.
         if not (isinstance(counter, Tensor) and counter.is_cpu):
             # PyTorch's SGD keeps no count. One that has a buffer is past its first step.
-            count = int(state.get("momentum_buffer") is not None if counter is None else counter)
+            count = int(dict.get(state, "momentum_buffer") is not None if counter is None else counter)
             counter = state["step"] = torch.tensor(float(count), device="cpu")
         counters.append(counter)
     counts = [int(counter.item()) + 1 for counter in counters]

@@ -4,7 +4,9 @@ bf16 parameters take the fused or the general route, and any others take the opt
 and schedulers work as before.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,38 +15,62 @@ from torch.optim import Optimizer
 
 from mezzo._torch.optimizers import has_load_pre_hook, takes_hooks
 from mezzo.engine.optim import borrowing, fused_route, general_route, moments, weights
-from mezzo.engine.records import RECORD, peek_all
+from mezzo.engine.optim.loaded import is_count
+from mezzo.engine.optim.noise import Noise
+from mezzo.engine.records import RECORD
+from mezzo.engine.shards import local
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
 from mezzo.kernels.operands import Args, Kwargs
 from mezzo.policy import Policy
 
 _REMAINDER_KEY = "remainder"
-# Fixed, so that replicas round alike however each of them seeded PyTorch.
-_SEED = 0x6D657A7A
 
 
 class Lean:
     def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
         self.policy = policy
-        self._numbers = {parameter: number for number, parameter in enumerate(borrowing.parameters_of(optimizer))}
+        self._noise = Noise(borrowing.parameters_of(optimizer))
+        self._rounds = not policy.remainder or policy.moments is not torch.float32
         self._handles = [
             *borrowing.load_without_casting(optimizer),
             optimizer.register_load_state_dict_post_hook(_after_load),
+            optimizer.register_state_dict_post_hook(_save, prepend=True),
             optimizer.register_state_dict_post_hook(_add_remainders),
         ]
 
-    def keys_of(self, parameters: Sequence[Tensor], counts: Sequence[int]) -> list[steps.Key]:
-        """What seeds the rounding of each parameter, in its step of this count."""
-        keys = []
-        for parameter, record, count in zip(parameters, peek_all(parameters), counts, strict=True):
-            # The shards of a weight are different elements, and so get different bits.
-            seed = _SEED + (record.shard.rows.start if record.shard else 0)
-            keys.append(steps.Key(seed, count, self._numbers.setdefault(parameter, len(self._numbers))))
-        return keys
+    def saved(self, optimizer: Optimizer) -> dict[Tensor, moments.State]:
+        """The state of each bf16 parameter that has any, as a state dict holds it."""
+        narrow = [p for p in borrowing.parameters_of(optimizer) if p.dtype is torch.bfloat16 and optimizer.state.get(p)]
+        seeds = self._noise.saved(list(map(local, narrow)))
+        states = {}
+        for shown in narrow:
+            parameter = local(shown)
+            state = optimizer.state[shown]
+            is_packed = self.policy.moments is moments.PACKED
+            states[shown] = moments.to_saved(state, parameter, self._key(parameter, state)) if is_packed else {**state}
+            if parameter in seeds:
+                states[shown][moments.SEED] = seeds[parameter]
+        return states
 
-    def key_of(self, parameter: Tensor, count: int) -> steps.Key:
-        return self.keys_of([parameter], [count])[0]
+    def take_over(self, optimizer: Optimizer) -> None:
+        """Bring the state, from whichever preset or state dict, to the form in which it is stepped."""
+        states = {local(p): optimizer.state.get(p, {}) for p in borrowing.parameters_of(optimizer)}
+        narrow = {parameter: state for parameter, state in states.items() if parameter.dtype is torch.bfloat16}
+        if self._rounds:
+            self._noise.load(narrow, self.policy.moments is torch.float32)
+        for parameter, state in states.items():
+            _leave_saved_form(state)
+            if parameter in narrow:
+                moments.convert(state, parameter, self.policy.moments, self._noise.conversion_key(parameter))
+            else:
+                conform(parameter, state)
+        if self.policy.moments is moments.PACKED:
+            _show_values(optimizer, list(optimizer.state))
+
+    def _key(self, parameter: Tensor, state: moments.State) -> steps.Key:
+        count = state.get("step")
+        return self._noise.conversion_key(parameter, int(count) if is_count(count) else 0)
 
     def remove_hooks(self) -> None:
         for handle in self._handles:
@@ -52,16 +78,35 @@ class Lean:
 
     def step(self, optimizer: Optimizer, own_step: Any, grad_factor: float, args: Args, kwargs: Kwargs) -> Any:
         """Step on the gradients times `grad_factor`. Scaling 16-bit ones in place would round them again."""
+        parameters = borrowing.parameters_of(optimizer)
         if not borrowing.steps_each_parameter_alone(optimizer):
-            parameters = borrowing.parameters_of(optimizer)
             _ready_wide(optimizer, parameters, grad_factor)
-            with general_route.widened(optimizer, _narrow(parameters), self.policy, self.key_of, grad_factor):
+            narrow = [p for p in parameters if p.dtype is torch.bfloat16 and (p.requires_grad or p.grad is not None)]
+            with (
+                self._stepping(optimizer, narrow),
+                general_route.widened(optimizer, narrow, self.policy, self._noise.next_key, grad_factor),
+            ):
                 return own_step(optimizer, *args, **kwargs)
         loss = _evaluate(*args, **kwargs)
-        with torch.no_grad():
+        narrow = [p for p in parameters if p.dtype is torch.bfloat16 and p.grad is not None]
+        with torch.no_grad(), self._stepping(optimizer, narrow):
             for group in optimizer.param_groups:
                 self._step_group(optimizer, group, own_step, grad_factor)
         return loss
+
+    @contextmanager
+    def _stepping(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
+        if self._rounds:
+            self._noise.begin_step(parameters, optimizer.state)
+        with ExitStack() as stack:
+            if self.policy.moments is moments.PACKED:
+                states = _show_values(optimizer, parameters)
+                for place in moments.unpacked(states):
+                    key = self._key(parameters[place], states[place])
+                    stack.enter_context(moments.packed_again(states[place], parameters[place], key))
+            yield
+        if self._rounds:
+            self._noise.end_step(parameters)
 
     def _step_group(self, optimizer: Optimizer, group: dict[str, Any], own_step: Any, grad_factor: float) -> None:
         wide = _ready_wide(optimizer, group["params"], grad_factor)
@@ -70,14 +115,25 @@ class Lean:
                 own_step(optimizer)
         parameters = [p for p in group["params"] if p.dtype is torch.bfloat16 and p.grad is not None]
         if parameters and fused_route.covers(optimizer):
-            fused_route.step(optimizer, group, parameters, self.policy, self.keys_of, grad_factor)
+            fused_route.step(optimizer, group, parameters, self.policy, self._noise.next_keys, grad_factor)
             return
         for batch in general_route.batches(parameters):
             with (
-                general_route.widened(optimizer, batch, self.policy, self.key_of, grad_factor),
+                general_route.widened(optimizer, batch, self.policy, self._noise.next_key, grad_factor),
                 borrowing.only(optimizer, group, batch),
             ):
                 own_step(optimizer)
+
+
+def _show_values(optimizer: Optimizer, keys: Sequence[Any]) -> list[moments.State]:
+    """Make each of these states, and any later one, a `PackedState`. The user may have put a dict in its place."""
+    if isinstance(optimizer.state, defaultdict):
+        optimizer.state.default_factory = moments.PackedState
+    states = [optimizer.state[key] for key in keys]
+    for place, state in enumerate(states):
+        if type(state) is not moments.PackedState and isinstance(keys[place], Tensor):
+            states[place] = optimizer.state[keys[place]] = moments.PackedState(moments.held(state))
+    return states
 
 
 def of(optimizer: Optimizer) -> Lean | None:
@@ -107,25 +163,34 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
 
 def adopt(optimizer: Optimizer, policy: Policy) -> Lean | None:
     """Ready the optimiser for `policy`'s steps, and convert the state that it already holds."""
-    lean = None if policy.weights is torch.float32 else Lean(optimizer, policy)
-    if lean is None and takes_hooks(optimizer) and not has_load_pre_hook(optimizer, _from_lean):
+    if policy.weights is not torch.float32:
+        lean = Lean(optimizer, policy)
+        lean.take_over(optimizer)
+        return lean
+    if takes_hooks(optimizer) and not has_load_pre_hook(optimizer, _from_lean):
         optimizer.register_load_state_dict_pre_hook(_from_lean)
     for parameter in borrowing.parameters_of(optimizer):
-        conform(lean, parameter, optimizer.state.get(parameter, {}))
-    return lean
+        conform(parameter, optimizer.state.get(parameter, {}))
+        if type(optimizer.state.get(parameter)) is moments.PackedState:
+            optimizer.state[parameter] = dict(optimizer.state[parameter])
+    if getattr(optimizer.state, "default_factory", None) is moments.PackedState:
+        optimizer.state.default_factory = dict
+    return None
 
 
-def conform(lean: Lean | None, parameter: Tensor, state: moments.State) -> None:
-    """Bring one parameter's state, from whichever preset, to the format in which it is stepped."""
-    if lean is not None and parameter.dtype is torch.bfloat16:
-        moments.convert(state, parameter, lean.policy.moments, lean.key_of(parameter, 0))
-    elif parameter.dtype is torch.float32:
+def conform(parameter: Tensor, state: moments.State) -> None:
+    """Bring the state of a parameter that takes its optimiser's own step, from whichever preset, to its format."""
+    _leave_saved_form(state)
+    if parameter.dtype is torch.float32:
         moments.convert(state, parameter, torch.float32)
         general_route.forget_count(state)
+    else:
+        moments.unpack_exactly(state)
 
 
-def _narrow(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [p for p in parameters if p.dtype is torch.bfloat16 and (p.requires_grad or p.grad is not None)]
+def _leave_saved_form(state: moments.State) -> None:
+    moments.join_parts(state)
+    state.pop(moments.SEED, None)
 
 
 @torch.enable_grad()
@@ -137,10 +202,19 @@ def _ready_wide(optimizer: Optimizer, parameters: Sequence[Tensor], factor: floa
     """Return the parameters that are not bf16, such as those kept in fp32, ready for the optimiser's own step."""
     wide = [p for p in parameters if p.dtype is not torch.bfloat16 and p.grad is not None]
     for parameter in wide:
-        conform(None, parameter, optimizer.state.get(parameter, {}))  # It may have been bf16 until now.
+        conform(parameter, optimizer.state.get(parameter, {}))  # It may have been bf16 until now.
     for parameter in wide if factor != 1 else ():
         parameter.grad.mul_(factor)  # type: ignore[union-attr]
     return wide
+
+
+def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    states = of(optimizer).saved(optimizer)  # type: ignore[union-attr]
+    for index, parameter in borrowing.by_index(optimizer, state_dict).items():
+        if index in state_dict["state"] and parameter in states:
+            state_dict["state"][index] = states[parameter]
+        elif type(state_dict["state"].get(index)) is moments.PackedState:
+            state_dict["state"][index] = dict(state_dict["state"][index])
 
 
 def _add_remainders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -158,7 +232,7 @@ def _after_load(optimizer: Optimizer) -> None:
         live = weights.remainder_of(parameter)
         if saved is not None and live is not None:
             live.copy_(saved)
-        conform(of(optimizer), parameter, state)
+    of(optimizer).take_over(optimizer)  # type: ignore[union-attr]
 
 
 def _from_lean(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -166,11 +240,11 @@ def _from_lean(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, An
     if of(optimizer) is not None:
         return state_dict
     states = dict(state_dict["state"])
-    for index, parameter in borrowing.by_index(optimizer, state_dict).items():
+    for index in borrowing.by_index(optimizer, state_dict):
         if index in states:
             states[index] = without_remainder(states[index])
-            if any(f"{name}_scales" in states[index] for name in states[index]):
-                conform(None, parameter, states[index])
+            _leave_saved_form(states[index])
+            moments.unpack_exactly(states[index])
     return state_dict | {"state": states}
 
 

@@ -1,7 +1,10 @@
 """One parameter's optimiser state, with its moments in fp32, bf16 or 8-bit codes."""
 
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import ItemsView, Iterator, MutableMapping, Sequence, ValuesView
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,76 +19,191 @@ Moment = Tensor | steps.Packed
 PACKED = torch.uint8
 # Whether each moment that can be packed has a sign.
 _SIGNED = {"exp_avg": True, "momentum_buffer": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
+# In a state dict, where the parameter's rounding noise has got to.
+SEED = "rounding_seed"
 # Counts and rates, which have a parameter's shape only by chance.
-SCALARS = ("step", "mu_product", "eta", "mu")
+SCALARS = ("step", "mu_product", "eta", "mu", SEED)
 
 
-def get(state: State, name: str) -> Moment:
-    scales = state.get(f"{name}_scales") if name in _SIGNED else None
-    moment: Moment = state[name] if scales is None else steps.Packed(state[name], scales)
-    return moment
+class PackedState(dict[Any, Any]):
+    """A state whose 8-bit moments read as their values. One that has been read stays in bf16 until the next step.
+
+    The methods of `dict` itself, as in `dict.get(state, name)`, give a moment as it is held.
+    """
+
+    def __getitem__(self, name: Any) -> Any:
+        value = super().__getitem__(name)
+        if type(value) is steps.Packed:
+            value = self[name] = _values_of(value, name)
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        return super().__iter__()  # Without this, `dict(state)` would copy what is held and not ask `__getitem__`.
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return ItemsView(self)
+
+    def values(self) -> Any:
+        return ValuesView(self)
+
+    def pop(self, name: Any, *default: Any) -> Any:
+        self.get(name)
+        return super().pop(name, *default)
+
+    popitem = MutableMapping.popitem
+    setdefault = MutableMapping.setdefault  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (list(self.items()),)
 
 
-def _put(state: State, name: str, moment: Moment) -> None:
-    if isinstance(moment, steps.Packed):
-        state[name], state[f"{name}_scales"] = moment
-    else:
-        state[name] = moment
-        state.pop(f"{name}_scales", None)
+class _SavedState(dict[Any, Any]):
+    """A `PackedState` in a state dict. It lists codes and scales, and asked for a moment by name gives its values."""
+
+    def __init__(self, parts: State, live: State) -> None:
+        super().__init__(parts)
+        self._live = live
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or super().__contains__(f"{name}_codes")
+
+    def __missing__(self, name: Any) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        packed = steps.Packed(self.pop(f"{name}_codes"), self.pop(f"{name}_scales"))
+        # PyTorch's state dict shares its tensors with the optimiser, so that a write to one reaches both.
+        self[name] = self._live[name] if name in self._live else _values_of(packed, name)
+        return self[name]
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (list(self.items()),)  # It must load with `weights_only=True`, and without mezzo.
+
+
+def held(state: State) -> State:
+    """A plain copy, with each 8-bit moment as a `Packed`."""
+    return {name: value for name, value in dict.items(state)}  # noqa: C416
+
+
+def to_saved(state: State, parameter: Tensor, key: steps.Key) -> State:
+    """For a state dict. Moments that have been read are packed as the next step will pack them."""
+    packed = held(state)
+    _pack(packed, parameter, key)
+    return _SavedState(in_parts(packed, "_codes"), state)
+
+
+def in_parts(state: State, codes_suffix: str) -> State:
+    """With two tensors in place of each `Packed`."""
+    parts = {}
+    for name, value in dict.items(state):
+        if type(value) is steps.Packed:
+            parts[f"{name}{codes_suffix}"], parts[f"{name}_scales"] = value
+        else:
+            parts[name] = value
+    return parts
+
+
+def join_parts(state: State) -> None:
+    """Undo `in_parts`. A checkpoint has its codes under the moment's own name, and so had earlier state dicts."""
+    for name in _SIGNED:
+        if not dict.__contains__(state, f"{name}_scales"):
+            continue
+        scales = state.pop(f"{name}_scales")
+        codes = state.pop(f"{name}_codes", None)
+        if codes is None or name not in state:  # Values beside the codes have been put there since.
+            packed = steps.Packed(state.get(name) if codes is None else codes, scales)  # type: ignore[arg-type]
+            # An optimiser that loads before it is prepared casts both, and fp32 holds them exactly.
+            is_cast = all(getattr(part, "dtype", None) is torch.float32 for part in packed)
+            state[name] = steps.Packed(packed.codes.to(PACKED), scales.to(torch.int16)) if is_cast else packed
 
 
 def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtype: torch.dtype) -> list[Moment]:
     """Each parameter's moment of this name, dense and contiguous. One that is missing starts as zeros of `dtype`."""
-    scales_name = f"{name}_scales"
     found: list[Moment] = []
     for state, parameter in zip(states, parameters, strict=True):
-        moment = state.get(name)
+        moment = dict.get(state, name)
         if moment is None and dtype is PACKED:
-            _put(state, name, steps.packed_zeros(parameter.shape, parameter.device, _SIGNED[name]))
+            moment = state[name] = steps.packed_zeros(parameter.shape, parameter.device, _SIGNED[name])
         elif moment is None:
-            _put(state, name, torch.zeros(parameter.shape, dtype=dtype, device=parameter.device))
-        elif not moment.is_contiguous():
-            state[name] = moment.to_dense().contiguous()
-        scales = state.get(scales_name)
-        found.append(state[name] if scales is None else steps.Packed(state[name], scales))
+            moment = state[name] = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+        elif type(moment) is not steps.Packed and not moment.is_contiguous():
+            moment = state[name] = moment.to_dense().contiguous()
+        found.append(moment)
     return found
+
+
+@contextmanager
+def packed_again(state: State, parameter: Tensor, key: steps.Key) -> Iterator[None]:
+    """For a step, pack the moments that have been read or replaced. One that the user still holds follows the step."""
+    shown = {name: weakref.ref(value) for name, value in dict.items(state) if type(value) is Tensor and name in _SIGNED}
+    _pack(state, parameter, key)
+    kept = {name: reference() for name, reference in shown.items()}
+    try:
+        yield
+    finally:
+        for name, tensor in kept.items():
+            if tensor is not None:
+                state[name] = tensor.copy_(state[name])
+
+
+def unpacked(states: Sequence[State]) -> set[int]:
+    """The places of those that hold a moment as values."""
+    return {place for name in _SIGNED for place, state in enumerate(states) if type(dict.get(state, name)) is Tensor}
+
+
+def _pack(state: State, parameter: Tensor, key: steps.Key) -> None:
+    for name in _SIGNED:
+        value = dict.get(state, name)
+        if _is_moment(name, value, parameter) and type(value) is not steps.Packed:
+            state[name] = _narrow(value.to(parameter.device, torch.float32), name, PACKED, key)
 
 
 def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key | None = None) -> None:
     """Bring every moment to `dtype` and the parameter's device. `key` seeds the rounding, if it narrows."""
     key = key or steps.Key(0, 0, 0)
-    for name in [name for name in state if _is_moment(state, name, parameter)]:
-        moment = get(state, name)
+    for name in [name for name, value in dict.items(state) if _is_moment(name, value, parameter)]:
+        moment = dict.__getitem__(state, name)
         if isinstance(moment, steps.Packed):
             moment = steps.Packed(*(part.to(parameter.device).contiguous() for part in moment))
             wide = None if dtype is PACKED else steps.unpack(moment, _SIGNED[name])
         else:
             moment = moment.to(parameter.device)
             wide = None if moment.dtype is dtype else moment.float()
-        _put(state, name, moment if wide is None else _narrow(wide, name, dtype, key))
+        state[name] = moment if wide is None else _narrow(wide, name, dtype, key)
 
 
 def unpack_exactly(state: State) -> list[str]:
-    """Turn 8-bit moments into bf16, which holds the value of every code, and return their names."""
-    names = []
-    for name, signed in _SIGNED.items():
-        moment = get(state, name) if name in state else None
-        if isinstance(moment, steps.Packed):
-            _put(state, name, steps.unpack(moment, signed).bfloat16())
-            names.append(name)
+    """Turn 8-bit moments into their values, and return their names."""
+    names = [name for name, value in dict.items(state) if type(value) is steps.Packed]
+    for name in names:
+        state[name] = _values_of(dict.__getitem__(state, name), name)
     return names
 
 
-def _is_moment(state: State, name: Any, parameter: Tensor) -> bool:
-    value = state[name]
+def are_wide(state: State, parameter: Tensor) -> bool:
+    found = [value for name, value in dict.items(state) if _is_moment(name, value, parameter)]
+    return any(isinstance(value, Tensor) and value.dtype is torch.float32 for value in found)
+
+
+def _values_of(packed: steps.Packed, name: str) -> Tensor:
+    """bf16 holds the value of every code, and packing those values again changes none."""
+    with torch.inference_mode(False):
+        return steps.unpack(packed, _SIGNED[name]).to(torch.bfloat16)
+
+
+def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
+    if type(value) is steps.Packed:
+        return all(isinstance(part, Tensor) for part in value) and value.codes.shape == parameter.shape
     if name in SCALARS or not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
     if hasattr(value, "__tensor_flatten__"):
         return False  # A subclass with a format of its own, such as torchao's 8-bit state.
-    if str(name).removesuffix("_scales") in _SIGNED and name not in _SIGNED:
-        return False
-    packed = isinstance(get(state, name), steps.Packed)
-    return value.shape == parameter.shape and (packed or value.dtype in (torch.float32, *HALF))
+    return value.shape == parameter.shape and value.dtype in (torch.float32, *HALF)
 
 
 def _narrow(wide: Tensor, name: str, dtype: torch.dtype, key: steps.Key) -> Moment:

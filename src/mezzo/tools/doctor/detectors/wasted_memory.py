@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from mezzo.engine.optim.borrowing import parameters_of
+from mezzo.engine.optim.moments import in_parts
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.tools.doctor.detector import Detector, Marks
 from mezzo.tools.doctor.findings import Fault
@@ -87,4 +88,4 @@ class WastedMemory(Detector):
 
 
 def _values(entry: object) -> list[object]:
-    return list(entry.values()) if isinstance(entry, dict) else []
+    return list(in_parts(entry, "_codes").values()) if isinstance(entry, dict) else []

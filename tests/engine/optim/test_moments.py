@@ -1,0 +1,137 @@
+"""8-bit moments, read and written as those of any optimiser."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn, optim
+
+from mezzo.engine.optim import moments
+from tests.support import cpu_runtime, relative_error
+
+SIZES = [(48, 40), (1024, 1024)]
+
+
+def build(precision, shape=SIZES[0]):
+    torch.manual_seed(0)
+    layer = nn.Linear(*shape, bias=False)
+    return cpu_runtime(precision).prepare(layer, optim.AdamW(layer.parameters()))
+
+
+def feed(layer, optimizer, *steps):
+    for step in steps:
+        gradient = torch.randn(layer.weight.shape, generator=torch.Generator().manual_seed(step)) / 100
+        layer.weight.grad = gradient.to(layer.weight.dtype)
+        optimizer.step()
+
+
+def held_bytes(optimizer):
+    (state,) = optimizer.state.values()
+    return sum(part.nbytes for part in moments.in_parts(state, "_codes").values()) / state["exp_avg"].numel()
+
+
+READS = {
+    "index": lambda optimizer, state: state["exp_avg_sq"],
+    "get": lambda optimizer, state: state.get("exp_avg_sq"),
+    "items": lambda optimizer, state: next(value for name, value in state.items() if name == "exp_avg_sq"),
+    "values": lambda optimizer, state: list(state.values())[2],
+    "dict": lambda optimizer, state: dict(state)["exp_avg_sq"],
+    "copy": lambda optimizer, state: state.copy()["exp_avg_sq"],
+    "deepcopy": lambda optimizer, state: copy.deepcopy(state)["exp_avg_sq"],
+    "state_dict": lambda optimizer, state: optimizer.state_dict()["state"][0]["exp_avg_sq"],
+}
+
+
+@pytest.mark.parametrize(("read", "shape"), [*((read, SIZES[0]) for read in READS), ("items", SIZES[1])])
+def test_a_moment_reads_as_its_values_and_reading_changes_nothing(read, shape):
+    runs = [build(precision, shape) for precision in ("bf16-compact", "fp32", "bf16-compact")]
+    for run in runs:
+        feed(*run, 0, 1)
+    found, exact = (READS[read](optimizer, optimizer.state[layer.weight]).clone() for layer, optimizer in runs[:2])
+    assert relative_error(found, exact) < 2**-4
+    for run in runs:
+        feed(*run, 2, 3)
+    assert torch.equal(runs[0][0].weight, runs[2][0].weight)
+    assert runs[0][0].weight.dtype is torch.bfloat16
+    assert held_bytes(runs[0][1]) < 2.1
+
+
+def mask_rows(optimizer, state):
+    for value in state.values():
+        if value.ndim:
+            value[::2] = 0
+
+
+def replace_the_dict(optimizer, state):
+    (parameter,) = optimizer.state
+    optimizer.state[parameter] = {name: value * 4 if value.ndim else value for name, value in state.items()}
+
+
+def edit_a_state_dict(optimizer, state):
+    saved = optimizer.state_dict()
+    saved["state"][0]["exp_avg"] = -saved["state"][0]["exp_avg"]
+    optimizer.load_state_dict(saved)
+
+
+WRITES = {
+    "reset": lambda optimizer, state: state["exp_avg"].zero_(),
+    "scale": lambda optimizer, state: state["exp_avg_sq"].data.mul_(16),
+    "mask": mask_rows,
+    "replace": lambda optimizer, state: state.update(exp_avg=torch.full(state["exp_avg"].shape, 0.01)),
+    "replace the dict": replace_the_dict,
+    "through a state dict": lambda optimizer, state: optimizer.state_dict()["state"][0]["exp_avg"].neg_(),
+    "edit a state dict": edit_a_state_dict,
+}
+
+
+@pytest.mark.parametrize(("write", "shape"), [*((write, SIZES[0]) for write in WRITES), ("mask", SIZES[1])])
+def test_a_write_to_a_moment_takes_effect(write, shape):
+    runs = [build(precision, shape) for precision in ("bf16-compact", "fp32")]
+    for layer, optimizer in runs:
+        feed(layer, optimizer, 0, 1)
+        WRITES[write](optimizer, optimizer.state[layer.weight])
+        feed(layer, optimizer, 2)
+    assert held_bytes(runs[0][1]) < 2.1
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert relative_error(*(optimizer.state[layer.weight][name] for layer, optimizer in runs)) < 2**-4
+
+
+def test_a_moment_that_the_user_holds_stays_the_optimisers():
+    found = []
+    for precision in ("bf16-compact", "fp32"):
+        layer, optimizer = build(precision)
+        state = optimizer.state[layer.weight]
+        feed(layer, optimizer, 0)
+        average = state["exp_avg"]
+        feed(layer, optimizer, 1)
+        average[::2] = 0
+        feed(layer, optimizer, 2)
+        found.append(average)
+    assert relative_error(*found) < 2**-4
+
+
+def test_a_state_dict_is_small_and_exact_after_a_write_and_never_names_codes_as_a_moment():
+    first, second = (build("bf16-compact") for _ in range(2))
+    feed(*first, 0, 1)
+    first[1].state[first[0].weight]["exp_avg"].mul_(0.3)
+    file = io.BytesIO()
+    torch.save([part.state_dict() for part in first], file)
+    file.seek(0)
+    weights, saved = torch.load(file)
+    assert sum(value.nbytes for value in saved["state"][0].values()) < 2.1 * first[0].weight.numel()
+    assert not {"exp_avg", "exp_avg_sq"} & saved["state"][0].keys()
+    second[0].load_state_dict(weights)
+    second[1].load_state_dict(saved)
+    for run in (first, second):
+        feed(*run, 2, 3)
+    assert torch.equal(first[0].weight, second[0].weight)
+
+
+def test_a_state_dict_with_codes_under_the_moments_names_loads():
+    first, second = (build("bf16-compact") for _ in range(2))
+    feed(*first, 0)
+    saved = first[1].state_dict()
+    saved["state"][0] = {name.removesuffix("_codes"): value for name, value in saved["state"][0].items()}
+    second[1].load_state_dict(saved)
+    torch.testing.assert_close(*(dict(optimizer.state[layer.weight]) for layer, optimizer in (first, second)))
