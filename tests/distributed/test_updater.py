@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -256,3 +257,29 @@ def compiled(strategy):
 def test_a_compiled_model_trains(on_ranks, strategy):
     alone = train("single", [(4, 4)] * 2, precision="bf16", stepper=sgd)
     assert change_error(on_ranks(2, compiled, strategy)[0], alone) < 0.02
+
+
+def with_plain_passes_and_a_generator(strategy, precision, pauses):
+    job = Job(strategy, precision, stepper=sgd, accumulate=2, clip_norm=0.5)
+    gain = job.rt.prepare(nn.Linear(1, 1))
+    update_other = job.rt.updater(torch.optim.SGD(gain.parameters(), lr=0))
+    before, seen = job.weights(), []
+    job.optimizer.register_step_pre_hook(
+        lambda *_: seen.append(nn.utils.get_total_norm([job.model.blocks[0].up.weight.grad]).item())
+    )
+    for number in range(4):
+        with job.rt.no_sync(job.model) if pauses else nullcontext():
+            job.loss(10 + number, (4, 4))[0].backward()
+        update_other(job.loss(20 + number, (4, 4))[0] + gain(torch.ones(1)).sum())
+        job.update(*job.loss(number, (0, 9) if number == 1 else (7, 2)))
+    return before, job.weights(), seen
+
+
+@pytest.mark.parametrize(("precision", "pauses"), [("fp32", False), ("fp32", True), ("bf16-split", True)])
+def test_plain_passes_join_the_step_and_another_updaters_do_not(on_ranks, strategy, precision, pauses):
+    alone = with_plain_passes_and_a_generator("single", precision, pauses)
+    runs = on_ranks(2, with_plain_passes_and_a_generator, strategy, precision, pauses)
+    tolerance = 1e-4 if precision == "fp32" else 2**-5
+    assert_identical(runs[0][1], runs[1][1])
+    assert change_error(runs[0], alone) < tolerance
+    assert runs[0][2] == pytest.approx(alone[2], rel=tolerance)

@@ -227,16 +227,6 @@ def test_a_list_of_optimisers_steps_and_skips_together():
     assert [len(optimizer.state) for optimizer in optimizers] == [1, 2]
 
 
-def test_other_backward_passes_neither_add_to_a_group_nor_clear_it():
-    (model, update), x = setup(accumulate=2), torch.randn(4, 8)
-    exact, before = float64_gradient(model, x), flat(model.parameters())
-    for half in x.split(2):
-        model.zero_grad(set_to_none=False)
-        model(x).sum().backward()
-        update(model(half).square().mean())
-    assert relative_error(before - flat(model.parameters()), exact) < 1e-5
-
-
 def test_a_parameter_unfrozen_or_added_later_trains_or_is_refused_by_name():
     rt, model = cpu_runtime("bf16"), small_network().bfloat16()
     model[0].requires_grad_(False)

@@ -1,15 +1,34 @@
 """What an optimiser keeps to itself."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_OWN_FOLDERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
     """A wrapper that skips `Optimizer.__init__` does not, though it may answer for the hooks of the one it wraps."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def runs_users_code(optimizer: Optimizer) -> bool:
+    """Whether `step()` reaches a hook, a wrapper or a subclass's code."""
+    own_hooks = (vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks or any(own_hooks):
+        return True
+    step: Any = optimizer.step
+    while step is not None:
+        if not (hasattr(step, "__code__") and step.__code__.co_filename.startswith(_OWN_FOLDERS)):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return False
 
 
 def has_load_pre_hook(optimizer: Optimizer, hook: Callable[..., Any]) -> bool:

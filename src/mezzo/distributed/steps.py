@@ -95,7 +95,12 @@ class RankSteps:
                 sync.reduce()
         if own:
             self.merge_buffers(parameters, 1 / self.world.size)
-        shards = shards_of(parameters)
+        with self.on_shards(optimizer):
+            yield
+
+    @contextmanager
+    def on_shards(self, optimizer: Optimizer) -> Iterator[None]:
+        shards = shards_of(parameters_of(optimizer))
         arrivals.hide(shards)
         try:
             with self.localised(optimizer):

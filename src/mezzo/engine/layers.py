@@ -203,6 +203,9 @@ def _call(
         with tracing_kept_matrices(record.scope) if is_dynamo_compiling() else nullcontext():
             result = function(*args, **kwargs)
         return widen_outputs(result) if record.is_model and name == "forward" else result
+    engine = None if is_dynamo_compiling() else record.scope.engine
+    if engine is not None and engine.statistics.awaits_forward and is_grad_enabled():
+        engine.statistics.before_forward()
     with Region(record.scope):
         if record.is_kept:
             args, kwargs = widen_inputs(args, kwargs)

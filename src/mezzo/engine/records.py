@@ -68,6 +68,8 @@ class ParameterRecord:
     """As the last of those steps left it."""
     has_optimizer: bool = False
     """A step that skips on a non-finite gradient looks after it."""
+    has_updater: bool = False
+    """The latest optimiser to take it belongs to an updater."""
     shard: "Shard | None" = None
     sync: GradientSync | None = None
     is_on_all_ranks: bool = False

@@ -49,8 +49,11 @@ class Peers(Protocol):
     def localised(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Have the optimiser hold this rank's shards in place of sharded parameters."""
 
+    def on_shards(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """As `localised`, for gradients that the model's own parameters show."""
+
     def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        """As `localised`, with every gradient reduced and the replicas' buffers alike."""
+        """As `on_shards`, with every gradient reduced and the replicas' buffers alike."""
 
     def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Those whose gradients this rank measures."""
@@ -110,11 +113,17 @@ class Guard:
         """For batches that count for nothing."""
         self._engine.statistics.settle(check.buffers, check.buffers_norm, dropped=True)
 
-    def conclude(self, check: Check, faulty: Iterator[str], had_bad_batch: bool = False) -> None:
-        """Count a step or a skip. `faulty` names the parameters with a non-finite gradient, and is seldom read."""
+    def conclude(self, check: Check, faulty: Iterator[str], had_bad_batch: bool | None = None) -> None:
+        """Count a step or a skip. `faulty` names the parameters with a non-finite gradient, and is seldom read.
+
+        `had_bad_batch` says whether a loss was not finite, if that is known.
+        """
         scale = self._engine.loss_scale
         is_skipped = not math.isfinite(check.norm)
-        self._engine.statistics.settle(check.buffers, check.buffers_norm, dropped=is_skipped or had_bad_batch)
+        # An overflow of the gradient alone has spoilt nothing in forward.
+        is_harmless = check.overflowed and had_bad_batch is False
+        dropped = bool(had_bad_batch) or (is_skipped and not is_harmless)
+        self._engine.statistics.settle(check.buffers, check.buffers_norm, dropped)
         if scale is not None and check.overflowed:
             scale.overflowed()
         elif scale is not None and not is_skipped:
@@ -191,7 +200,9 @@ def adopt(optimizer: Optimizer, engine: "Engine", fuse: bool = False) -> Optimiz
 def _claim(parameters: Sequence[Tensor], engine: "Engine") -> None:
     for parameter in parameters:
         claim(parameter, engine)
-        record_of(parameter).has_optimizer = True
+        record = record_of(parameter)
+        record.has_optimizer = True
+        record.has_updater = False
 
 
 def localised(optimizer: Optimizer, engine: "Engine") -> AbstractContextManager[None]:
@@ -228,16 +239,25 @@ class _Stepping(threading.local):
     """The gradients have passed a guard, so a step that begins now is a part of the one under way."""
     grad_factor = 1.0
     optimizer: Optimizer | None = None
+    around: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext
 
 
 _stepping = _Stepping()
 
 
 @contextmanager
-def checked(grad_factor: float = 1.0, optimizer: Optimizer | None = None, is_checked: bool = True) -> Iterator[None]:
-    """Steps in this block ask no guard. A lean one multiplies the gradients by `grad_factor`, in fp32."""
+def checked(
+    grad_factor: float = 1.0,
+    optimizer: Optimizer | None = None,
+    is_checked: bool = True,
+    around: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext,
+) -> Iterator[None]:
+    """Steps in this block ask no guard. A lean one multiplies the gradients by `grad_factor`, in fp32.
+
+    `around(optimizer)` encloses the step itself, and not its hooks.
+    """
     outer = dict(vars(_stepping))
-    vars(_stepping).update(is_checked=is_checked, grad_factor=grad_factor, optimizer=optimizer)
+    vars(_stepping).update(is_checked=is_checked, grad_factor=grad_factor, optimizer=optimizer, around=around)
     try:
         yield
     finally:
@@ -269,7 +289,8 @@ class _SkipError(Exception):
 @never_traced
 def _guarded_step(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
     if _stepping.is_checked or is_tracing():
-        return _apply(record, own_step, optimizer, args, kwargs)
+        with _stepping.around(optimizer):
+            return _apply(record, own_step, optimizer, args, kwargs)
     closure = kwargs.get("closure", args[0] if args else None)
     if callable(closure) and not steps_each_parameter_alone(optimizer):
         return _step_with_closure(record, own_step, optimizer, args, kwargs, closure)
@@ -318,6 +339,8 @@ def _may_step(record: OptimizerRecord, optimizer: Optimizer) -> bool:
         warn("A step in a CUDA graph cannot be skipped for a non-finite gradient.")
         return True
     parameters = parameters_of(optimizer)
+    for known in peek_all(parameters):
+        known.has_updater = False  # The user steps it now.
     check = record.guard.check(record.guard.own_norm(parameters))
     record.guard.conclude(check, record.guard.faulty(parameters))
     if check.overflowed:
@@ -343,7 +366,8 @@ def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: A
                 return own_step(optimizer, *args, **kwargs)
         user_scale = pending_grad_scale(optimizer)
         if user_scale is not None:
-            factor /= user_scale.item()
+            # In place, as PyTorch's fused step does. A power of two rounds nothing.
+            gradients.multiply(gradients.of(parameters), 1 / user_scale.item())
             vars(optimizer)["grad_scale"] = None
         return record.lean.step(optimizer, own_step, factor, args, kwargs)
 

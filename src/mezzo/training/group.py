@@ -14,12 +14,14 @@ from mezzo.engine import gradients
 from mezzo.engine.optim.loaded import FLOATS, is_count, is_number, require
 from mezzo.engine.records import peek_all
 from mezzo.errors import UsageError
-from mezzo.kernels.operands import HALF
+from mezzo.kernels.operands import HALF, widen
 
 Number = float | Tensor
 Backward = Callable[[Tensor], None]
 
 _TINY = torch.finfo(torch.float32).tiny
+_GRADIENTS = ("sums", "plain")
+_NOT_FIELDS = (*_GRADIENTS, "scale", "scaled_in_forward")
 
 
 @dataclasses.dataclass
@@ -38,6 +40,24 @@ class Group:
     """Only whether it is finite matters: if it is not, a batch may have spoilt the running statistics."""
     sums: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
     """Kept out of `.grad` between calls, where another loss's backward could add to them."""
+    plain: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
+    """What the user's own backward passes have left in `.grad`. It is added to the mean, and has no weight."""
+
+    def take_plain(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in [parameter for parameter in parameters if parameter.grad is not None]:
+            grad: Any = parameter.grad
+            parameter.grad = None
+            # A copy, since it may be a view of a bucket that the user's own DDP is about to overwrite.
+            wide = grad.detach().to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+            self.plain[parameter] = _plus(wide, self.plain.get(parameter))
+
+    def join_plain(self) -> None:
+        """Make the sums the whole gradient, with no factor left to apply."""
+        for parameter, total in self.sums.items():
+            self.sums[parameter] = widen(total)
+        gradients.multiply(self.sums.values(), self.mean_factor())
+        for parameter, plain in self.plain.items():
+            self.sums[parameter] = _plus(self.sums[parameter], plain) if parameter in self.sums else plain.clone()
 
     def add(self, loss: Tensor, weight: Number, parameters: Sequence[Tensor], backward: Backward, alone: bool) -> None:
         """Run backward. `alone` says that this micro-batch is the whole group."""
@@ -93,7 +113,7 @@ class Group:
         self.sums = {p: total.coalesce() if total.is_sparse else total for p, total in self.sums.items()}
 
     def attach(self, parameters: Sequence[Tensor]) -> None:
-        """Move the sums into `.grad`, in place of whatever other backward passes left there."""
+        """Move the sums into `.grad`."""
         for parameter in parameters:
             total = self.sums.pop(parameter, None)
             if total is None or total.dtype is parameter.dtype:
@@ -102,29 +122,23 @@ class Group:
                 set_grad(parameter, total)
 
     def state_dict(self, labels: Mapping[Tensor, str]) -> dict[str, Any]:
-        sums = {label: self.sums[parameter] for parameter, label in labels.items() if parameter in self.sums}
-        return {**vars(self), "sums": sums, "scale": 1.0}
+        state = {**vars(self), "scale": 1.0}
+        for name in _GRADIENTS:
+            state[name] = {label: state[name][p] for p, label in labels.items() if p in state[name]}
+        if not self.plain:
+            del state["plain"]
+        return state
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], labels: Mapping[Tensor, str], device: torch.device) -> "Group":
         """A checkpoint's sums carry its factor `scale`, which may be a loss scale."""
-        fields = {name: value for name, value in state.items() if name not in ("sums", "scale", "scaled_in_forward")}
+        fields = {name: value for name, value in state.items() if name not in _NOT_FIELDS}
         fields = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in fields.items()}
         group = cls(**fields)
         group._check(state["scale"])
         parameters = {label: parameter for parameter, label in labels.items()}
-        for key, saved in state["sums"].items():
-            parameter = parameters.get(key)
-            if parameter is None or parameter.shape != saved.shape:
-                raise UsageError(
-                    f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
-                    "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
-                )
-            dtype = torch.promote_types(parameter.dtype, torch.float32)
-            if saved.is_sparse:
-                group.sums[parameter] = saved.to(parameter.device, dtype, copy=True)
-            else:  # In the parameter's own layout, as autograd would have made it.
-                group.sums[parameter] = torch.empty_like(parameter, dtype=dtype).copy_(saved)
+        group.sums = _restored(state["sums"], parameters)
+        group.plain = _restored(state.get("plain", {}), parameters)
         gradients.multiply(group.sums.values(), 1 / state["scale"])
         return group
 
@@ -136,6 +150,30 @@ class Group:
             stacks = not isinstance(value, Tensor) or (value.ndim == 0 and value.dtype in FLOATS)
             require(is_number(value) and stacks, f"the group's {name}", value, "a number")
         require(is_number(scale) and 0 < scale < math.inf, "the group's loss scale", scale, "a number above 0")
+
+
+def _restored(gradients: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+    restored = {}
+    for key, saved in gradients.items():
+        parameter = parameters.get(key)
+        if parameter is None or parameter.shape != saved.shape:
+            raise UsageError(
+                f"The saved updater holds a gradient of shape {list(saved.shape)} for parameter {key}, which "
+                "this optimiser lacks. Build the same optimiser, or leave the updater out of rt.load."
+            )
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        if saved.is_sparse:
+            restored[parameter] = saved.to(parameter.device, dtype, copy=True)
+        else:  # In the parameter's own layout, as autograd would have made it.
+            restored[parameter] = torch.empty_like(parameter, dtype=dtype).copy_(saved)
+    return restored
+
+
+def _plus(total: Tensor, other: Tensor | None) -> Tensor:
+    """In place, unless only `other` is dense."""
+    if other is None:
+        return total
+    return other + total if total.is_sparse and not other.is_sparse else total.add_(other)
 
 
 def _zero_unless(condition: Tensor, parameters: Iterable[Tensor], hooks: ExitStack) -> ExitStack:

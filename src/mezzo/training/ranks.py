@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mezzo.distributed import arrivals, syncs
+from mezzo.distributed import arrivals, replicas, syncs
 from mezzo.distributed.ddp import Reducer, reducer_for
 from mezzo.distributed.steps import RankSteps
 from mezzo.engine.records import peek_all
-from mezzo.engine.shards import Shard, shards_of
+from mezzo.engine.shards import Shard, shard_of, shards_of
 from mezzo.errors import UsageError
 from mezzo.training.group import Group
 
@@ -27,6 +27,7 @@ class _Tally(NamedTuple):
     any_weight: bool
     all_weights: bool
     all_graphs: bool
+    any_plain: bool
 
 
 class Ranks:
@@ -96,13 +97,19 @@ class Ranks:
 
     def _count(self, group: Group, weight: float, has_graph: bool, calls: int = 1) -> Callable[[], _Tally]:
         gathered = self.world.start_gathering(
-            max(float(group.largest), weight), float(group.total) + weight, group.calls + calls, weight, has_graph
+            max(float(group.largest), weight),
+            float(group.total) + weight,
+            group.calls + calls,
+            weight,
+            has_graph,
+            bool(group.plain),
         )
 
         @functools.cache
         def tally() -> _Tally:
-            largest, totals, counts, weights, graphs = gathered()
-            return _Tally(max(largest), math.fsum(totals), max(counts), any(weights), all(weights), all(graphs))
+            largest, totals, counts, weights, graphs, plain = gathered()
+            total = math.fsum(totals)
+            return _Tally(max(largest), total, max(counts), any(weights), all(weights), all(graphs), any(plain))
 
         return tally
 
@@ -128,6 +135,9 @@ class Ranks:
             group.share(tally.largest)
             if self._reducer:
                 group.sums |= self._reducer.finish(group.sums, self.world)
+            if tally.any_plain:  # It may have been made under `no_sync`. If not, it is its own mean.
+                replicated = [parameter for parameter in parameters if shard_of(parameter) is None]
+                group.plain |= replicas.average_by_hand(replicated, group.plain, self.world)
             self.steps.share_new(parameters)
             self.steps.merge_buffers(parameters, float(group.total) / tally.total)
         group.total = tally.total / self.world.size

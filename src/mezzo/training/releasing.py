@@ -57,10 +57,11 @@ def backward(run: Callable[[], None], optimizers: Sequence[Optimizer]) -> Releas
                 optimizer.step()
         parameter.grad = None
 
-    gradients.clear(owners)
     hooks = [p.register_post_accumulate_grad_hook(arrive) for p in owners if p.requires_grad]
     try:
         run()
+        for parameter in owners:  # Only an earlier, plain backward pass has reached those that still have a gradient.
+            arrive(parameter)
     finally:
         gradients.clear(owners)
         for hook in hooks:

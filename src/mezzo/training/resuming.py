@@ -85,7 +85,7 @@ def restore(parts: Parts, state: dict[str, Any]) -> Group:
         average.load_state_dict(saved_average)
     for scheduler, saved_scheduler in zip(parts.schedulers, state["schedulers"], strict=True):
         scheduler.load_state_dict(saved_scheduler["state"])
-    parts.engine.statistics.load_state_dict(own["statistics"])
+    parts.engine.statistics.load_state_dict(own["statistics"], is_mid_group=group.calls > 0)
     random_state.restore(own["random"], parts.engine.device)
     return group
 

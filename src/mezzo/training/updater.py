@@ -12,12 +12,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mezzo._torch.compiler import never_traced
+from mezzo._torch.optimizers import runs_users_code
+from mezzo._torch.tensors import set_grad
 from mezzo.distributed import arrivals
 from mezzo.distributed.steps import local_parameter
 from mezzo.engine import backward, gradients, step
 from mezzo.engine.core import Engine
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.optim.storage import loses_updates
+from mezzo.engine.records import peek
 from mezzo.engine.region import outside_regions
 from mezzo.engine.shards import shards_of
 from mezzo.errors import UsageError, warn
@@ -25,6 +28,7 @@ from mezzo.kernels.operands import HALF, widen
 from mezzo.training import arguments, releasing, resuming
 from mezzo.training.average import Average
 from mezzo.training.group import Group
+from mezzo.training.isolation import Isolation
 from mezzo.training.ranks import Ranks
 
 
@@ -80,6 +84,7 @@ class Updater:
             record = step.record_in(optimizer)
             if record is None or record.engine is not engine:
                 step.adopt(optimizer, engine)
+        self._isolation = Isolation(optimizers, engine.models)
         engine.statistics.remember()
         self._check_parameters(self._parameters())
 
@@ -110,6 +115,7 @@ class Updater:
                 weight = arguments.checked_weight(float(weight), device)
             if self._release_gradients:
                 return self._release(loss, float(weight), parameters, retain_graph)
+            self._take_plain(parameters)
             add = functools.partial(self._add, loss, weight, parameters, retain_graph)
             is_last = self._group.calls + 1 >= self._accumulate
             if self._ranks:
@@ -141,6 +147,8 @@ class Updater:
             (False, True)
         """
         with self._updating() as parameters:
+            if self._ranks or self._group.calls:
+                self._take_plain(parameters)
             has_begun = self._ranks.has_calls(self._group, parameters) if self._ranks else self._group.calls
             return self._finish(parameters) if has_begun else Step()
 
@@ -188,8 +196,18 @@ class Updater:
     def _updating(self) -> Iterator[list[Tensor]]:
         for average in self._averages:
             average.check_not_applied()
+        self._isolation.claim()
         with outside_regions():
             yield self._parameters()
+
+    def _take_plain(self, parameters: Sequence[Tensor]) -> None:
+        if self._ranks:
+            arrivals.hide(shards_of(parameters))
+        self._group.take_plain(parameters)
+
+    def _backward(self, loss: Tensor, retain_graph: bool) -> None:
+        with self._isolation.around_backward():
+            backward.run_unreduced(loss, self._engine, retain_graph)
 
     def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
         policy = self._engine.policy
@@ -204,7 +222,7 @@ class Updater:
     @torch.enable_grad()
     def _add(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain_graph: bool) -> None:
         loss = arguments.checked_loss(loss)
-        run = functools.partial(backward.run_unreduced, engine=self._engine, retain_graph=retain_graph)
+        run = functools.partial(self._backward, retain_graph=retain_graph)
         try:
             if isinstance(weight, Tensor) or weight > 0:
                 self._group.add(loss, weight, parameters, run, alone=self._accumulate == 1)
@@ -220,6 +238,8 @@ class Updater:
         try:
             if self._ranks:
                 self._ranks.close(group, parameters)
+            if group.plain:
+                group.join_plain()
             group.coalesce()
             group.attach(parameters)
             return self._step(group, parameters)
@@ -228,7 +248,7 @@ class Updater:
 
     def _step(self, group: Group, parameters: Sequence[Tensor]) -> Step:
         # Where it can, the mean's factor waits for that of clipping, so that one pass over the gradients does both.
-        factor = group.mean_factor()
+        factor = 1.0 if group.plain else group.mean_factor()
         if self._before_step is not None or isinstance(factor, Tensor):
             gradients.multiply(gradients.of(parameters), factor)
             factor = 1.0
@@ -245,36 +265,47 @@ class Updater:
             self._guard.drop(check)
             if total != 0:
                 raise arguments.bad_weight(total)
+            self._group.plain = group.plain
             return Step()
         norm = check.norm * factor
         self._guard.conclude(check, self._guard.faulty(parameters), had_bad_batch=not math.isfinite(loss_sum))
         if not math.isfinite(norm):
             return Step(skipped=True, grad_norm=norm)
 
-        grads = gradients.of(parameters)
-        if not grads:
+        if not gradients.of(parameters):
             warn(
                 "The loss reached none of this optimiser's parameters. Build the optimiser from the model that "
                 "computes the loss."
             )
         if self._clip_norm is not None:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
-        if not self._engine.is_lean:
-            gradients.multiply(grads, factor)
-        for optimizer in self._optimizers:
-            with step.checked(factor if self._engine.is_lean else 1.0), step.localised(optimizer, self._engine):
-                optimizer.step()
+        self._apply(parameters, factor)
         self._follow_step()
         return Step(stepped=True, grad_norm=norm)
+
+    def _apply(self, parameters: Sequence[Tensor], factor: float) -> None:
+        """A lean step multiplies by `factor` as it goes, unless other code is to see the gradients first."""
+        is_seen = any(map(runs_users_code, self._optimizers))
+        is_shared = len(parameters) < sum(len(parameters_of(optimizer)) for optimizer in self._optimizers)
+        if factor != 1 and (is_seen or is_shared or not self._engine.is_lean):
+            for parameter in parameters if self._engine.is_lean else ():
+                _widen_grad(parameter)
+            gradients.multiply(gradients.of(parameters), factor)
+            factor = 1.0
+        for optimizer in self._optimizers:
+            if is_seen and self._ranks:
+                with arrivals.showing(shards_of(parameters)), step.checked(around=self._ranks.steps.on_shards):
+                    optimizer.step()
+            else:
+                with step.checked(factor), step.localised(optimizer, self._engine):
+                    optimizer.step()
 
     def _release(self, loss: Tensor, weight: float, parameters: Sequence[Tensor], retain_graph: bool) -> Step:
         if weight == 0:
             self._guard.drop(self._guard.check(0.0))
             return Step()
         with torch.enable_grad():
-            run = functools.partial(
-                backward.run_unreduced, arguments.checked_loss(loss) * 1, self._engine, retain_graph
-            )
+            run = functools.partial(self._backward, arguments.checked_loss(loss) * 1, retain_graph)
             released = releasing.backward(run, self._optimizers)
         if released.stepped:
             self._follow_step()
@@ -330,3 +361,13 @@ class Updater:
             accumulate=self._accumulate,
             sharded=self._ranks is not None and self._ranks.sharding and self._ranks.world.size > 1,
         )
+
+
+def _widen_grad(parameter: Tensor) -> None:
+    """Scaling it in 16 bits would round it again."""
+    grad = parameter.grad
+    if grad is not None and parameter.dtype in HALF:
+        sync = peek(parameter).sync
+        if sync is None or not sync.is_foreign:  # Or a hook's `p.grad = p.grad * mask` would be refused.
+            parameter.grad_dtype = None
+        set_grad(parameter, widen(grad))
