@@ -195,7 +195,7 @@ def refusals(folder):
     refused("Use strategy='ddp'", job.update.grad, job.loss(0, (1, 1))[0], job.model.offset)
     refused("cannot be moved or cast", job.model.half)
     refused("sharded already", rt.prepare, job.model)
-    refused("step.closure", job.optimizer.step, lambda: 0)
+    refused("may call its closure more often", torch.optim.LBFGS(Job("ddp").model.parameters()).step, lambda: 0)
     refused(r"but rank 1 weight, torch.float32 of shape \[3, 2\]", rt.prepare, nn.Linear(2, 2 + dist.get_rank()))
     refused("but rank 1 the precision fp16", Runtime(["bf16", "fp16"][rt.rank], "cpu").prepare, nn.Linear(2, 2))
     refused("Run the model once", rt.prepare, nn.LazyLinear(2))

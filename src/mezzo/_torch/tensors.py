@@ -79,6 +79,11 @@ def dtensor_like(model: Any, part: Tensor) -> Tensor:
     return dtensor
 
 
+def without_storage(kind: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
+    """A tensor of a subclass that answers every op in its `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -165,3 +165,33 @@ def test_a_table_is_cast_when_it_is_finished_and_not_where_it_begins():
 
     [fault] = examine(program, raises=RuntimeError).faults
     assert fault.fix.endswith("table = positions[:, None].sin().to(torch.bfloat16)")
+
+
+def back_by_variable(layer, x):
+    dtype = x.dtype
+    x = x.float()
+    return layer(x).to(dtype)
+
+
+PASSING_ON = {
+    "none": lambda layer, x: x,
+    "to": lambda layer, x: layer(x.float()).to(x.dtype),
+    "keyword": lambda layer, x: layer(x.float()).to(device="cpu", dtype=x.dtype),
+    "type_as": lambda layer, x: layer(x.float()).type_as(x),
+    "factory": lambda layer, x: torch.ones(x.shape, dtype=x.dtype),
+    "variable": back_by_variable,
+    "twice": lambda layer, x: back_by_variable(layer, layer(x.float()).type(x.dtype)),
+}
+
+
+@pytest.mark.parametrize("spelling", PASSING_ON)
+def test_of_two_stray_casts_in_an_fp32_model_the_one_that_nothing_undoes_is_blamed(spelling):
+    def program():
+        layer = nn.Linear(4, 4)
+        context = torch.randn(3, 4).half()
+        latents = torch.randn(3, 4).half()
+        level = torch.linspace(0.1, 0.9, 3).view(3, 1)
+        return layer(level * latents) @ PASSING_ON[spelling](layer, context).T
+
+    [fault] = examine(program, raises=RuntimeError).faults
+    assert fault.fix.endswith("context = torch.randn(3, 4).float()")

@@ -17,6 +17,7 @@ from mezzo._torch.optimizers import has_load_pre_hook, takes_hooks
 from mezzo.engine.optim import borrowing, fused_route, general_route, moments, weights
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
+from mezzo.engine.optim.packed import PackedState
 from mezzo.engine.records import RECORD
 from mezzo.engine.shards import local
 from mezzo.errors import UsageError
@@ -128,11 +129,11 @@ class Lean:
 def _show_values(optimizer: Optimizer, keys: Sequence[Any]) -> list[moments.State]:
     """Make each of these states, and any later one, a `PackedState`. The user may have put a dict in its place."""
     if isinstance(optimizer.state, defaultdict):
-        optimizer.state.default_factory = moments.PackedState
+        optimizer.state.default_factory = PackedState
     states = [optimizer.state[key] for key in keys]
     for place, state in enumerate(states):
-        if type(state) is not moments.PackedState and isinstance(keys[place], Tensor):
-            states[place] = optimizer.state[keys[place]] = moments.PackedState(moments.held(state))
+        if type(state) is not PackedState and isinstance(keys[place], Tensor):
+            states[place] = optimizer.state[keys[place]] = PackedState(moments.held(state))
     return states
 
 
@@ -171,9 +172,9 @@ def adopt(optimizer: Optimizer, policy: Policy) -> Lean | None:
         optimizer.register_load_state_dict_pre_hook(_from_lean)
     for parameter in borrowing.parameters_of(optimizer):
         conform(parameter, optimizer.state.get(parameter, {}))
-        if type(optimizer.state.get(parameter)) is moments.PackedState:
+        if type(optimizer.state.get(parameter)) is PackedState:
             optimizer.state[parameter] = dict(optimizer.state[parameter])
-    if getattr(optimizer.state, "default_factory", None) is moments.PackedState:
+    if getattr(optimizer.state, "default_factory", None) is PackedState:
         optimizer.state.default_factory = dict
     return None
 
@@ -213,7 +214,7 @@ def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for index, parameter in borrowing.by_index(optimizer, state_dict).items():
         if index in state_dict["state"] and parameter in states:
             state_dict["state"][index] = states[parameter]
-        elif type(state_dict["state"].get(index)) is moments.PackedState:
+        elif type(state_dict["state"].get(index)) is PackedState:
             state_dict["state"][index] = dict(state_dict["state"][index])
 
 

@@ -2,14 +2,14 @@
 
 import weakref
 import zlib
-from collections import OrderedDict
-from collections.abc import ItemsView, Iterator, MutableMapping, Sequence, ValuesView
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mezzo.engine.optim.packed import SIGNED, SavedState, values_of
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF
 
@@ -17,72 +17,11 @@ State = dict[Any, Any]
 Moment = Tensor | steps.Packed
 
 PACKED = torch.uint8
-# Whether each moment that can be packed has a sign.
-_SIGNED = {"exp_avg": True, "momentum_buffer": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
+_NO_VALUES = (steps.Packed, type(None))
 # In a state dict, where the parameter's rounding noise has got to.
 SEED = "rounding_seed"
 # Counts and rates, which have a parameter's shape only by chance.
 SCALARS = ("step", "mu_product", "eta", "mu", SEED)
-
-
-class PackedState(dict[Any, Any]):
-    """A state whose 8-bit moments read as their values. One that has been read stays in bf16 until the next step.
-
-    The methods of `dict` itself, as in `dict.get(state, name)`, give a moment as it is held.
-    """
-
-    def __getitem__(self, name: Any) -> Any:
-        value = super().__getitem__(name)
-        if type(value) is steps.Packed:
-            value = self[name] = _values_of(value, name)
-        return value
-
-    def __iter__(self) -> Iterator[Any]:
-        return super().__iter__()  # Without this, `dict(state)` would copy what is held and not ask `__getitem__`.
-
-    def get(self, name: Any, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def items(self) -> Any:
-        return ItemsView(self)
-
-    def values(self) -> Any:
-        return ValuesView(self)
-
-    def pop(self, name: Any, *default: Any) -> Any:
-        self.get(name)
-        return super().pop(name, *default)
-
-    popitem = MutableMapping.popitem
-    setdefault = MutableMapping.setdefault  # type: ignore[assignment]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (list(self.items()),)
-
-
-class _SavedState(dict[Any, Any]):
-    """A `PackedState` in a state dict. It lists codes and scales, and asked for a moment by name gives its values."""
-
-    def __init__(self, parts: State, live: State) -> None:
-        super().__init__(parts)
-        self._live = live
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or super().__contains__(f"{name}_codes")
-
-    def __missing__(self, name: Any) -> Any:
-        if name not in self:
-            raise KeyError(name)
-        packed = steps.Packed(self.pop(f"{name}_codes"), self.pop(f"{name}_scales"))
-        # PyTorch's state dict shares its tensors with the optimiser, so that a write to one reaches both.
-        self[name] = self._live[name] if name in self._live else _values_of(packed, name)
-        return self[name]
-
-    def get(self, name: Any, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (list(self.items()),)  # It must load with `weights_only=True`, and without mezzo.
 
 
 def held(state: State) -> State:
@@ -94,7 +33,7 @@ def to_saved(state: State, parameter: Tensor, key: steps.Key) -> State:
     """For a state dict. Moments that have been read are packed as the next step will pack them."""
     packed = held(state)
     _pack(packed, parameter, key)
-    return _SavedState(in_parts(packed, "_codes"), state)
+    return SavedState(in_parts(packed, "_codes"), state)
 
 
 def in_parts(state: State, codes_suffix: str) -> State:
@@ -110,7 +49,7 @@ def in_parts(state: State, codes_suffix: str) -> State:
 
 def join_parts(state: State) -> None:
     """Undo `in_parts`. A checkpoint has its codes under the moment's own name, and so had earlier state dicts."""
-    for name in _SIGNED:
+    for name in SIGNED:
         if not dict.__contains__(state, f"{name}_scales"):
             continue
         scales = state.pop(f"{name}_scales")
@@ -128,7 +67,7 @@ def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtyp
     for state, parameter in zip(states, parameters, strict=True):
         moment = dict.get(state, name)
         if moment is None and dtype is PACKED:
-            moment = state[name] = steps.packed_zeros(parameter.shape, parameter.device, _SIGNED[name])
+            moment = state[name] = steps.packed_zeros(parameter.shape, parameter.device, SIGNED[name])
         elif moment is None:
             moment = state[name] = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
         elif type(moment) is not steps.Packed and not moment.is_contiguous():
@@ -140,7 +79,7 @@ def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtyp
 @contextmanager
 def packed_again(state: State, parameter: Tensor, key: steps.Key) -> Iterator[None]:
     """For a step, pack the moments that have been read or replaced. One that the user still holds follows the step."""
-    shown = {name: weakref.ref(value) for name, value in dict.items(state) if type(value) is Tensor and name in _SIGNED}
+    shown = {name: weakref.ref(value) for name, value in dict.items(state) if type(value) is Tensor and name in SIGNED}
     _pack(state, parameter, key)
     kept = {name: reference() for name, reference in shown.items()}
     try:
@@ -153,11 +92,13 @@ def packed_again(state: State, parameter: Tensor, key: steps.Key) -> Iterator[No
 
 def unpacked(states: Sequence[State]) -> set[int]:
     """The places of those that hold a moment as values."""
-    return {place for name in _SIGNED for place, state in enumerate(states) if type(dict.get(state, name)) is Tensor}
+    return {
+        place for name in SIGNED for place, state in enumerate(states) if type(dict.get(state, name)) not in _NO_VALUES
+    }
 
 
 def _pack(state: State, parameter: Tensor, key: steps.Key) -> None:
-    for name in _SIGNED:
+    for name in SIGNED:
         value = dict.get(state, name)
         if _is_moment(name, value, parameter) and type(value) is not steps.Packed:
             state[name] = _narrow(value.to(parameter.device, torch.float32), name, PACKED, key)
@@ -170,7 +111,7 @@ def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key 
         moment = dict.__getitem__(state, name)
         if isinstance(moment, steps.Packed):
             moment = steps.Packed(*(part.to(parameter.device).contiguous() for part in moment))
-            wide = None if dtype is PACKED else steps.unpack(moment, _SIGNED[name])
+            wide = None if dtype is PACKED else steps.unpack(moment, SIGNED[name])
         else:
             moment = moment.to(parameter.device)
             wide = None if moment.dtype is dtype else moment.float()
@@ -181,19 +122,13 @@ def unpack_exactly(state: State) -> list[str]:
     """Turn 8-bit moments into their values, and return their names."""
     names = [name for name, value in dict.items(state) if type(value) is steps.Packed]
     for name in names:
-        state[name] = _values_of(dict.__getitem__(state, name), name)
+        state[name] = values_of(dict.__getitem__(state, name), name)
     return names
 
 
 def are_wide(state: State, parameter: Tensor) -> bool:
     found = [value for name, value in dict.items(state) if _is_moment(name, value, parameter)]
     return any(isinstance(value, Tensor) and value.dtype is torch.float32 for value in found)
-
-
-def _values_of(packed: steps.Packed, name: str) -> Tensor:
-    """bf16 holds the value of every code, and packing those values again changes none."""
-    with torch.inference_mode(False):
-        return steps.unpack(packed, _SIGNED[name]).to(torch.bfloat16)
 
 
 def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
@@ -209,6 +144,6 @@ def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
 def _narrow(wide: Tensor, name: str, dtype: torch.dtype, key: steps.Key) -> Moment:
     # A stream for each name, so that no two of a parameter's tensors round alike. Stream 0 is the weight's.
     stream = 1 + zlib.crc32(str(name).encode()) % 2**16
-    if dtype is PACKED and name in _SIGNED:
-        return steps.pack(wide.contiguous(), _SIGNED[name], key, stream)
+    if dtype is PACKED and name in SIGNED:
+        return steps.pack(wide.contiguous(), SIGNED[name], key, stream)
     return wide if dtype is torch.float32 else steps.round_stochastically(wide, key, stream)

@@ -94,6 +94,8 @@ class DtypeMismatch(Detector):
             fix = Fix(f"Cast the {dtype_name(odd.dtype)} operand here with `.to({usual})`.")
             return Fault(site, f'{meeting}: "{error_text}"', fix, "error", cause=odd.origin_site)
         cause = origin.wider.site if origin.wider else None
+        if origin.lender is not None and origin.lender.kind is not OriginKind.AUTOCAST and not origin.lender.of_weights:
+            origin = origin.lender
         if origin.of_constant and origin.wider is not None and origin.wider.site.library is None:
             origin = origin.wider
             cause = None
@@ -126,10 +128,14 @@ class DtypeMismatch(Detector):
             return max(casts, key=_time)
         prevailing = max(held, key=held.__getitem__, default=None)
         with_weights = {trace.dtype for trace in traces if _is_of_weights(trace)}
+        # In a model that is all fp32, outside autocast, a promotion to fp32 has only undone a stray cast.
+        is_lowered = site.autocast or any(t.origin and t.origin.kind is OriginKind.AUTOCAST for t in traces)
+        only = set() if is_lowered else set(held)
 
         def oddness(trace: Trace) -> tuple[bool, ...]:
+            is_promoted = trace.origin is not None and trace.origin.kind is OriginKind.PROMOTED
             return (
-                trace.origin is not None and trace.origin.kind is OriginKind.PROMOTED and with_weights != {trace.dtype},
+                is_promoted and (with_weights or only) != {trace.dtype},
                 trace.dtype not in with_weights,
                 not with_weights and trace.dtype is not prevailing,
             )

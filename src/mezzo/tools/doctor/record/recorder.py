@@ -15,7 +15,7 @@ from mezzo._torch.modes import without_dispatch_modes, without_function_modes
 from mezzo._torch.ops import OpOverload, call_composite
 from mezzo._torch.tensors import has_memory, is_view
 from mezzo.kernels.operands import HALF, tensors_in
-from mezzo.tools.doctor.record import lineage, loops
+from mezzo.tools.doctor.record import lenders, lineage, loops
 from mezzo.tools.doctor.record.ops import Op, Operand, Result, Signature, argument, outputs, signature_of
 from mezzo.tools.doctor.record.references import References
 from mezzo.tools.doctor.record.sites import Regions, Site, Sites
@@ -149,7 +149,9 @@ class Recorder(tracing.EagerDispatchMode):
         for position, tensor in enumerate(outputs([operand.live for operand in written], returned)):
             if is_readable(tensor):
                 before = written[position] if position < len(written) and op.name != "set" else None
-                op.results.append(Result(tensor, lineage.trace_for(op, tensor, before, self.time), position, before))
+                trace = lineage.trace_for(op, tensor, before, self.time)
+                lenders.follow(op, trace, lambda lender: self.trace_of(lender) if is_readable(lender) else None)
+                op.results.append(Result(tensor, trace, position, before))
         if op.name == "set" and op.results and self.traces.of(op.results[0].tensor).site is not None:
             return  # It now shares memory that has a trace.
         for result in op.results:

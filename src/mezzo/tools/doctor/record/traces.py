@@ -54,6 +54,8 @@ class Origin:
     wider: "Origin | None" = None
     """For a promotion, the origin of the operand that forced it."""
     of_constant: bool = False
+    lender: "Origin | None" = None
+    """If this line only passed on the 16-bit dtype of another tensor, where that was decided."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -107,6 +109,8 @@ class Trace:
     dtype: torch.dtype
     site: Site | None = None
     origin: Origin | None = None
+    narrowing: "tuple[torch.dtype, Origin] | None" = None
+    """The dtype and the origin of the latest 16-bit value among its sources, itself included."""
     source: Source = Source.DATA
     weight: bool = False
     uninitialized: bool = False
