@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mezzo import MezzoError
+from mezzo import MezzoError, Runtime
 from mezzo.checkpoint import tensor_files
 from tests.checkpoint.support import Holder
 from tests.distributed.support import ALL_PRESETS, STRATEGIES, Job, assert_identical, change_error
@@ -167,3 +167,23 @@ def failing_on_rank_1(strategy, path):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_failure_on_one_rank_is_raised_on_all_and_loses_nothing(on_ranks, tmp_path, strategy):
     on_ranks(2, failing_on_rank_1, strategy, tmp_path / "last")
+
+
+def restarted_for_each_step(strategy):
+    """As a new process would be, from the weights alone. Each step is a sixteenth of the gap above 1."""
+    weights = {"weight": torch.ones(64, 64)}
+    for _ in range(16):
+        rt, layer = Runtime("bf16-true", "cpu", strategy), torch.nn.Linear(64, 64, bias=False)
+        layer.load_state_dict(weights)
+        layer, optimizer = rt.prepare(layer, torch.optim.SGD(layer.parameters(), lr=2**-11))
+        layer(-torch.ones(64)).sum().backward()
+        optimizer.step()
+        weights = rt.full_state_dict(layer)
+    return (weights["weight"].double() - 1) * 2**7
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_that_start_again_from_saved_weights_round_anew_and_alike(on_ranks, strategy):
+    gaps, others = on_ranks(2, restarted_for_each_step, strategy)
+    assert_identical(gaps, others)
+    assert (gaps.mean().item(), gaps.var().item()) == pytest.approx((1, 15 / 16), rel=0.15)

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from mezzo import MezzoError, Runtime
+from mezzo.engine.shards import held
 from tests.distributed.support import STRATEGIES, Network, assert_identical, change_error
 from tests.support import flat, relative_error, small_network
 
@@ -137,3 +138,20 @@ def test_a_wrapper_that_came_first_keeps_reducing_or_is_refused(on_ranks):
     assert isinstance(first, list)
     assert first == second
     assert "Call rt.prepare first" in on_ranks(2, wrap_then_prepare, "bf16-true")[0]
+
+
+def by_hand(strategy, pauses):
+    """300 micro-batches on a million weights, then clipping, with no optimiser."""
+    rt = Runtime("bf16-true", "cpu", strategy)
+    layer = rt.prepare(nn.Linear(1024, 1024, bias=False))
+    for number in range(300 if pauses else 3):
+        with rt.no_sync(layer) if pauses and number < 299 else nullcontext():
+            layer(torch.full((1024,), 1.0 + 2 * rt.rank)).sum().backward()
+    total = held(layer.weight.grad).unique().tolist()
+    nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+    return total, held(layer.weight.grad).max().item(), layer.weight.dtype
+
+
+@pytest.mark.parametrize(("strategy", "pauses", "total"), [("ddp", True, 600), ("ddp", False, 6), ("fsdp", False, 6)])
+def test_a_million_gradients_are_summed_and_clipped_as_one_process_would(on_ranks, strategy, pauses, total):
+    assert on_ranks(2, by_hand, strategy, pauses) == [([total], pytest.approx(2**-10, rel=2**-7), torch.bfloat16)] * 2

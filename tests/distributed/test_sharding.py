@@ -16,7 +16,7 @@ from mezzo.distributed.layout import lay_out
 from mezzo.engine.shards import held, rows_of
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
-from tests.distributed.support import Block, Job, Network, adamw, assert_identical, sgd
+from tests.distributed.support import Block, Job, Network, adamw, assert_identical, change_error, sgd, train
 from tests.support import Call, relative_error
 
 
@@ -249,3 +249,40 @@ def test_a_transformers_model_trains_and_generates(on_ranks):
     alone, (sharded, _) = a_transformers_model("single"), on_ranks(2, a_transformers_model, "fsdp")
     assert torch.equal(sharded[0], alone[0])
     assert relative_error(sharded[1], alone[1]) < 0.01
+
+
+class OwnSgd(torch.optim.Optimizer):
+    def __init__(self, parameters, scale_of):
+        super().__init__(parameters, {"lr": 0.1})
+        self.scale_of = scale_of
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.sub_(0.1 * parameter.grad / self.scale_of(parameter.grad))
+
+
+SCALES = {
+    "each element": lambda grad: grad.abs() + 1,
+    "norm": lambda grad: grad.norm() + 1,
+    "mean": lambda grad: grad.square().mean().item() + 1,
+    "columns": lambda grad: grad.abs().amax(0) + 1,
+}
+
+
+def own_optimizer(strategy, precision, scale):
+    try:
+        return train(strategy, [(4, 4)] * 2, precision=precision, stepper=lambda p: OwnSgd(p, SCALES[scale]))
+    except MezzoError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16-split"])
+def test_an_optimizer_of_the_users_is_right_on_shards_or_is_refused(on_ranks, precision, scale):
+    for run in on_ranks(2, own_optimizer, "fsdp", precision, scale):
+        if scale == "each element":
+            assert change_error(run, own_optimizer("single", precision, scale)) < 2**-5
+        else:
+            assert "OwnSgd's step mixes the rows" in run

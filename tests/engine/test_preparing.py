@@ -209,8 +209,6 @@ def test_a_trainable_parameter_subclass_is_widened():
 
 def test_what_prepare_cannot_mend_gets_a_warning():
     rt = cpu_runtime("bf16", ("0",))
-    with pytest.warns(UserWarning, match="statistics of '0' arrived in 16 bits"):
-        rt.prepare(nn.Sequential(nn.BatchNorm1d(2).bfloat16()))
     with pytest.warns(UserWarning, match="keep_fp32 does not reach '0'"):
         rt.prepare(nn.Sequential(cpu_runtime("fp16").prepare(nn.Linear(2, 2))))
 

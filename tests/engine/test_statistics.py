@@ -91,3 +91,12 @@ def test_a_mark_that_forward_sets_outlasts_an_overflow_of_the_gradient():
     model.layer.register_forward_hook(lambda *_: model.table.__setitem__(1, math.nan))
     assert update(model(torch.randn(8, 4)) * 1e9).skipped
     assert model.table[:2].isnan().all()
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("precision", ["bf16", "bf16-true"])
+def test_statistics_that_arrive_in_16_bits_reach_their_target(precision, affine):
+    norm = cpu_runtime(precision).prepare(nn.BatchNorm1d(1, momentum=0.01, affine=affine).bfloat16())
+    for _ in range(600):  # In bf16 the mean would stop at about 2.3.
+        norm(torch.tensor([[2.0], [4.0]], dtype=torch.bfloat16))
+    assert norm.running_mean.item() == pytest.approx(3, rel=0.01)

@@ -12,7 +12,7 @@ from torch.optim import LBFGS, SGD, AdamW, RMSprop
 from mezzo import MezzoError, Runtime
 from mezzo.engine.step import SKIP_LIMIT
 from tests.pretend_cuda.counters import waits
-from tests.support import LEAN_PRESETS, TRAINING_PRESETS, flat, relative_error, small_network
+from tests.support import LEAN_PRESETS, TRAINING_PRESETS, Call, flat, relative_error, small_network
 
 
 def train(model, optimizer, batches, accumulate=1):
@@ -157,3 +157,131 @@ def test_a_clamped_overflow_reaches_neither_of_two_optimizers(device):
     for optimizer in optimizers:
         optimizer.step()
     assert torch.equal(flat(model.parameters()), before)
+
+
+SIZES = [8, 1024]  # Each is the width of a square layer.
+
+
+def sum_by_backward(rt, layer, losses):
+    for loss in losses:
+        loss().backward()
+
+
+def sum_with_named_inputs(rt, layer, losses):
+    for loss in losses:
+        torch.autograd.backward(loss(), inputs=[layer.weight])
+
+
+def sum_over_one_graph(rt, layer, losses):
+    loss = losses[0]()
+    for _ in losses:
+        loss.backward(retain_graph=True)
+
+
+def sum_after_zeroing_in_a_region(rt, layer, losses):
+    losses[0]().backward()
+    layer.zero_grad(set_to_none=False)
+    with rt.autocast(), rt.no_sync(layer):
+        sum_by_backward(rt, layer, losses)
+
+
+@pytest.mark.parametrize(
+    ("add_up", "width"),
+    [
+        *((add_up, 8) for add_up in (sum_with_named_inputs, sum_over_one_graph, sum_after_zeroing_in_a_region)),
+        *((sum_by_backward, width) for width in SIZES),
+    ],
+)
+def test_a_sum_over_micro_batches_keeps_growing(add_up, width):
+    rt = Runtime("bf16-true", "cpu")
+    layer = rt.prepare(nn.Linear(width, width, bias=False))
+    add_up(rt, layer, [lambda: layer(torch.ones(width)).sum()] * 300)  # In bf16, 256 + 1 is 256.
+    assert layer.weight.grad.unique().tolist() == [300]
+    assert layer.weight.dtype is torch.bfloat16
+
+
+def with_an_added_group(layer):
+    optimizer = AdamW([nn.Parameter(torch.ones(1))], lr=1e-4, weight_decay=0)
+    optimizer.add_param_group({"params": layer.parameters()})
+    return optimizer
+
+
+LATE_OPTIMIZERS = {
+    "SGD": lambda layer: SGD(layer.parameters(), lr=1e-4),
+    "fused": lambda layer: AdamW(layer.parameters(), lr=1e-4, weight_decay=0, fused=True),
+    "named": lambda layer: torch.optim.Adamax(layer.named_parameters(), lr=1e-4),
+    "added group": with_an_added_group,
+}
+
+
+@pytest.mark.parametrize(("late", "width"), [*((late, 128) for late in LATE_OPTIMIZERS), ("fused", 1024)])
+@pytest.mark.parametrize("precision", ["bf16-split", "bf16-true"])
+def test_an_optimizer_that_is_made_late_loses_no_update(precision, late, width):
+    rt = Runtime(precision, "cpu")
+    layer = nn.Linear(width, width, bias=False)
+    nn.init.ones_(layer.weight)
+    optimizer = LATE_OPTIMIZERS[late](rt.prepare(layer))
+    for _ in range(10):
+        layer(torch.ones(width)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert 1 - rt.full_state_dict(layer)["weight"].double().mean().item() == pytest.approx(10e-4, rel=0.1)
+    assert layer.weight.dtype is torch.bfloat16
+
+
+class Preconditioned(torch.optim.Optimizer):
+    """Its matmuls take the weight itself, and gradients whose products fp16 would flush to zero."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            gram = parameter.grad @ parameter.grad.T
+            parameter.sub_(gram @ parameter / gram.norm())
+
+
+@pytest.mark.parametrize(
+    ("kind", "width"), [(torch.optim.Adafactor, 8), (torch.optim.Adafactor, 1024), (Preconditioned, 8)]
+)
+@pytest.mark.parametrize("region", ["rt.autocast", "a model's method"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split"])
+def test_an_optimizers_own_maths_is_fp32_inside_a_region(precision, region, kind, width):
+    rt = Runtime(precision, "cpu")
+    layer = nn.Linear(width, width, bias=False)
+    exact = copy.deepcopy(layer)
+    start = flat(layer.parameters())
+    model = rt.prepare(Call(lambda model: optimizer.step(), layer=layer))
+    optimizer = kind(layer.parameters())
+    exact.weight.grad = (1e-5 * torch.randn(width, width)).bfloat16().float()
+    layer.weight.grad = exact.weight.grad.to(layer.weight.dtype, copy=True)
+    kind(exact.parameters()).step()
+    (rt.autocast()(optimizer.step) if region == "rt.autocast" else model)()
+    assert relative_error(flat(rt.full_state_dict(layer).values()) - start, flat(exact.parameters()) - start) < 1e-4
+    assert layer.weight.dtype is rt.policy.weights
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize(("fused", "width"), [(False, 8), (True, 8), (True, 1024)])
+@pytest.mark.parametrize("kind", [SGD, AdamW])
+def test_a_lean_step_under_the_users_grad_scaler_is_fp32s(kind, fused, width, unscales):
+    moves = []
+    for precision in ("fp32", "bf16-split"):
+        torch.manual_seed(0)
+        rt = Runtime(precision, "cpu")
+        layer = rt.prepare(nn.Linear(width, width, bias=False))
+        optimizer = kind(layer.parameters(), lr=0.1, weight_decay=0.1, fused=fused)
+        scaler = torch.amp.GradScaler("cpu")
+        start = rt.full_state_dict(layer)["weight"]
+        for poison in (1, math.inf, 2):
+            optimizer.zero_grad()
+            scaler.scale(layer(torch.ones(width)).sum() * poison).backward()
+            if unscales:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        assert (layer.weight.grad.unique().tolist(), scaler.get_scale()) == ([2], 2**15)
+        moves.append(rt.full_state_dict(layer)["weight"] - start)
+    assert relative_error(*moves) < 1e-5
+    assert layer.weight.dtype is torch.bfloat16

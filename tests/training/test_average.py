@@ -110,3 +110,10 @@ def test_frozen_weights_are_averaged_only_once_they_train():
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises(MezzoError, match="from 0 to 1"):
         cpu_runtime("fp32").ema(small_network(), decay)
+
+
+def test_the_average_of_an_infinite_weight_stays_infinite():
+    rt = cpu_runtime("bf16")
+    ema = rt.ema(rt.prepare(nn.ParameterList([torch.tensor([-torch.inf, 1])])), decay=0.5)
+    ema.update()
+    assert ema.state_dict()["weights"]["0"].tolist() == pytest.approx([-torch.inf, 1])

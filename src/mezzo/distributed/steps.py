@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo._torch.tracing import EagerDispatchMode
 from mezzo.distributed import arrivals, replicas, syncs
 from mezzo.distributed.world import World
 from mezzo.engine.core import Engine
@@ -15,9 +17,31 @@ from mezzo.engine.optim import moments, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.records import peek
 from mezzo.engine.shards import shard_of, shards_of
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError
+from mezzo.kernels.operands import Args, Kwargs, tensors_in
 
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "amax", "amin", "median", "norm", "linalg_vector_norm")
+_MIXING_OPS = {*_REDUCTIONS, "_foreach_norm", "dot", "mv", "mm", "bmm", "addmm", "baddbmm", "topk", "sort"}
+
+
+def _mixes_rows(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__}'s step mixes the rows of a weight, and under FSDP a rank has only some of them. "
+        "Use strategy='ddp', or an optimiser that works element by element, such as AdamW."
+    )
+
+
+class _RefusingMixing(EagerDispatchMode):
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__()
+        self._optimizer = optimizer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        is_mixing = op.overloadpacket.__name__ in _MIXING_OPS
+        if is_mixing and any(tensor.is_floating_point() and tensor.ndim for tensor in tensors_in(args, {})):
+            raise _mixes_rows(self._optimizer)
+        return op(*args, **(kwargs or {}))
 
 
 class RankSteps:
@@ -29,21 +53,25 @@ class RankSteps:
         self._policy = engine.policy
         self._is_sharding = is_sharding
         self._owners = replicas.Owners(engine.models)
-        self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._localised: list[Optimizer] = []
 
     def check(self, optimizer: Optimizer) -> None:
-        if not self._is_sharding or optimizer in self._checked:
-            return
-        kind = type(optimizer).__name__
-        if isinstance(optimizer, _NEED_WHOLE_TENSORS):
-            raise UsageError(
-                f"{kind}'s step mixes the rows of a weight, and under FSDP a rank has only some of them. "
-                "Use strategy='ddp', or an optimiser that works element by element, such as AdamW."
-            )
-        if not steps_each_parameter_alone(optimizer):
-            log.warning(f"Under FSDP, {kind} sees only this rank's rows. That is exact if it works element by element.")
-        self._checked.add(optimizer)
+        if self._is_sharding and isinstance(optimizer, _NEED_WHOLE_TENSORS):
+            raise _mixes_rows(optimizer)
+
+    def watched(self, optimizer: Optimizer, own_step: Callable[..., Any]) -> Callable[..., Any]:
+        """What an optimiser from outside `torch.optim` does with a shard shows only in its first step."""
+        if optimizer in self._watched or steps_each_parameter_alone(optimizer):
+            return own_step
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            with _RefusingMixing(optimizer) if shards_of(parameters_of(optimizer)) else nullcontext():
+                result = own_step(*args, **kwargs)
+            self._watched.add(optimizer)
+            return result
+
+        return step
 
     def adopt(self, optimizer: Optimizer) -> None:
         self.check(optimizer)

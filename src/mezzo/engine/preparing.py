@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from mezzo._torch.modules import buffer_table, uncompiled
+from mezzo._torch.modules import uncompiled
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.keep import Kept, find_kept
@@ -56,6 +56,7 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
         move(model, home)  # For the buffers, now that the weights have gone ahead in their smaller format.
     for name, parameter in wide.items():
         record_of(parameter).rounded_as = glob_for(name) if parameter.dtype in HALF else None
+    _widen_statistics(model)
     fp8.apply(model, engine.policy.fp8, kept, engine.device)
     attach(model, engine, kept)
 
@@ -87,23 +88,19 @@ def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str
             storage.check_range(name, parameter, policy, parameter in kept.parameters)
 
 
+def _widen_statistics(model: nn.Module) -> None:
+    """In 16 bits, a norm layer's average would stall short of its target."""
+    for module in own_modules(model):
+        for buffer in module.buffers(recurse=False) if getattr(module, "track_running_stats", False) else ():
+            if buffer.dtype in HALF:
+                buffer.data = buffer.data.float()
+
+
 def _warn_of_surprises(model: nn.Module, kept: Kept) -> None:
     own = set(own_modules(model))
-    elsewhere = []
-    narrow = []
-    for name, module in model.named_modules():
-        mean = dict(buffer_table(module).items()).get("running_mean")  # TorchScript's table has no `get`.
-        if module not in own and module in kept.modules:
-            elsewhere.append(name)
-        elif mean is not None and mean.dtype in HALF and any(p.requires_grad for p in module.parameters()):
-            narrow.append(name)
+    elsewhere = [name for name, module in model.named_modules() if module not in own and module in kept.modules]
     if elsewhere:
         warn(
             f"keep_fp32 does not reach {elsewhere[0]!r}, which was prepared as a model of its own. "
             "Put the glob in that model's policy."
-        )
-    if narrow:
-        warn(
-            f"The running statistics of {narrow[0]!r} arrived in 16 bits, where an average stalls short of its "
-            "target, and buffers are never cast. Call .float() on the norm layers before rt.prepare."
         )

@@ -55,6 +55,9 @@ class Peers(Protocol):
     def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """As `on_shards`, with every gradient reduced and the replicas' buffers alike."""
 
+    def watched(self, optimizer: Optimizer, own_step: Callable[..., Any]) -> Callable[..., Any]:
+        """`own_step`, which raises if it needs more of a weight than this rank's shard."""
+
     def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Those whose gradients this rank measures."""
 
@@ -357,6 +360,7 @@ def _spoil_others(engine: "Engine", own: set[Tensor]) -> None:
 def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
     engine = record.engine
     factor = _stepping.grad_factor
+    own_step = own_step if engine.peers is None else engine.peers.watched(optimizer, own_step)
     parameters = parameters_of(optimizer)
     _claim([p for p, known in zip(parameters, peek_all(parameters), strict=True) if not known.has_optimizer], engine)
     with region.as_written(engine), checked(optimizer=optimizer):

@@ -73,6 +73,7 @@ class Average:
         for parameter, average in self._averages.items():
             # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result.
             move = (weights.best(parameter).to(average.device) - average).mul_(1 - decay)
+            move.masked_fill_(average.isinf(), 0)  # As in a learned mask, where inf - inf would give NaN.
             if average.dtype is torch.float32:
                 # At 0.9999, a weight within 0.06% of its average would move it by less than half a gap, and so never.
                 # An offset that sweeps evenly over one gap makes the rounding right on average.
