@@ -70,7 +70,7 @@ class Lean:
             _show_values(optimizer, list(optimizer.state))
 
     def _key(self, parameter: Tensor, state: moments.State) -> steps.Key:
-        count = state.get("step")
+        count: Any = state.get("step")
         return self._noise.conversion_key(parameter, int(count) if is_count(count) else 0)
 
     def remove_hooks(self) -> None:

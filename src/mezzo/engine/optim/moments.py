@@ -99,7 +99,7 @@ def unpacked(states: Sequence[State]) -> set[int]:
 
 def _pack(state: State, parameter: Tensor, key: steps.Key) -> None:
     for name in SIGNED:
-        value = dict.get(state, name)
+        value: Any = dict.get(state, name)
         if _is_moment(name, value, parameter) and type(value) is not steps.Packed:
             state[name] = _narrow(value.to(parameter.device, torch.float32), name, PACKED, key)
 

@@ -137,7 +137,7 @@ class Noise:
 
 
 def _unseeded_count(state: moments.State) -> int:
-    count = state.get(general_route.COUNT, state.get("step"))
+    count: Any = state.get(general_route.COUNT, state.get("step"))
     return int(count) if is_count(count) else 0
 
 

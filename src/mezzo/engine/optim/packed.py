@@ -55,7 +55,7 @@ class PackedState(dict[Any, Any]):
         return super().pop(name, *default)
 
     popitem = MutableMapping.popitem
-    setdefault = MutableMapping.setdefault  # type: ignore[assignment]
+    setdefault = MutableMapping.setdefault
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (dict(self),)
@@ -103,7 +103,7 @@ class _Unread(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if func in _ABOUT_THE_SHAPE:
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            return super().__torch_function__(func, types, args, kwargs)
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
