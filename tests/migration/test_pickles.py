@@ -62,7 +62,7 @@ def test_a_lean_optimiser_goes_on_under_its_own_preset(cases, preset):
     twins_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     step(model, optimizer)
     step(twin, twins_optimizer)
-    assert rt.policy.moments in {value.dtype for value in optimizer.state_dict()["state"][0].values() if value.ndim > 1}
+    assert dict(optimizer.state[model.body[0].weight].items())["exp_avg"].element_size() == rt.policy.moments.itemsize
     assert torch.equal(flat(rt.full_state_dict(model).values()), flat(rt.full_state_dict(twin).values()))
 
 

@@ -36,6 +36,8 @@ class Carrier:
             is_kept=state["_kept"],
             overrides=state["_overrides"],
         )
+        for name in self._record.overrides:
+            self._record.shadow(name)
         # The module is still empty. Pickle fills it next, through whatever the instance has under this name.
         vars(module)["__setstate__"] = functools.partial(_fill, self._record)
 
