@@ -1,43 +1,24 @@
-"""Moves between real devices. Without a GPU, PyTorch's lazy-tensor backend is the second one."""
+"""Moves between the CPU and a CUDA device."""
 
-import functools
 import weakref
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 from torch import nn
 
-from mezzo import MezzoError, Policy, Runtime, hardware
+from mezzo import MezzoError, Policy, Runtime
 from mezzo.engine import weight_cache
 from mezzo.engine.optim.weights import remainder_of
-from mezzo.engine.records import peek
 from mezzo.integrations.diffusers import models_of
 from tests.integrations.tiny_diffusers import stable_diffusion
 from tests.support import cpu_runtime
 
-CPU, GPU, LAZY = torch.device("cpu"), hardware.devices()[0], torch.device("lazy", 0)
-start_lazy_backend = functools.cache(torch._lazy.ts_backend.init)
+CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["lazy", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "gpu":
-        yield pytest.skip("no GPU") if GPU == CPU else GPU
-        return
-    start_lazy_backend()
-    monkeypatch.setattr(hardware, "devices", lambda: [LAZY, CPU])
-    # A parameter moves to a GPU in place. It becomes lazy only by a swap, which would take its attributes and version.
-    swap = torch.utils.swap_tensors
-
-    def swap_values(first, second):
-        with torch.autograd._unsafe_preserve_version_counter(first):
-            swap(first, second)
-        first.__dict__, second.__dict__ = second.__dict__, first.__dict__
-
-    monkeypatch.setattr(torch.utils, "swap_tensors", swap_values)
-    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-    yield LAZY
+@pytest.fixture
+def device(cuda):
+    return cuda
 
 
 def tied_model():
@@ -71,7 +52,7 @@ def test_a_model_comes_and_goes_unchanged(device, precision):
         assert (places(model), contents(model)) == ({place}, before)
         assert model.embed.weight is model.head.weight is weight
         assert model.embed.angles is model.head.angles
-        assert not rt.policy.remainder or peek(weight).remainder.bits.device == place
+        assert not rt.policy.remainder or remainder_of(weight).device == place
 
     with rt.on_device(model) as visitor:
         assert visitor is model

@@ -1,10 +1,11 @@
 """What `torch.compile` needs to be told, said without importing it, which takes a second."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import CodeType
+from contextlib import AbstractContextManager, contextmanager
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -113,6 +114,52 @@ def may_retain_graph(function: Any) -> bool:
 def is_compiled_call(code: CodeType) -> bool:
     """Whether this is the wrapper that `torch.compile` puts around a function."""
     return code.co_name == "compile_wrapper"
+
+
+def around_graphs(context: Callable[[], AbstractContextManager[Any]], wanted: Callable[[torch.Tensor], bool]) -> None:
+    """Run inside `context()` each graph that is compiled from now on for a tensor that is `wanted`."""
+
+    def patch(module: ModuleType) -> None:
+        compile_graph = module.OutputGraph.call_user_compiler
+
+        def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            with context():
+                compiled = compile_graph(self, graph, inputs)
+            if not any(isinstance(value, torch.Tensor) and wanted(value) for value in (*inputs, *graph.parameters())):
+                return compiled
+
+            def run(*args: Any) -> Any:
+                with context():
+                    return compiled(*args)
+
+            return run
+
+        module.OutputGraph.call_user_compiler = call_user_compiler
+
+    _on_import("torch._dynamo.output_graph", patch)
+
+
+def _on_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        callback(sys.modules[name])
+        return
+
+    class Finder:
+        def find_spec(self, wanted: str, path: object = None, target: object = None) -> ModuleSpec | None:
+            if wanted != name:
+                return None
+            sys.meta_path.remove(self)
+            spec: Any = importlib.util.find_spec(name)
+            execute = spec.loader.exec_module
+
+            def execute_and_call(module: ModuleType) -> None:
+                execute(module)
+                callback(module)
+
+            spec.loader.exec_module = execute_and_call
+            return spec  # type: ignore[no-any-return]
+
+    sys.meta_path.insert(0, Finder())
 
 
 def is_compiler_loaded() -> bool:

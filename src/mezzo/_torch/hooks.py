@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -227,7 +228,7 @@ def before_method(owner: type, name: str, hook: Callable[..., object]) -> None:
     setattr(owner, name, hooked)
 
 
-def around_method(owner: type, name: str, hook: Callable[..., Any]) -> None:
+def around_method(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """Send each call of a method to `hook(method, ...)`."""
     method = getattr(owner, name)
 
@@ -283,6 +284,52 @@ def around_cuda_autocast(enter: Callable[[bool], Callable[[], None] | None]) -> 
 def asks_for_16_bits(region: Any) -> bool:
     """Of a `torch.autocast`."""
     return bool(vars(region).get(_ASKED, region._enabled)) and region.fast_dtype is not torch.float32
+
+
+def around_tensor_method(name: str, hook: Callable[..., Any]) -> None:
+    """As `around_method`, for one that function modes and tensor subclasses look up in their tables."""
+    setattr(Tensor, name, _Around(getattr(Tensor, name), hook))
+
+
+class _Around:
+    """It equals the method that it replaces."""
+
+    def __init__(self, method: Callable[..., Any], hook: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, method)
+        self._method = method
+        self._hook = hook
+
+    @leave_uncompiled
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    @leave_uncompiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(self._method, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._method
+
+    def __hash__(self) -> int:
+        return hash(self._method)
+
+
+def around_property(owner: type, name: str, read: Callable[..., Any] | None, write: Callable[..., None]) -> None:
+    """Have `read(getter, self)` and `write(setter, self, value)` stand for an attribute. No `read` costs nothing."""
+    plain = inspect.getattr_static(owner, name)
+    getter = plain.__get__ if read is None else functools.partial(read, plain.__get__)
+    setattr(owner, name, property(getter, functools.partial(write, plain.__set__), plain.__delete__))
+
+
+def before_dtype_check_of_collectives(choose: Callable[[list[Tensor]], list[Tensor]]) -> None:
+    """Have `all_gather` and the like demand one dtype of only the tensors that `choose` returns."""
+
+    def check(plain: Callable[..., None], *operands: Any) -> None:
+        lists = (operand if isinstance(operand, (list, tuple)) else [operand] for operand in operands)
+        plain(choose([tensor for tensors in lists for tensor in tensors]))
+
+    if torch.distributed.is_available():
+        around_method(torch.distributed.distributed_c10d, "_ensure_all_tensors_same_dtype", check)
 
 
 def before_unscaling(hook: Callable[[Optimizer], None]) -> None:

@@ -45,6 +45,10 @@ def has_load_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return any(getattr(wrapper, "hook", None) is hook for wrapper in module._load_state_dict_pre_hooks.values())
 
 
+def has_save_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Its own parameters and buffers, under every name that they have."""
     members = {**module._parameters, **module._buffers}

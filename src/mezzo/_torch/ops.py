@@ -36,6 +36,10 @@ def has_results(op: OpOverload) -> bool:
     return bool(op._schema.returns)
 
 
+def returns_tensors(op: OpOverload) -> bool:
+    return any("Tensor" in str(result.type) for result in op._schema.returns)
+
+
 def is_view(op: OpOverload) -> bool:
     """Whether it only makes a view, or changes a tensor's shape in place."""
     return op.is_view or torch.Tag.inplace_view in op.tags

@@ -1,7 +1,8 @@
 """What PyTorch knows about a tensor and does not make public."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,23 @@ def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         holder = grad.to(accepted) if grad.is_sparse else grad.new_empty((), dtype=accepted).expand(tensor.shape)
         tensor.grad = holder
         holder.data = grad
+
+
+@contextmanager
+def holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
+    """Have a parameter hold `value` for a block, with no gradient at first.
+
+    Setting `.data` to another dtype would drop the node that accumulates its gradients, and DDP's hook with it.
+    """
+    other = value.detach().requires_grad_(parameter.requires_grad)
+    torch._C._swap_tensor_impl(parameter, other)
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(parameter, hooks):
+            setattr(parameter, hooks, getattr(parameter, hooks))
+    try:
+        yield
+    finally:
+        torch._C._swap_tensor_impl(parameter, other)
 
 
 def unscale_and_check(gradients: Sequence[Tensor], found_non_finite: Tensor, factor: Tensor) -> None:

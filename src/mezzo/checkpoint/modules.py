@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mezzo._torch import state_dicts
+from mezzo._torch import state_dicts, tagging
 from mezzo._torch.modules import uncompiled
 from mezzo._torch.tensors import dtensor_like
 from mezzo.checkpoint.deferred import resolve
@@ -52,6 +52,7 @@ def _frozen(module: nn.Module, values: Mapping[str, object]) -> list[str]:
     return [key for key, param in _parameters_by_key(module, values).items() if not param.requires_grad]
 
 
+@tagging.as_stored
 def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
     state = unwrap(module).state_dict()
     values = {plain_name(key): value for key, value in state.items()}
@@ -98,6 +99,7 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
     return Restore(lambda: _load(module, values, saved["metadata"]), undo)
 
 
+@tagging.as_stored
 def _load(module: nn.Module, values: Mapping[str, object], metadata: Mapping[str, object]) -> None:
     """Load `values` under the module's present keys. Any other key is given the value that it has."""
     live = module.state_dict()
@@ -148,6 +150,7 @@ def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
         raise UsageError(f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them.")
 
 
+@tagging.as_stored
 def full_state_dict(
     model: nn.Module, dtype: torch.dtype | None = None, trainable_only: bool = False
 ) -> dict[str, Tensor]:

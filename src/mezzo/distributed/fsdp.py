@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from mezzo._torch import fsdp
+from mezzo._torch import fsdp, tagging
 from mezzo._torch.modules import intercept_conversions, parameter_table
 from mezzo.distributed.layout import Layout, gathered_narrow, modules_outside
 from mezzo.distributed.world import World
 from mezzo.engine import weight_cache
+from mezzo.engine.lean_weights import attributes
 from mezzo.engine.offloading import move
 from mezzo.engine.optim import weights
 from mezzo.engine.preparing import glob_for
-from mezzo.engine.records import RECORD, record_of
+from mezzo.engine.records import RECORD, claim_again, record_of
 from mezzo.engine.shards import Shard, local, rows_of, shard_of
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
@@ -49,6 +50,15 @@ def _share_record(local: Tensor, other: Tensor) -> None:
     vars(other)[RECORD] = record_of(local)
 
 
+def _claim_shard(shard: Shard, remainder: Tensor | None) -> None:
+    """FSDP has given the shard new memory, and the model a `DTensor` of it."""
+    weights.set_remainder(shard.local, remainder)
+    claim_again(shard.local)
+    if tagging.is_tagged(shard.local):
+        attributes.install_for_shards()
+        tagging.tag(shard.whole)
+
+
 def shard(
     model: nn.Module,
     layout: Layout,
@@ -64,6 +74,7 @@ def shard(
     for parameter in rows:
         _cut(parameter, slice(None) if parameter in already_cut else rows[parameter])
     move(model, device, staying=rows if offload else ())
+    remainders = {parameter: weights.remainder_of(parameter) for parameter in rows}
 
     originals = {(m, name): p for m in model.modules() for name, p in parameter_table(m).items() if p in rows}
     empty = {
@@ -85,6 +96,7 @@ def shard(
         if local in narrowed:
             record.rounded_as = glob_for(narrowed[local])
         _share_record(local, whole)
+        _claim_shard(record.shard, remainders.pop(local))
         return _Member(record.shard, local in narrowed)
 
     for block, members in layout.groups.items():
@@ -104,7 +116,7 @@ def _cut(parameter: Tensor, rows: slice) -> None:
     remainder = weights.remainder_of(parameter)
     parameter.grad = None
     parameter.data = parameter.data[rows].clone(memory_format=torch.contiguous_format)
-    weights.set_remainder(parameter, None if remainder is None else remainder[rows].clone(), initial=True)
+    weights.set_remainder(parameter, None if remainder is None else remainder[rows])
 
 
 def _load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

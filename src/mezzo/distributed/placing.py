@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mezzo._torch import tagging
 from mezzo._torch.modules import replacing_values, uncompiled
 from mezzo.distributed import materialising, replicas, syncs, users_ddp
 from mezzo.distributed.joining import Strategy
@@ -41,6 +42,7 @@ class Placement:
         if self.steps is not None:
             self.steps.check(optimizer)
 
+    @tagging.as_stored
     def place_models(
         self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: str | os.PathLike[str] | None
     ) -> None:
@@ -59,6 +61,7 @@ class Placement:
             self.engine.models.add(model)
         self.engine.statistics.remember(only_norms=True)
 
+    @tagging.as_stored
     def place_parts(self, parts: nn.Module, in_fp32: Collection[str], offload: bool, blocks: Blocks | None) -> None:
         """The models of a pipeline, which are the children of `parts`."""
         if any(self._is_sharded(part, None) for part in parts.children()):
@@ -68,6 +71,7 @@ class Placement:
             self._spread(model, layouts.get(model), (), offload)
             self.engine.models.add(model)
 
+    @tagging.as_stored
     def place_optimizer(self, optimizer: Optimizer) -> None:
         storage.move_optimizer(optimizer, self.engine.policy, self.engine.device)
         step.adopt(optimizer, self.engine, fuse=True)

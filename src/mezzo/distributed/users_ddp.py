@@ -17,7 +17,7 @@ from mezzo._torch.tensors import set_grad
 from mezzo.distributed import syncs
 from mezzo.engine import backward
 from mezzo.engine.core import Engine
-from mezzo.engine.optim import storage
+from mezzo.engine.optim import storage, weights
 from mezzo.engine.records import NO_RECORD, peek, record_of
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
@@ -100,6 +100,18 @@ def install() -> None:
 def _on_wrapper(wrapper: nn.Module) -> None:
     _wrappers[wrapper] = None
     _assign(wrapper)
+    _copy_remainders(wrapper)
+
+
+def _copy_remainders(wrapper: Any) -> None:
+    """DDP has sent rank 0's weights to the others. One that filled a bucket alone went without its remainder."""
+    for name, parameter in wrapper.module.named_parameters():
+        engine = peek(parameter).engine
+        remainder = weights.remainder_of(parameter) if engine is not None and engine.policy.remainder else None
+        if remainder is not None and parameter.requires_grad and name not in wrapper.parameters_to_ignore:
+            bits = remainder.contiguous()
+            dist.broadcast(bits.view(-1).view(torch.uint8), group=wrapper.process_group, group_src=0)
+            remainder.copy_(bits)
 
 
 def _assign(wrapper: nn.Module) -> None:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mezzo._torch import hooks, tf32_switches
+from mezzo._torch import hooks, tagging, tf32_switches
 from mezzo._torch.autograd import Graph, current_node, graph_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import set_grad, version
 from mezzo.engine import gradients, output_gradients, scaled_pass
 from mezzo.engine.gradient_sums import History, long_sums, summing_in_fp32
+from mezzo.engine.lean_weights.attributes import widen_written
 from mezzo.engine.records import RECORD, GradientSync, ParameterRecord, narrow_records, peek_all
 from mezzo.engine.region import holding_tf32, outside_regions
 from mezzo.engine.rules import current
@@ -60,7 +61,7 @@ def run_unreduced(loss: Tensor, engine: "Engine", retain_graph: bool) -> None:
 def _on_backward(call: BackwardCall) -> Any:
     scope = current.scope
     # Under the rules, the backward of an fp32 matmul would be lowered.
-    with nullcontext() if scope is None else outside_regions():
+    with nullcontext() if scope is None else outside_regions(), tagging.ignoring():
         if is_tracing():
             return call.run()  # The graph that is being made will be run by a pass of its own.
         node = current_node()
@@ -68,7 +69,10 @@ def _on_backward(call: BackwardCall) -> Any:
             if outer.is_at(node):
                 return output_gradients.with_originals(call, outer.run_inside)
         ambient = None if scope is None else scope.engine
-        return output_gradients.with_originals(call, lambda call: _start(call, ambient))
+        result = output_gradients.with_originals(call, lambda call: _start(call, ambient))
+        if node is None and not call.retain_graph:
+            widen_written()
+        return result
 
 
 def _start(call: BackwardCall, ambient: "Engine | None") -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mezzo.engine import backward, region, rules, step
+from mezzo.engine import backward, lean_weights, region, rules, step
 from mezzo.engine.kept_matrices import KeptMatrices
 from mezzo.engine.loss_scale import LossScale
 from mezzo.engine.rules import Rules, Scope
@@ -41,6 +41,9 @@ class Engine:
         self.policy = policy
         self.device = device
         self.is_lean = policy.weights in HALF
+        if policy.weights is torch.bfloat16:
+            with _installing:
+                lean_weights.install()
         self.scope = Scope(Rules(device, policy.compute, policy.tf32), self)
         self.as_written = Scope(Rules(device, None))
         self.loss_scale = LossScale() if policy.scale_loss else None

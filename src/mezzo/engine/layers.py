@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +25,12 @@ from mezzo._torch.modules import buffer_table, child_table, parameter_table, unc
 from mezzo.engine import weight_cache
 from mezzo.engine.autocast_off import weights_used_in_fp32
 from mezzo.engine.keep import Kept
+from mezzo.engine.lean_weights.attributes import widen_written
 from mezzo.engine.optim import weights
 from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.records import RECORD, claim, peek, record_of
-from mezzo.engine.region import Region, active_key, tracing_kept_matrices
-from mezzo.engine.rules import CASTABLE, Rules, Scope, current, mark_with_engine
+from mezzo.engine.region import Region, active_key, running_layers, tracing_kept_matrices
+from mezzo.engine.rules import CASTABLE, Rules, RulesKey, Scope, current, mark_with_engine
 from mezzo.engine.straight_line import calls_only_ops, has_no_branch
 from mezzo.kernels.operands import Args, Kwargs, widen
 
@@ -58,6 +59,10 @@ class ModuleRecord:
     needs_no_rule: dict[tuple[Any, ...], bool] = dataclasses.field(default_factory=dict)
     """For a straight-line layer, by the dtypes that went in."""
 
+    def __post_init__(self) -> None:
+        for name in self.overrides:
+            self.shadow(name)
+
     def shadow(self, name: str) -> MethodType:
         """A bound method, since `torch.compile` would compile each module anew for any other kind of callable."""
         function = _shadow(getattr(type(self.module), name), name, self.is_leaf)
@@ -69,16 +74,17 @@ class ModuleRecord:
         """A parameter loses its record when it is copied or pickled, so its module takes that along."""
         own = self.module.parameters(recurse=False)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields, [(parameter, peek(parameter).is_kept_matrix, weights.saved(parameter)) for parameter in own]
+        return fields, [
+            (parameter, peek(parameter).is_kept_matrix, weights.remainder_of(parameter)) for parameter in own
+        ]
 
     def __setstate__(self, state: tuple[dict[str, Any], list[Any]]) -> None:
         fields, parameters = state
         vars(self).update(fields)
-        for name in self.overrides:
-            self.shadow(name)
+        self.__post_init__()
         for parameter, is_kept_matrix, remainder in parameters:
             _claim(parameter, self.scope, is_kept_matrix)
-            weights.restore(parameter, remainder)
+            weights.set_remainder(parameter, remainder)
 
 
 def record_in(module: nn.Module) -> ModuleRecord | None:
@@ -198,21 +204,34 @@ def _call(
         function = function if is_dynamo_compiling() else getattr(type(record.module), name)
         args = (record.module, *args)
     outer = active_key()
-    is_inside = outer == record.scope.rules.key if is_dynamo_compiling() else current.scope is record.scope
-    if is_inside:
-        with tracing_kept_matrices(record.scope) if is_dynamo_compiling() else nullcontext():
+    scope = record.scope if name == "forward" or is_dynamo_compiling() else record.scope.for_methods
+    inside = _inside(record.scope, scope, outer)
+    if inside is not None:
+        with inside:
             result = function(*args, **kwargs)
         return widen_outputs(result) if record.is_model and name == "forward" else result
     engine = None if is_dynamo_compiling() else record.scope.engine
     if engine is not None and engine.statistics.awaits_forward and is_grad_enabled():
         engine.statistics.before_forward()
-    with Region(record.scope):
+    if engine is not None and record.is_model and record.module.training:
+        widen_written(frozen_only=True)  # One that trains may be in a graph still, and waits for backward.
+    with Region(scope):
         if record.is_kept:
             args, kwargs = widen_inputs(args, kwargs)
         result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
     if isinstance(result, Generator):
-        return _resume_in_region(result, record.scope)
+        return _resume_in_region(result, scope)
     return widen_outputs(result) if record.is_model or outer is None else result
+
+
+@leave_uncompiled
+def _inside(own: Scope, wanted: Scope, outer: RulesKey | None) -> AbstractContextManager[None] | None:
+    """What a call needs if its model is running already."""
+    if is_dynamo_compiling():
+        return tracing_kept_matrices(own) if outer == own.rules.key else None
+    if current.scope is own or current.scope is wanted:
+        return nullcontext()
+    return running_layers(own) if current.scope is own.for_methods else None
 
 
 @leave_uncompiled

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch import tagging
 from mezzo._torch.modules import convert_tensors
 from mezzo.engine import weight_cache
-from mezzo.engine.optim.weights import remainder_of
 from mezzo.errors import UsageError
 
 
@@ -47,10 +47,8 @@ def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = (
 
     weight_cache.clear()  # An enclosing region would hold its 16-bit copies on the device.
     # Weights that were moved under inference mode could never be trained again.
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), tagging.heeding():  # A remainder moves with its weight.
         convert_tensors(model, place)
-        for parameter in model.parameters():
-            remainder_of(parameter)  # It follows its weight when asked for.
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

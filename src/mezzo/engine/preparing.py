@@ -50,8 +50,9 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
     home = torch.device("cpu") if offload else engine.device
     elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
     wide = {name: p for name, p in model.named_parameters() if p.dtype is torch.float32}
+    staying_wide = {*kept.parameters, *storage.store_shared(model, home)}
     for module in own_modules(model):
-        storage.store_module(module, engine.policy, home, kept.parameters)
+        storage.store_module(module, engine.policy, home, staying_wide)
     if elsewhere:
         move(model, home)  # For the buffers, now that the weights have gone ahead in their smaller format.
     for name, parameter in wide.items():

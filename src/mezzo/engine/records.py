@@ -1,4 +1,4 @@
-"""What mezzo knows about a parameter, as one record that rides on it.
+"""What mezzo knows about a parameter, and about a lean weight's memory, as one record that rides on each.
 
 Modules have theirs in `layers`, and optimisers in `step`.
 """
@@ -10,17 +10,20 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor
 
+from mezzo._torch import tagging
+from mezzo._torch.tensors import has_storage, is_dtensor, version
 from mezzo.kernels.operands import HALF
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
     from mezzo.engine.optim.noise import Stream
-    from mezzo.engine.optim.weights import Remainder
     from mezzo.engine.shards import Shard
 
 RECORD = "_mezzo"
+_MEMORY = "_mezzo_memory"
 
 
 class GradientSync(Protocol):
@@ -61,7 +64,8 @@ class ParameterRecord:
     """Matmuls that take it run in fp32."""
     rounded_as: str | None = None
     """The glob that names it, if it was rounded to 16 bits from fp32."""
-    remainder: "Remainder | None" = None
+    version: int | None = None
+    """That of a bf16 `narrow` after the last write that mezzo saw."""
     streams: "dict[int, Stream]" = dataclasses.field(default_factory=dict)
     """The latest that have rounded its steps, by seed."""
     stepped_version: int | None = None
@@ -107,12 +111,74 @@ def record_of(parameter: Tensor) -> ParameterRecord:
 
 
 def claim(parameter: Tensor, engine: "Engine") -> None:
-    """Have `engine` look after the parameter's gradient and its steps."""
+    """Have `engine` look after the parameter's gradient and its steps, and after the user's arithmetic on it."""
     record = record_of(parameter)
     record.engine = engine
+    record.version = None
     if engine.is_lean and parameter.dtype in HALF:
         record.narrow = parameter
         narrow_records.add(record)
     else:
         record.narrow = None
         narrow_records.discard(record)
+    if not has_own_memory(parameter):
+        return
+    if record.narrow is not None and parameter.dtype is engine.policy.weights is torch.bfloat16:
+        tagging.tag(parameter)
+        memory = memory_of(parameter)
+        memory.owners.add(record)
+        memory.engine = engine
+        record.version = None if parameter.is_inference() else version(parameter)
+    else:
+        tagging.untag(parameter)
+
+
+def claim_again(parameter: Tensor) -> None:
+    """After it has been given new memory."""
+    engine = peek(parameter).engine
+    if engine is not None:
+        claim(parameter, engine)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether it is dense, has values, and is no wrapper such as a `DTensor` or a quantised weight."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(tensor)
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+
+
+@dataclasses.dataclass(eq=False)
+class Memory:
+    """Of the storage of a lean weight, which its views share. No copy of the storage has it."""
+
+    engine: "Engine | None" = None
+    owners: weakref.WeakSet[ParameterRecord] = dataclasses.field(default_factory=weakref.WeakSet)
+    remainder: Tensor | None = None
+    """An int16 for each element of the storage."""
+    was_read: bool = False
+    """The user's code has computed something from it since its last write."""
+    export: "weakref.ref[torch.UntypedStorage] | None" = None
+    """Its fp32 copy in a state dict."""
+    source: torch.UntypedStorage | None = None
+    """For such a copy, the weight's storage."""
+
+
+NO_MEMORY = Memory()
+"""Stands for memory that mezzo has never seen. It is only read."""
+
+
+def peek_memory(tensor: Tensor) -> Memory:
+    is_held = has_storage(tensor) and not (is_dtensor(tensor) or torch.nn.parameter.is_lazy(tensor))
+    return getattr(tensor.untyped_storage(), _MEMORY, NO_MEMORY) if is_held else NO_MEMORY
+
+
+def memories_of(weights: Iterable[Tensor]) -> list[Memory]:
+    """As `peek_memory` on each dense tensor, without a Python call for each."""
+    return [getattr(weight.untyped_storage(), _MEMORY, NO_MEMORY) for weight in weights]
+
+
+def memory_of(tensor: Tensor) -> Memory:
+    """The record, to write to."""
+    memory = peek_memory(tensor)
+    if memory is NO_MEMORY:
+        memory = vars(tensor.untyped_storage())[_MEMORY] = Memory()
+    return memory

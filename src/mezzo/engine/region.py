@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from mezzo._torch import compiler, dispatcher, hooks, modes, tf32_switches
+from mezzo._torch import compiler, dispatcher, hooks, modes, tagging, tf32_switches
 from mezzo._torch.compiler import compile_only_callees, constant_when_compiled, leave_uncompiled
 from mezzo.engine import weight_cache
 from mezzo.engine.records import RECORD
@@ -90,16 +90,30 @@ def _autocast(rules: Rules, lowering: bool) -> AbstractContextManager[Any]:
 
 def _switch_to(scope: Scope, lowering: bool) -> Callable[[], None]:
     rules = scope.rules
-    undo = functools.partial(
-        _restore, current.scope, dispatcher.switch_on(rules.number, rules.compute if lowering else None)
-    )
+    switches = dispatcher.switch_on(rules.number, rules.compute if lowering else None)
+    undo = functools.partial(_restore, current.scope, switches, tagging.is_ignoring())
     current.scope = scope
+    # A layer reads lean weights as they are stored, and pays nothing for their tags.
+    tagging.set_ignoring(tagging.is_suspended() or (rules.in_model and not scope.is_method))
     return undo
 
 
-def _restore(scope: Scope | None, switches: dispatcher.Switches) -> None:
+def _restore(scope: Scope | None, switches: dispatcher.Switches, is_ignoring_tags: bool) -> None:
     current.scope = scope
+    tagging.set_ignoring(is_ignoring_tags)
     dispatcher.restore(switches)
+
+
+@contextmanager
+def running_layers(scope: Scope) -> Iterator[None]:
+    """From one of a model's other methods into a `forward`, with the rules left as they stand."""
+    outer = current.scope
+    current.scope = scope
+    try:
+        with tagging.ignoring():
+            yield
+    finally:
+        current.scope = outer
 
 
 def abandon() -> None:
@@ -209,24 +223,30 @@ class Snapshot:
 
     scope: Scope | None
     lowering: bool
+    heeds_tags: bool
 
     @leave_uncompiled
-    def __call__(self) -> AbstractContextManager[None]:
+    def __call__(self) -> AbstractContextManager[Any]:
+        stack = ExitStack()
+        if self.heeds_tags:
+            stack.enter_context(tagging.heeding())
         if self.scope is not None:
-            return _entered(self.scope, self.lowering)
-        return nullcontext() if current.scope is None else outside_regions()
+            stack.enter_context(_entered(self.scope, self.lowering))
+        elif current.scope is not None:
+            stack.enter_context(outside_regions())
+        return stack
 
 
 @leave_uncompiled
 def snapshot() -> Snapshot:
     scope = current.scope if dispatcher.is_on() else None
-    return Snapshot(scope, scope is not None and scope.rules.is_lowering())
+    return Snapshot(scope, scope is not None and scope.rules.is_lowering(), not tagging.is_ignoring())
 
 
 def _snapshot_for_function(ctx: Any) -> Snapshot | None:
     """A custom function's backward runs as its forward did, as under `custom_bwd`, for it may be a checkpoint's."""
     if current.scope is None:
-        return None
+        return snapshot() if tagging.is_registered() and not tagging.is_ignoring() else None
     vars(ctx)[RECORD] = current.scope.engine  # Its graph may hide every weight.
     return snapshot() if dispatcher.is_on() else None
 

@@ -248,6 +248,13 @@ class Scope:
 
     rules: Rules
     engine: "Engine | None" = None
+    is_method: bool = False
+    """For a model's methods beside `forward`. What they do to lean weights is the user's arithmetic, and no layer's."""
+
+    @functools.cached_property
+    @leave_uncompiled
+    def for_methods(self) -> "Scope":
+        return dataclasses.replace(self, is_method=True) if self.engine and self.engine.is_lean else self
 
 
 class _Current(threading.local):

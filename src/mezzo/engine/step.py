@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mezzo._torch import hooks
+from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
 from mezzo._torch.optimizers import pending_grad_scale
 from mezzo._torch.tensors import is_dtensor, set_grad
@@ -28,7 +28,7 @@ from mezzo.engine.names import parameter_names, unique_labels
 from mezzo.engine.optim import fusing, lean, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.optim.lean import Lean
-from mezzo.engine.records import RECORD, claim, peek, peek_all, record_of
+from mezzo.engine.records import RECORD, claim, peek, peek_all, peek_memory, record_of
 from mezzo.engine.shards import has_unknown_peers
 from mezzo.engine.statistics import Buffer
 from mezzo.errors import MezzoError, UsageError, log, warn
@@ -186,11 +186,11 @@ def adopt(optimizer: Optimizer, engine: "Engine", fuse: bool = False) -> Optimiz
     with localised(optimizer, engine):
         _claim(parameters_of(optimizer), engine)
         record = OptimizerRecord(engine, Guard(engine), lean.adopt(optimizer, engine.policy), [])
-        if record.lean is None:
-            record.fused_groups = [
-                *(earlier.fused_groups if earlier else ()),
-                *(fusing.choose(optimizer) if fuse else ()),
-            ]
+        was_fused = earlier.fused_groups if earlier else []
+        for index in was_fused:
+            optimizer.param_groups[index]["fused"] = None
+        if record.lean is None and (fuse or was_fused):
+            record.fused_groups = fusing.choose(optimizer)
     vars(optimizer)[RECORD] = record
     # PyTorch copies only an optimiser's groups and state, and the copy would take plain bf16 steps.
     vars(optimizer).pop("__reduce_ex__", None)
@@ -217,6 +217,8 @@ def current_record(optimizer: Optimizer) -> OptimizerRecord | None:
     """Its record, which follows its parameters: they may have been prepared, or prepared anew, since the last step."""
     record = record_in(optimizer)
     engines = [engine for engine in dict.fromkeys([r.engine for r in peek_all(parameters_of(optimizer))]) if engine]
+    if not engines and tagging.is_registered():  # Such as `nn.Parameter(weight.data)`.
+        engines = list(filter(None, [peek_memory(parameter).engine for parameter in parameters_of(optimizer)]))
     engines = [engine for engine in engines if engine.is_lean] or engines
     if not engines or (record is not None and record.engine in engines):
         return record
@@ -363,7 +365,7 @@ def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: A
     own_step = own_step if engine.peers is None else engine.peers.watched(optimizer, own_step)
     parameters = parameters_of(optimizer)
     _claim([p for p, known in zip(parameters, peek_all(parameters), strict=True) if not known.has_optimizer], engine)
-    with region.as_written(engine), checked(optimizer=optimizer):
+    with tagging.suspended(), region.as_written(engine), checked(optimizer=optimizer):
         if record.lean is None:
             storage.widen_unfrozen(optimizer, engine.policy)
             with fusing.stepping(optimizer, record.fused_groups, has_closure=any((*args, *kwargs.values()))):

@@ -24,8 +24,8 @@ _MOVED: dict[str, dict[str, str]] = {
     "mezzo.optim.lean": {"_rebuild": "mezzo.migration.stand_ins:rebuild_optimizer"},
     "mezzo.optim.weights": {
         "_Remainder": "mezzo.migration.stand_ins:Fields",
-        "_load": "mezzo.engine.optim.weights:_load",
-        "_after_load": "mezzo.engine.optim.weights:_after_load",
+        "_load": "mezzo.engine.lean_weights.state_dicts:load",
+        "_after_load": "mezzo.engine.lean_weights.state_dicts:after_load",
     },
 }
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mezzo._torch.modules import parameter_table
 from mezzo.engine import step
 from mezzo.engine.core import Engine
 from mezzo.engine.layers import ModuleRecord, own_modules, record_in
+from mezzo.engine.lean_weights import state_dicts
 from mezzo.engine.optim import weights
 from mezzo.engine.records import RECORD, claim, peek, record_of
 from mezzo.engine.rules import Rules, Scope
@@ -36,8 +38,6 @@ class Carrier:
             is_kept=state["_kept"],
             overrides=state["_overrides"],
         )
-        for name in self._record.overrides:
-            self._record.shadow(name)
         # The module is still empty. Pickle fills it next, through whatever the instance has under this name.
         vars(module)["__setstate__"] = functools.partial(_fill, self._record)
 
@@ -65,7 +65,9 @@ def _convert(parameter: Tensor) -> None:
     record.is_kept_matrix = attributes.pop("_mezzo_kept", record.is_kept_matrix)
     record.rounded_as = attributes.pop("_mezzo_rounded", record.rounded_as)
     attributes.pop("_mezzo_among_ranks", None)  # A copy is this rank's alone.
-    weights.restore(parameter, attributes.pop("_mezzo_remainder", None))
+    remainder = attributes.pop("_mezzo_remainder", None)
+    if remainder is not None and remainder.bits.shape == parameter.shape:
+        weights.set_remainder(parameter, remainder.bits)
 
 
 def _share_engine(top: nn.Module) -> None:
@@ -83,6 +85,8 @@ def _share_engine(top: nn.Module) -> None:
     kept_scope = Scope(Rules(device, torch.float32, in_model=True), engine)
     for record in records:
         record.scope = kept_scope if record.is_kept else scope
+    if engine.policy.weights is torch.bfloat16 and parameter_table(top):
+        state_dicts.hook_into(top)
     for parameter in parameters:
         claim(parameter, engine)
         if peek(parameter).is_kept_matrix:

@@ -11,6 +11,7 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import StepLR
 
 from mezzo import MezzoError
+from mezzo.engine.optim.weights import remainder_of
 from tests.support import LEAN_PRESETS, cpu_runtime, flat, relative_error, small_network
 
 
@@ -103,6 +104,7 @@ def test_bytes_per_parameter(precision, size):
     model, optimizer = cpu_runtime(precision).prepare(model, optim.AdamW(model.parameters()))
     feed(model, optimizer, [0])
     held = [model.weight, model.weight.grad, *optimizer.state_dict()["state"][0].values()]
+    held += [remainder_of(model.weight)] if precision == "bf16-split" else []
     assert size <= sum(tensor.nbytes for tensor in held) / model.weight.numel() < size + 0.16
 
 
@@ -154,15 +156,26 @@ def test_a_hand_made_checkpoint_loads_under_fp32_weights(precision):
     assert relative_error(wide.state[twin[0]]["exp_avg"], 0.1 * model[0].grad.float()) < 2**-4
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
-def test_a_copy_of_the_optimiser_takes_the_same_steps(duplicate):
+def test_a_pickled_optimiser_takes_the_same_steps():
     model = matrices()
     first = cpu_runtime("bf16-compact").prepare(model, optim.AdamW(model.parameters(), 1e-4))
     feed(*first, [0])
-    second = duplicate(first)
+    second = pickle.loads(pickle.dumps(first))
     for run in (first, second):
         feed(*run, [1, 2])
     assert torch.equal(*(flat(run[0].parameters()) for run in (first, second)))
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_deep_copy_goes_on_in_fp32_from_the_same_point(fused):
+    model = matrices()
+    first = cpu_runtime("bf16-split").prepare(model, optim.AdamW(model.parameters(), fused=fused))
+    feed(*first, [0])
+    second = copy.deepcopy(first)
+    for run in (first, second):
+        feed(*run, [1, 2])
+    assert second[0][0].dtype is torch.float32
+    assert relative_error(*(flat(run[0].state_dict().values()) for run in (first, second))) < 1e-6
 
 
 def test_a_step_of_its_own_gets_its_arguments():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from mezzo.engine.optim.weights import remainder_of
 from tests.support import LEAN_PRESETS, flat, relative_error, small_network
 from tests.tools.run.support import BF16, FP16, FP32, launched, loss_of, train
 
@@ -30,6 +31,7 @@ def test_bytes_per_parameter(preset, size):
         model(torch.ones(2, 256).cuda()).sum().backward()
         optimizer.step()
     tensors = [model.weight, model.weight.grad, *tensors_within(optimizer.state_dict()["state"])]
+    tensors += [remainder_of(model.weight)] if preset == "bf16-split" else []
     assert sum(tensor.nbytes for tensor in tensors) / 256**2 == pytest.approx(size, abs=0.2)
     assert type(optimizer) is torch.optim.AdamW
 

@@ -58,13 +58,16 @@ def step(
         raise UsageError(f"{type(optimizer).__name__} takes no sparse gradients. Use SparseAdam or SGD for them.")
     states = [optimizer.state[parameter] for parameter in parameters]
     keys = keys_of(parameters, _advance(states))
+    if not policy.remainder:
+        weights.round_remainders(parameters, keys)
     # The kernels walk raw memory, so everything is made dense and contiguous. For most parameters it already is.
     dense = [parameter.contiguous() for parameter in parameters]
     grads = [grad if grad.is_contiguous() else grad.to_dense().contiguous() for grad in grads]
-    remainders = weights.remainders_or_zeros(parameters) if policy.remainder else repeat(None)
+    remainders = weights.remainders_or_zeros(parameters) if policy.remainder else []
+    dense_remainders = [remainder.contiguous() for remainder in remainders]
     by_name = [moments.ready(states, name, parameters, policy.moments) for name in _moment_names(optimizer, group)]
     by_parameter = zip(*by_name, strict=True) if by_name else repeat(())
-    slots = map(steps.Slot, dense, remainders, grads, by_parameter, keys)
+    slots = map(steps.Slot, dense, dense_remainders or repeat(None), grads, by_parameter, keys)
     settings = {
         "lr": float(group["lr"]),
         "weight_decay": float(group["weight_decay"]),
@@ -76,7 +79,7 @@ def step(
     else:
         betas = float(group["betas"][0]), float(group["betas"][1])
         steps.adam(slots, **settings, betas=betas, eps=group["eps"], decoupled=group["decoupled_weight_decay"])
-    for parameter, stepped in zip(parameters, dense, strict=True):
-        if stepped is not parameter:
-            parameter.copy_(stepped)
-    weights.mark_stepped(parameters, policy.remainder)
+    for original, stepped in zip([*parameters, *remainders], dense + dense_remainders, strict=True):
+        if stepped is not original:
+            original.copy_(stepped)
+    weights.mark_stepped(parameters)

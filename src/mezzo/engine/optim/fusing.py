@@ -65,7 +65,7 @@ def _ready_group(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         device = parameter.device
         for tensor in (parameter, parameter.grad, *state.values()):
             if not (isinstance(tensor, Tensor) and tensor.is_contiguous() and tensor.device == device):
-                _match_layout(parameter, state)
+                match_layout(parameter, state)
                 break
     return True
 
@@ -76,7 +76,7 @@ def _are_alike(values: Sequence[Any]) -> bool:
     return are_plain and all(map(Tensor.is_contiguous, values)) and len(set(map(Tensor.get_device, values))) == 1
 
 
-def _match_layout(parameter: Tensor, state: dict[str, Any]) -> None:
+def match_layout(parameter: Tensor, state: dict[str, Any]) -> None:
     # The CPU kernels walk raw memory, and silently pair the wrong elements if the layouts differ.
     strides = parameter.stride()
     if parameter.grad is not None and parameter.grad.stride() != strides:

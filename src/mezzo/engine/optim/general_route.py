@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mezzo._torch.tensors import set_grad
+from mezzo._torch.tensors import holding
 from mezzo.buckets import in_buckets
 from mezzo.engine.optim import moments, weights
 from mezzo.kernels import steps
@@ -45,7 +45,6 @@ def _widened(
     key_of: Callable[[Tensor, int], steps.Key],
     grad_factor: float,
 ) -> Iterator[None]:
-    narrow = parameter.data
     grad = parameter.grad
     state = optimizer.state.get(parameter, {})
     count = state.pop(COUNT, 0) + 1
@@ -53,18 +52,19 @@ def _widened(
     if policy.remainder:
         weights.remainder_or_zeros(parameter)
     wide = weights.read(parameter)
-    parameter.grad = None
-    parameter.data = wide
-    parameter.grad = None if grad is None else grad.float() * grad_factor
     try:
-        yield
+        with holding(parameter, wide):
+            parameter.grad = None if grad is None else grad.float() * grad_factor
+            try:
+                yield
+            finally:
+                wide = parameter.data
     finally:
-        wide = parameter.data
-        parameter.grad = None
-        parameter.data = narrow
-        set_grad(parameter, grad)
         key = key_of(parameter, count)
-        weights.write(parameter, wide if policy.remainder else steps.round_stochastically(wide, key, 0))
+        if not policy.remainder:
+            wide = steps.round_stochastically(wide, key, 0)
+            weights.set_remainder(parameter, None)
+        weights.write(parameter, wide)
         state = optimizer.state[parameter]
         moments.convert(state, parameter, policy.moments, key)
         state[COUNT] = count

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mezzo._torch.optimizers import has_load_pre_hook, takes_hooks
-from mezzo.engine.optim import borrowing, fused_route, general_route, moments, weights
+from mezzo.engine.optim import borrowing, fused_route, fusing, general_route, moments, weights
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
 from mezzo.engine.optim.packed import PackedState
@@ -37,7 +37,6 @@ class Lean:
             *borrowing.load_without_casting(optimizer),
             optimizer.register_load_state_dict_post_hook(_after_load),
             optimizer.register_state_dict_post_hook(_save, prepend=True),
-            optimizer.register_state_dict_post_hook(_add_remainders),
         ]
 
     def saved(self, optimizer: Optimizer) -> dict[Tensor, moments.State]:
@@ -185,6 +184,8 @@ def conform(parameter: Tensor, state: moments.State) -> None:
     if parameter.dtype is torch.float32:
         moments.convert(state, parameter, torch.float32)
         general_route.forget_count(state)
+        if not parameter.is_contiguous():  # A lean step keeps its moments in row-major order.
+            fusing.match_layout(parameter, state)
     else:
         moments.unpack_exactly(state)
 
@@ -216,14 +217,6 @@ def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
             state_dict["state"][index] = states[parameter]
         elif type(state_dict["state"].get(index)) is PackedState:
             state_dict["state"][index] = dict(state_dict["state"][index])
-
-
-def _add_remainders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """`model.state_dict()` has only the bf16 halves, so a hand-made checkpoint needs the others from here."""
-    for index, parameter in borrowing.by_index(optimizer, state_dict).items():
-        remainder = weights.remainder_of(parameter)
-        if state_dict["state"].get(index) and remainder is not None:
-            state_dict["state"][index] = {**state_dict["state"][index], _REMAINDER_KEY: remainder}
 
 
 def _after_load(optimizer: Optimizer) -> None:

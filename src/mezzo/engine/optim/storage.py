@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mezzo._torch import tagging
 from mezzo._torch.modules import parameter_table
-from mezzo.engine.optim import borrowing, weights
+from mezzo.engine.lean_weights import state_dicts
+from mezzo.engine.optim import borrowing, sharing, weights
+from mezzo.engine.records import claim_again
 from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
@@ -66,10 +69,31 @@ def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: 
         dtype = stored_dtype(parameter, policy, is_wide)
         split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
         _store(parameter, device, dtype, split)
-    if policy.remainder and parameter_table(module):
-        weights.load_remainders_with(module)
+    if policy.weights is torch.bfloat16 and parameter_table(module):
+        state_dicts.hook_into(module)
 
 
+@tagging.as_stored
+def store_shared(model: nn.Module, device: torch.device | None = None) -> set[Tensor]:
+    """Store the tensors that overlap in memory so that they still do, and return them.
+
+    They are fp32, since lean steps run side by side, and of two on the same memory one would be lost.
+    """
+    shared: set[Tensor] = set()
+    for group in sharing.overlapping(model):
+        first = group[0]
+        is_narrow = first.dtype in HALF and any(tensor.requires_grad for tensor in group)
+        dtype = torch.float32 if is_narrow else first.dtype
+        place = device or first.device
+        if (place, dtype) != (first.device, first.dtype):
+            for tensor, value in zip(group, sharing.converted_together(group, place, dtype), strict=True):
+                tensor.grad = None
+                tensor.data = value
+        shared.update(group if dtype is torch.float32 else ())
+    return shared
+
+
+@tagging.as_stored
 def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: bool = False) -> None:
     """Convert in place, so that optimisers, hooks and tied modules keep the object that they hold."""
     has_remainder = weights.remainder_of(parameter) is not None
@@ -85,7 +109,8 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
         value = rounded if value.is_contiguous() else torch.empty_like(value, dtype=dtype).copy_(rounded)
     parameter.data = value.to(device, dtype)
     parameter.grad = None if grad is None else grad.to(device, dtype)
-    weights.set_remainder(parameter, remainder, initial=not has_remainder)
+    weights.set_remainder(parameter, remainder)
+    claim_again(parameter)
 
 
 def move_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:

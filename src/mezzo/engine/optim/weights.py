@@ -1,105 +1,89 @@
-"""A weight's full value, which under `bf16-split` is a bf16 parameter plus a 16-bit remainder.
+"""A lean weight's full value, which is a bf16 number plus, where it has one, a 16-bit remainder.
 
-The remainder rides on the parameter, so that no bit is lost before an optimiser exists or when only the model is saved.
+Under `bf16-split` every weight that trains has a remainder. In the other presets a weight gets one when the user's own
+code changes it by less than bf16 holds, and gives it up at its next step. It rides on the weight's memory, so all the
+weight's views and aliases share it.
 """
 
-import dataclasses
+import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mezzo._torch.modules import has_load_pre_hook
-from mezzo._torch.tensors import version
-from mezzo.engine.records import peek, peek_all, record_of
-from mezzo.engine.shards import local
+from mezzo._torch import tagging
+from mezzo._torch.tensors import dtensor_like, is_dtensor, local_part, version
+from mezzo.engine.records import NO_MEMORY, Memory, memories_of, memory_of, peek_all, peek_memory
 from mezzo.kernels import steps
-from mezzo.kernels.operands import widen
+from mezzo.kernels.operands import HALF, widen
+
+# A write is rounded if that spoils less than this share of its change. One that scales by 0.7 is on the edge.
+_MOST_LOST = 2**-8
+# Of rounding noise, past those of the moments.
+_REMAINDER_STREAM = 2**16 + 1
 
 
-@dataclasses.dataclass
-class Remainder:
-    bits: Tensor
-    # The weight's version when the bits were written, to tell whether the user has written to it since.
-    version: int
-    # Whether they hold nothing but the low bits of an initial value.
-    initial: bool
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """A copy of a model is most often an average or a target, which would only carry the bits along."""
+def _over(flat: Tensor, weight: Tensor) -> Tensor:
+    """Of a tensor with an element for each in the weight's memory, those of the weight."""
+    return flat.as_strided(weight.shape, weight.stride(), weight.storage_offset())
 
 
-def set_remainder(weight: Tensor, bits: Tensor | None, initial: bool = False) -> None:
-    """Record that `bits` complete the weight as it now stands."""
-    record_of(weight).remainder = None if bits is None else Remainder(bits, version(weight), initial)
-
-
-def saved(weight: Tensor) -> Remainder | None:
-    """What a pickled model keeps of this weight beside its 16 bits."""
-    return None if remainder_of(weight) is None else peek(weight).remainder
-
-
-def restore(weight: Tensor, remainder: Remainder | None) -> None:
-    if remainder is not None:
-        set_remainder(weight, remainder.bits, remainder.initial)
+def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 def remainder_of(weight: Tensor) -> Tensor | None:
-    """The weight's other 16 bits, if it has any."""
-    remainder = peek(weight).remainder
-    if remainder is None or weight.dtype is not torch.bfloat16 or remainder.bits.shape != weight.shape:
-        return None
-    if local(weight) is not weight:  # A `DTensor` or a gathered weight, which shares the record of its shard.
-        return None
-    if remainder.bits.device != weight.device:
-        remainder.bits = remainder.bits.to(weight.device)
-    if remainder.version != version(weight):
-        # Before training, a write is a new initial value. Later it is a clamp or a mask, which may come after every
-        # step, so dropping the bits would lose every small update.
-        remainder.bits.masked_fill_((weight == 0) | remainder.initial, 0)
-        remainder.version = version(weight)
-    return remainder.bits
+    """The weight's other 16 bits, if it has any. Of a `DTensor`, those of this rank's part."""
+    part = local_part(weight)
+    bits = peek_memory(part).remainder if part.dtype is torch.bfloat16 else None
+    return None if bits is None else _over(bits, part)
 
 
 def remainder_or_zeros(weight: Tensor) -> Tensor:
-    """A weight that was unfrozen or added after `prepare` starts its remainder at its first step."""
-    bits = remainder_of(weight)
-    if bits is None:
-        bits = torch.zeros(weight.shape, dtype=torch.int16, device=weight.device)
-        set_remainder(weight, bits)
-    return bits
+    part = local_part(weight)
+    memory = memory_of(part)
+    if memory.remainder is None:
+        size = part.untyped_storage().nbytes() // 2
+        with torch.inference_mode(False):  # Or no later step could write to it.
+            memory.remainder = torch.zeros(size, dtype=torch.int16, device=part.device)
+    return _over(memory.remainder, part)
 
 
 def remainders_or_zeros(weights: Sequence[Tensor]) -> list[Tensor]:
-    """As `remainder_or_zeros` on each bf16 weight, with no call for one that is as the last step left it."""
-    found = []
-    for weight, record in zip(weights, peek_all(weights), strict=True):
-        remainder = record.remainder
-        if (
-            remainder is not None
-            and remainder.version == version(weight)
-            and remainder.bits.shape == weight.shape
-            and remainder.bits.device == weight.device
-            and (record.shard is None or record.shard.local is weight)
-        ):
-            found.append(remainder.bits)
+    """A weight that was unfrozen or added after `prepare` starts its remainder at its first step."""
+    return [
+        remainder_or_zeros(weight)
+        if memory.remainder is None
+        else memory.remainder.as_strided(weight.shape, weight.stride(), weight.storage_offset())
+        for weight, memory in zip(weights, memories_of(weights), strict=True)
+    ]
+
+
+def set_remainder(weight: Tensor, bits: Tensor | None) -> None:
+    """Record that `bits` complete the weight as it now stands."""
+    if bits is not None and weight.dtype is torch.bfloat16:
+        remainder_or_zeros(weight).copy_(bits)
+    elif remainder_of(weight) is not None:
+        memory = memory_of(weight)
+        if len(memory.owners) > 1:
+            remainder_or_zeros(weight).zero_()
         else:
-            found.append(remainder_or_zeros(weight))
-    return found
+            memory.remainder = None
 
 
-def mark_stepped(weights: Sequence[Tensor], with_remainders: bool) -> None:
-    """The remainders that a step has written complete the weights as they now stand. Any others are stale."""
-    for weight, record in zip(weights, peek_all(weights), strict=True):
-        if record.remainder is not None:
-            record.remainder = Remainder(record.remainder.bits, version(weight), False) if with_remainders else None
-
-
+@tagging.as_stored
 def best(weight: Tensor) -> Tensor:
     """The weight in the best precision held. Without a remainder that is the weight's own memory."""
     remainder = remainder_of(weight)
-    return weight.detach() if remainder is None else steps.join(weight.detach(), remainder)
+    if remainder is None:
+        alias = weight.detach()
+        tagging.untag(alias)
+        return alias
+    part = local_part(weight)
+    joined = steps.join(part, remainder)
+    if not part.is_contiguous():
+        joined = torch.empty_like(part, dtype=torch.float32).copy_(joined)
+    return dtensor_like(weight, joined) if is_dtensor(weight) else joined
 
 
 def read(weight: Tensor) -> Tensor:
@@ -107,39 +91,104 @@ def read(weight: Tensor) -> Tensor:
     return widen(best(weight))
 
 
+@tagging.as_stored
 @torch.no_grad()
 def write(weight: Tensor, value: Tensor) -> None:
-    """Set the weight in place, to the nearest value that its format holds."""
-    remainder = remainder_of(weight)
+    """Set the weight in place, to the nearest value that it holds. Of a `DTensor`, give this rank's part."""
+    part = local_part(weight)
+    remainder = remainder_of(part)
     if remainder is None:
-        weight.copy_(value)
+        part.copy_(value)
     else:
-        rounded, bits = steps.split(value.to(weight.device, torch.float32))
-        weight.copy_(rounded)
-        set_remainder(weight, remainder.copy_(bits))
+        rounded, bits = steps.split(value.to(part.device, torch.float32).expand(part.shape))
+        part.copy_(rounded)
+        remainder.copy_(bits)
+    mark_written(part)
 
 
-def load_remainders_with(module: nn.Module) -> None:
-    """Make `module.load_state_dict` keep all 32 bits of the values that it is given."""
-    if not has_load_pre_hook(module, _load):
-        module.register_load_state_dict_pre_hook(_load)
-        module.register_load_state_dict_post_hook(_after_load)
+@tagging.as_stored
+@torch.no_grad()
+def make_room_for(weight: Tensor, value: Tensor) -> None:
+    """Give the weight a remainder if the user's `value` is a small change to it, which rounding would spoil."""
+    part = local_part(weight)
+    memory = memory_of(part)
+    # A value that was made without reading the weight is a new one, such as a checkpoint's, and no change to it.
+    if memory.remainder is None and memory.was_read and value.dtype is not torch.bfloat16:
+        # Ranks must agree on a shard's format, and each sees only its own values.
+        is_shard = is_dtensor(weight) or any(owner.shard for owner in memory.owners)
+        if is_shard or _rounding_spoils(part, value.to(part.device, torch.float32)):
+            remainder_or_zeros(part)
 
 
-def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    if metadata.get("assign_to_params_buffers"):
-        return
-    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-        value = state.get(prefix + name)
-        if remainder_of(weight) is not None and isinstance(value, Tensor) and value.shape == weight.shape:
-            if value.device != weight.device or not value.is_set_to(weight):
-                write(weight, value)
-            state[prefix + name] = weight.detach()  # PyTorch would break ties the other way.
+def _rounding_spoils(weight: Tensor, value: Tensor) -> bool:
+    lost = torch.linalg.vector_norm(value - value.bfloat16())
+    return bool(lost > _MOST_LOST * torch.linalg.vector_norm(value - weight))
 
 
-def _after_load(module: nn.Module, mismatches: Any) -> None:
-    """PyTorch has copied each weight onto itself, which is no write of the user's."""
-    for weight in module.parameters(recurse=False):
-        remainder = peek(weight).remainder
-        if remainder is not None:
-            set_remainder(weight, remainder.bits)
+def mark_written(weight: Tensor) -> None:
+    """The weight and its remainder agree as they now stand."""
+    memory = peek_memory(weight)
+    if memory is not NO_MEMORY:
+        memory.was_read = False
+        for owner in memory.owners:
+            if owner.version is not None and owner.narrow is not None:
+                owner.version = version(owner.narrow)
+        _refresh_export(memory, weight)
+
+
+def mark_stepped(weights: Sequence[Tensor]) -> None:
+    """As `mark_written`, with no Python call for each."""
+    for weight, record, memory in zip(weights, peek_all(weights), memories_of(weights), strict=True):
+        if record.version is not None:
+            record.version = version(weight)
+        if memory.export is not None:
+            _refresh_export(memory, weight)
+
+
+def round_remainders(weights: Sequence[Tensor], keys: Sequence[steps.Key]) -> None:
+    """Before a step that rounds stochastically: round in the same way what the user's own code has left."""
+    for weight, memory, key in zip(weights, memories_of(weights), keys, strict=True):
+        if memory.remainder is not None:
+            rounded = steps.round_stochastically(read(weight), key, _REMAINDER_STREAM)
+            set_remainder(weight, None)
+            write(weight, rounded)
+
+
+# A state dict's tensors are aliases of the weights. For a weight with a remainder, an fp32 copy is kept in step.
+
+
+@tagging.as_stored
+def export(weight: Tensor) -> Tensor:
+    """The weight in fp32. For as long as this lives, a write to either reaches the other."""
+    part = local_part(weight)
+    memory = memory_of(part)
+    storage = None if memory.export is None else memory.export()
+    if storage is None:
+        with torch.inference_mode(False):
+            flat = read(_flat(part.untyped_storage(), torch.bfloat16))
+        memory_of(flat).source = part.untyped_storage()
+        storage = flat.untyped_storage()
+        memory.export = weakref.ref(storage)
+    exported = _over(_flat(storage, torch.float32), part).detach()
+    tagging.tag(exported)
+    if is_dtensor(weight):
+        exported = dtensor_like(weight, exported)
+        tagging.tag(exported)
+    return exported
+
+
+@tagging.as_stored
+def source_of(exported: Tensor) -> Tensor | None:
+    """The weight's elements that these stand for, if they are a view of an export."""
+    part = local_part(exported)
+    storage = peek_memory(part).source if part.dtype is torch.float32 else None
+    return None if storage is None else _over(_flat(storage, torch.bfloat16), part)
+
+
+@tagging.as_stored
+def _refresh_export(memory: Memory, weight: Tensor) -> None:
+    storage = None if memory.export is None else memory.export()
+    if storage is None:
+        memory.export = None
+    elif weight.dtype in HALF:
+        _over(_flat(storage, torch.float32), weight).copy_(best(weight))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mezzo._torch.modes import without_function_modes
 from mezzo.engine.optim import storage
+from mezzo.engine.records import peek
 from mezzo.hardware import Format
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
@@ -22,7 +23,7 @@ def overridden(run: Run, dtype: Any, tensor: Tensor | None = None) -> Any:
     policy = run.overriding
     if policy is None or not isinstance(dtype, torch.dtype):
         return dtype
-    if dtype is torch.float32 and tensor is not None and tensor.dtype in HALF and storage_record(tensor).is_lean_weight:
+    if dtype is torch.float32 and isinstance(tensor, nn.Parameter) and _trains_lean(tensor):
         return tensor.dtype if is_modules_cast() else dtype  # `model.float()` leaves it lean.
     if dtype not in HALF:
         return dtype
@@ -49,6 +50,10 @@ def is_modules_cast() -> bool:
 
 def _is_in_module(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
+
+
+def _trains_lean(parameter: Tensor) -> bool:
+    return parameter.requires_grad and peek(parameter).narrow is not None
 
 
 def default_dtype(run: Run, dtype: torch.dtype) -> torch.dtype:

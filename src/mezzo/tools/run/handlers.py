@@ -7,8 +7,9 @@ from torch import Tensor
 
 from mezzo._torch.compiler import constant_when_compiled
 from mezzo._torch.patch_points import parse_to
-from mezzo._torch.tensors import base, set_grad
-from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_tensors, tensors_in, widen
+from mezzo._torch.tensors import base
+from mezzo.engine.lean_weights.arithmetic import is_lean
+from mezzo.kernels.operands import HALF, Args, Kwargs, Op, tensors_in, widen
 from mezzo.tools.run import casts, dtype_checks, exports
 from mezzo.tools.run.arithmetic import Arithmetic
 from mezzo.tools.run.changes import caller
@@ -138,7 +139,7 @@ class Handlers:
         result = tensor.to(**options) if device is None else self.moves.move(tensor, device, options)
         if not torch.compiler.is_compiling():
             self._follow_cast(result, tensor, named, is_same=named is was is not tensor.dtype)
-        return result if asked is not tensor.dtype or type(tensor) is not Tensor else self._as_snapshot(tensor, result)
+        return result
 
     def _cast_copies(self, tensor: Tensor, named: torch.dtype) -> bool:
         """Whether to copy for a cast that the policy has left nothing to do, as the cast itself would have."""
@@ -214,30 +215,10 @@ class Handlers:
             exports.settle(args[0])
         return func(*args, **kwargs)
 
-    def _copy(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        copy = self.any(func, args, kwargs)
-        if not args or not isinstance(copy, Tensor):
-            return copy
-        return copy if func in _LIKES else self._as_snapshot(args[0], copy)
-
-    def _as_snapshot(self, source: Tensor, copy: Tensor) -> Tensor:
-        """A copy of a trained 16-bit weight is fp32, since it is most often the start of a moving average."""
-        is_snapshot = copy is not source and copy.dtype in HALF and not self.run.is_as_written
-        if is_snapshot and storage_record(source).is_lean_weight and copy.grad_fn is None and copy.grad is None:
-            self.run.changes.note("copies of trained weights were kept in fp32")
-            side = storage_record(copy).is_on_device
-            copy.data = copy.data.float()
-            storage_record(copy).is_on_device = side
-        return copy
-
-    def _set_grad(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        is_lean = isinstance(args[1], Tensor) and storage_record(args[0]).is_lean_weight
-        return set_grad(*args) if is_lean else func(*args)
-
     def _grow_in_place(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
         """No op rule can widen `scores.exp_()`, and a script written for fp32 has left it no room."""
         tensor = args[0]
-        is_weight = tensor.is_leaf and (tensor.requires_grad or storage_record(tensor).is_lean_weight)
+        is_weight = (tensor.is_leaf and tensor.requires_grad) or (is_plain(tensor) and is_lean(tensor))
         if tensor.dtype not in HALF or is_weight or not self.run.lowers or self.run.is_as_written:
             return func(*args, **kwargs)
         wide = func(tensor.float(), *args[1:], **kwargs)
@@ -246,12 +227,6 @@ class Handlers:
             return wide
         tensor.data = wide
         return tensor
-
-    def _average(self, func: Op, args: Args, kwargs: Kwargs) -> Any:
-        """`lerp` wants one dtype, and an fp32 average may follow 16-bit weights."""
-        if self.run.lowers and len(args) > 1 and all(tensor.dtype is torch.float32 for tensor in args[0]):
-            args = (args[0], map_tensors(widen, args[1]), *args[2:])
-        return func(*args, **kwargs)
 
 
 _LIKES = (torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like)
@@ -273,12 +248,6 @@ _HANDLERS: dict[object, str] = {
     Tensor.record_stream: "_record_stream",
     Tensor.numpy: "_numpy",
     Tensor.__array__: "_numpy",
-    Tensor.grad.__set__: "_set_grad",  # type: ignore[union-attr]
-    **dict.fromkeys(_LIKES, "_copy"),
-    Tensor.clone: "_copy",
-    torch.clone: "_copy",
-    Tensor.__deepcopy__: "_copy",
-    torch._foreach_lerp_: "_average",
     **{
         getattr(Tensor, name): "_grow_in_place" for name in ("exp_", "expm1_", "pow_", "square_", "cumsum_", "cumprod_")
     },

@@ -174,6 +174,7 @@ class Models:
 
     def _store(self, model: nn.Module, policy: Policy, kept: Kept, is_trained: bool) -> None:
         stored = dataclasses.replace(policy, remainder=False) if torch.is_inference_mode_enabled() else policy
+        staying_wide = {*kept.parameters, *storage.store_shared(model)}
         for prefix, module in model.named_modules():
             weights = dict(module.named_parameters(prefix, recurse=False))
             if not weights or any(w.is_meta or nn.parameter.is_lazy(w) for w in weights.values()):
@@ -186,7 +187,7 @@ class Models:
                 storage.check_range(name, weight, policy, weight in kept.parameters)
             first = next(iter(weights.values()))
             with torch.inference_mode(first.is_inference()):
-                storage.store_module(module, stored, first.device, kept.parameters)
+                storage.store_module(module, stored, first.device, staying_wide)
             was_wide = any(dtype is torch.float32 for dtype, _ in before)
             if not (is_trained or first.is_inference()) and was_wide and policy.weights in HALF:
                 self._narrowed[id(module)] = module
@@ -195,7 +196,6 @@ class Models:
                 if record.cast is not None:
                     steps = self._run.steps if record.cast.steps is None else record.cast.steps
                     storage_record(weight).cast = dataclasses.replace(record.cast, held=weight.dtype, steps=steps)
-                storage_record(weight).is_lean_weight = is_trained and weight.requires_grad and weight.dtype in HALF
                 if weight.dtype is not dtype:
                     self._run.changes.note(f"{Format.of(dtype)} weights became {Format.of(weight.dtype)}")
 

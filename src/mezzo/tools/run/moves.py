@@ -102,9 +102,8 @@ class Moves:
             return moved
         # The copy of a leaf would be no leaf, and no optimiser would take it.
         is_leaf = moved.requires_grad and moved.is_leaf and torch.is_grad_enabled()
-        copy = moved if is_leaf and not side else moved.clone()
+        copy = moved if is_leaf and not side else moved.to(moved.device, copy=True)
         storage_record(copy).is_on_device = wanted
-        storage_record(copy).is_lean_weight = storage_record(moved).is_lean_weight
         return copy
 
     def reported_device(self, tensor: Tensor, device: torch.device) -> torch.device:

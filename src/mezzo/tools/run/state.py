@@ -84,7 +84,7 @@ class Run:
 
     def as_model(self) -> AbstractContextManager[None]:
         """The rules of a model, which lower nothing where the script has turned autocast off."""
-        return region.Snapshot(self.model_scope, self.model_scope.rules.is_lowering())()
+        return region.Snapshot(self.model_scope, self.model_scope.rules.is_lowering(), heeds_tags=False)()
 
     def call_as_written(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with region.outside_regions() if self.engine is None else region.as_written(self.engine):
@@ -114,8 +114,6 @@ class StorageRecord:
     cast: Cast | None = None
     is_widened: bool = False
     """A model returned it in 16 bits."""
-    is_lean_weight: bool = False
-    """It trains in 16 bits."""
 
 
 def storage_record(holder: Tensor | torch.UntypedStorage) -> StorageRecord:

@@ -1,0 +1,167 @@
+"""What the user's code does to a lean weight beside ops: `.data`, `.grad`, deep copies, and writes inside `forward`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.overrides import has_torch_function_unary
+
+from mezzo._torch import hooks, tagging
+from mezzo._torch.compiler import leave_uncompiled
+from mezzo._torch.tensors import set_grad, version
+from mezzo.engine.lean_weights.arithmetic import is_lean
+from mezzo.engine.optim import sharing, weights
+from mezzo.engine.records import ParameterRecord, claim_again, narrow_records, peek, peek_memory
+from mezzo.errors import log
+from mezzo.kernels.operands import HALF
+
+
+def install() -> None:
+    hooks.around_property(nn.Parameter, "data", _get_data, _set_data)
+    hooks.around_property(nn.Parameter, "grad", None, _set_grad)
+    hooks.around_tensor_method("__deepcopy__", _deep_copy)
+    hooks.around_tensor_method("numpy", _to_numpy)
+    hooks.around_tensor_method("new", _make_new)
+    hooks.around_tensor_method("new_tensor", _make_new)
+    hooks.before_method(ParametrizationList, "__init__", _parametrize)
+    hooks.before_dtype_check_of_collectives(_as_gathered)
+
+
+@functools.cache
+def install_for_shards() -> None:
+    """A `DTensor` makes these aliases anew, with no tag."""
+    hooks.around_method(torch.distributed.tensor.DTensor, "detach", _get_data)
+    hooks.around_property(torch.distributed.tensor.DTensor, "data", _get_data, _set_data)
+
+
+@leave_uncompiled
+def _get_data(plain: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
+    """A layer reads its weights as they are stored. Through `.data` it is the user's arithmetic even there."""
+    data = plain(parameter)
+    if not tagging.is_suspended() and is_lean(parameter) and (tagging.is_ignoring() or not is_lean(data)):
+        tagging.tag(data, always=tagging.is_ignoring())
+    return data
+
+
+@leave_uncompiled
+def _set_data(plain: Callable[[Tensor, Tensor], None], parameter: Tensor, value: Tensor) -> None:
+    """The parameter takes the value's memory and dtype, as in PyTorch."""
+    record = peek(parameter)
+    engine = record.engine
+    if engine is None or not engine.is_lean or record.shard or tagging.is_suspended() or not isinstance(value, Tensor):
+        plain(parameter, value)
+        return
+    with tagging.suspended(), torch.no_grad():
+        if _is_fixed(record) and value.dtype is torch.float32:
+            value = _narrowed(value)
+        elif parameter.requires_grad and is_lean(value):
+            value = _widened_if_shared(value, record)
+        plain(parameter, value)
+        _follow(parameter)
+
+
+def _is_fixed(record: ParameterRecord) -> bool:
+    """DDP would silently stop reducing a weight whose dtype had changed, and FSDP holds a shard's memory."""
+    is_in_ddp = record.sync is not None and record.sync.is_foreign
+    return record.narrow is not None and (record.shard is not None or (is_in_ddp and record.narrow.requires_grad))
+
+
+def _narrowed(value: Tensor) -> Tensor:
+    narrow = torch.empty_like(value, dtype=torch.bfloat16)
+    weights.remainder_or_zeros(narrow)
+    weights.write(narrow, value)
+    return narrow
+
+
+def _widened_if_shared(value: Tensor, record: ParameterRecord) -> Tensor:
+    """Lean steps run side by side, so of two on the same memory one would be lost."""
+    owners = [owner for owner in peek_memory(value).owners if owner is not record]
+    others = [owner.narrow for owner in owners if owner.narrow is not None and sharing.overlap(owner.narrow, value)]
+    if not any(other.requires_grad for other in others) or any(map(_is_fixed, (record, *owners))):
+        return value
+    wide, *views = sharing.converted_together([value, *others], value.device, torch.float32)
+    for other, view in zip(others, views, strict=True):
+        other.data = view
+        _follow(other)
+    return wide
+
+
+def _follow(parameter: Tensor) -> None:
+    """Bring the record and the gradient in line with new memory."""
+    grad = parameter.grad
+    if grad is not None and grad.dtype in HALF and parameter.dtype is torch.float32:
+        grad.data = grad.float()
+    claim_again(parameter)
+
+
+@leave_uncompiled
+def widen_written(frozen_only: bool = False) -> None:
+    """Turn to fp32 each weight that was written where no op is intercepted: in `forward`, a hook or a compiled graph.
+
+    It is a state that the model keeps, such as a momentum encoder's, and every further small change would be lost.
+    """
+    for record in list(narrow_records):
+        weight: Any = record.narrow
+        if record.version is None or version(weight) == record.version or (frozen_only and weight.requires_grad):
+            continue
+        if _is_fixed(record):
+            weights.mark_written(weight)
+            continue
+        with tagging.suspended(), torch.inference_mode(False):
+            weight.data = weights.read(weight)
+            _follow(weight)
+        log.info(f"{record.rounded_as or 'A weight'} is written in place inside its model, so it is now fp32.")
+
+
+@leave_uncompiled
+def _set_grad(plain: Callable[[Tensor, Any], None], parameter: Tensor, grad: Any) -> None:
+    """A gradient that is made like a lean weight is fp32, and one that is taken from a lean weight is bf16."""
+    if isinstance(grad, Tensor) and grad.dtype is not parameter.dtype and parameter.grad_dtype is parameter.dtype:
+        if grad.dtype is torch.float32 and peek(parameter).narrow is not None:
+            set_grad(parameter, grad)
+            return
+        if grad.dtype is torch.bfloat16 and parameter.dtype is torch.float32:
+            grad = grad.float()
+    plain(parameter, grad)
+
+
+def _deep_copy(plain: Callable[..., Tensor], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """PyTorch copies a parameter by an op, and any other tensor byte by byte."""
+    if not (is_lean(tensor) and tensor.is_leaf) or tagging.is_suspended():
+        return plain(tensor, memo)
+    if id(tensor) not in memo:
+        memo[id(tensor)] = weights.read(tensor).requires_grad_(tensor.requires_grad)
+    copy: Tensor = memo[id(tensor)]
+    return copy
+
+
+def _to_numpy(plain: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
+    """NumPy has no bf16, so it gets a copy. A write to that would be lost, and is refused."""
+    is_weight = tagging.is_tagged(tensor) and tensor.dtype in (torch.bfloat16, torch.float32)
+    if not is_weight or has_torch_function_unary(tensor):  # A function mode comes back here, if it passes the call on.
+        return plain(tensor, **options)
+    array = plain(tensor.float(), **options)
+    array.flags.writeable = False
+    return array
+
+
+def _make_new(plain: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """These old constructors read the device from the tensor's first dispatch key, which a tag would be."""
+    if tagging.is_tagged(tensor):
+        tensor = torch.empty(0, dtype=tensor.dtype if tagging.is_ignoring() else torch.float32, device=tensor.device)
+    return plain(tensor, *args, **kwargs)
+
+
+def _as_gathered(tensors: list[Tensor]) -> list[Tensor]:
+    """A weight may be gathered into tensors that were made like it, and so are fp32."""
+    is_wide = any(tensor.dtype is torch.float32 for tensor in tensors)
+    return [tensor for tensor in tensors if not (is_wide and is_lean(tensor))]
+
+
+def _parametrize(parametrizations: nn.Module, modules: Any, original: Tensor, *args: Any, **kwargs: Any) -> None:
+    """PyTorch refuses a parametrisation whose result has another dtype than the weight, and that result is fp32."""
+    if is_lean(original):
+        original.data = original.detach().float()
