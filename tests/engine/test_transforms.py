@@ -7,6 +7,7 @@ import torch
 from torch import func, nn
 
 from mezzo import Runtime
+from tests import pretend_cuda
 from tests.support import flat, relative_error, small_network
 
 
@@ -63,6 +64,8 @@ def test_a_transform_gives_true_units_and_keeps_small_gradients(device, precisio
 
         return derive(model, loss, x)
 
+    if derive is hessian_times_vector and device.type == "cuda" and pretend_cuda.is_active():
+        pytest.skip("the pretend device has no forward-mode differentiation")
     model = small_network().to(device)
     x = torch.randn(16, 8, device=device)
     exact = run(copy.deepcopy(model).double(), x.double())

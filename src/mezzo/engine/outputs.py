@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import logging
 import types
 from typing import Any
@@ -74,6 +75,8 @@ def _attributes(value: object) -> dict[str, Any]:
     kind = type(value)
     if _is_cache(kind):
         return {}
+    if is_dynamo_compiling() and dataclasses.is_dataclass(value):  # In torch 2.11 it cannot list a new `__dict__`.
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in _slots_of(kind)}}
 
 
