@@ -417,6 +417,13 @@ def test_a_layer_can_be_parametrised_after_prepare(change):
     assert relative_error(*outputs) < 0.03
 
 
+def test_a_parametrisation_may_have_a_narrow_part_and_a_small_wide_one():
+    plain = parametrizations.weight_norm(nn.Linear(MILLION, MILLION))
+    model = cpu_runtime("bf16-true").prepare(copy.deepcopy(plain))
+    assert {p.dtype for p in model.parametrizations.parameters()} == {torch.float32, torch.bfloat16}
+    assert relative_error(model(torch.ones(MILLION)), plain(torch.ones(MILLION))) < 2**-7
+
+
 class Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):

@@ -73,7 +73,7 @@ _NAMES = {
         linalg_svdvals linalg_tensorinv linalg_tensorsolve
     """,
     Rule.WIDEST: """
-        addcdiv addcmul atan2 bilinear cross linalg_cross dot vdot tensordot grid_sampler
+        addcdiv addcmul atan2 bilinear cross linalg_cross dot vdot tensordot grid_sampler _weight_norm
         lerp index_copy index_put masked_scatter scatter
     """,
     Rule.SAME_DTYPE: """

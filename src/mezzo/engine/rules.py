@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import hardware
-from mezzo._torch import dispatcher
+from mezzo._torch import dispatcher, tf32_switches
 from mezzo._torch.autograd import is_func_transforming, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
@@ -127,7 +127,12 @@ class Rules:
             if record.rounded_as:
                 _notice_widening(record.rounded_as)
         args, kwargs = self._cast(torch.float32, args, kwargs)
-        return tf32.matmul(op, args, kwargs) if self.tf32 and not self.native else op(*args, **kwargs)
+        if not self.tf32:
+            return op(*args, **kwargs)
+        if is_lowered(op, args, operands, self.in_model):
+            return op(*args, **kwargs) if self.native else tf32.matmul(op, args, kwargs)
+        with tf32_switches.setting.held((self.device_type, False)):
+            return op(*args, **kwargs)
 
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
