@@ -116,9 +116,9 @@ class Group:
         """Move the sums into `.grad`."""
         for parameter in parameters:
             total = self.sums.pop(parameter, None)
-            if total is None or total.dtype is parameter.dtype:
+            if total is not None and total.dtype is parameter.dtype:
                 parameter.grad = total
-            else:
+            elif total is not None or parameter.grad is not None:
                 set_grad(parameter, total)
 
     def state_dict(self, labels: Mapping[Tensor, str]) -> dict[str, Any]:
