@@ -184,7 +184,7 @@ def conform(parameter: Tensor, state: moments.State) -> None:
     if parameter.dtype is torch.float32:
         moments.convert(state, parameter, torch.float32)
         general_route.forget_count(state)
-        if not parameter.is_contiguous():  # A lean step keeps its moments in row-major order.
+        if state and not parameter.is_contiguous():  # A lean step keeps its moments in row-major order.
             fusing.match_layout(parameter, state)
     else:
         moments.unpack_exactly(state)
