@@ -179,6 +179,18 @@ def test_a_region_sees_a_write_that_moves_no_version_counter(mode, writer):
     assert (after - before).min() > 1000
 
 
+@pytest.mark.parametrize(
+    "view", [lambda layer: layer.weight[0], lambda layer: layer.weight.detach(), lambda m: m.state_dict()["weight"]]
+)
+def test_a_write_through_a_passing_alias_is_seen(view):
+    rt = cpu_runtime("bf16")
+    layer = rt.prepare(nn.Linear(8, 1, bias=False))
+    with rt.autocast():
+        assert layer(torch.ones(8)) != 0
+        view(layer).data.zero_()
+        assert layer(torch.ones(8)) == 0
+
+
 def test_a_models_own_loop_sees_writes_through_earlier_views():
     def walk(self, view, x):
         return [self.layer(x).sum().item() for _ in range(3) if view.add_(1) is view]

@@ -337,21 +337,15 @@ def before_unscaling(hook: Callable[[Optimizer], None]) -> None:
     before_method(torch.amp.GradScaler, "_unscale_grads_", lambda scaler, optimizer, *_: hook(optimizer))
 
 
-def on_parameter_data(hook: Callable[[Tensor], None]) -> None:
-    """Call `hook(parameter)` when its `.data` is read or set. A write through that moves no version counter."""
-    plain: Any = Tensor.data
+def on_data(hook: Callable[[Tensor], None]) -> None:
+    """Call `hook(tensor)` when its `.data` is read or set. A write through that moves no version counter."""
 
     @leave_uncompiled
-    def read(parameter: Tensor) -> Any:
-        hook(parameter)
-        return plain.__get__(parameter)
+    def access(plain: Callable[..., Any], tensor: Tensor, *value: Tensor) -> Any:
+        hook(tensor)
+        return plain(tensor, *value)
 
-    @leave_uncompiled
-    def write(parameter: Tensor, value: Tensor) -> None:
-        hook(parameter)
-        plain.__set__(parameter, value)
-
-    nn.Parameter.data = property(read, write)  # type: ignore[assignment]
+    around_property(Tensor, "data", access, access)
 
 
 def wrap_tensor_hooks(wrap: Callable[[Any], Any]) -> None:

@@ -25,6 +25,8 @@ storage_address: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_c
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 USERS_WITH_NO_ALIAS = 2
 """A tensor, and the Python object for its storage."""
+put_grad: Callable[[Tensor, Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[attr-defined]
+"""`tensor.grad = grad`, past mezzo's own hook on that."""
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether `torch.func` has wrapped this tensor."""
@@ -40,10 +42,10 @@ def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
     """Set `.grad` to a tensor of any dtype. PyTorch's own switch for that, `grad_dtype`, cannot be turned off again."""
     accepted: Any = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
     if grad is None or accepted in (None, grad.dtype):
-        tensor.grad = grad
+        put_grad(tensor, grad)
     else:
         holder = grad.to(accepted) if grad.is_sparse else grad.new_empty((), dtype=accepted).expand(tensor.shape)
-        tensor.grad = holder
+        put_grad(tensor, holder)
         holder.data = grad
 
 

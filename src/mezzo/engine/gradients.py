@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from mezzo._torch.tensors import local_part, sparse_values
+from mezzo._torch.tensors import local_part, put_grad, sparse_values
 from mezzo.kernels.cpu import norms
 from mezzo.kernels.operands import HALF
 
@@ -87,4 +87,4 @@ def multiply(gradients: Iterable[Tensor], factor: float | Tensor) -> None:
 
 def clear(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
-        parameter.grad = None
+        put_grad(parameter, None)

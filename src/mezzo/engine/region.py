@@ -266,4 +266,4 @@ def _follow_cuda_autocast(is_on: bool) -> Callable[[], None] | None:
 def install() -> None:
     hooks.around_cuda_autocast(_follow_cuda_autocast)
     hooks.around_recomputation(_snapshot_for_function, snapshot)
-    hooks.on_parameter_data(weight_cache.forget)
+    hooks.on_data(weight_cache.expect_write)

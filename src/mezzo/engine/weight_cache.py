@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.autograd import is_func_transforming
-from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, is_foreign, storage_address, storage_users, version
+from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, has_memory, is_foreign, storage_address, storage_users, version
+from mezzo.engine.records import has_own_memory
 from mezzo.kernels.cpu import pages
+
+_WAS_ALIASED = "_mezzo_was_aliased"
 
 
 @dataclasses.dataclass(slots=True)
@@ -74,7 +77,9 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     call = _current.model_call
     has_alias = False
     if entry is not None or _current.outlives_call:
-        has_alias = storage_users(storage_address(weight.untyped_storage())) > USERS_WITH_NO_ALIAS
+        storage = weight.untyped_storage()
+        has_alias = storage_users(storage_address(storage)) > USERS_WITH_NO_ALIAS
+        has_alias |= vars(storage).pop(_WAS_ALIASED, False)
     if entry is None or entry.stamp != stamp:
         is_large = weight.is_cpu and 4 * weight.numel() >= pages.LARGE_BYTES
         result = pages.cast(weight, dtype) if is_large else weight.to(dtype=dtype)
@@ -92,6 +97,13 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def forget(weight: Tensor) -> None:
     for entries in list(_caches.values()):
         entries.pop(id(weight), None)
+
+
+def expect_write(tensor: Tensor) -> None:
+    """To a weight or to a view of one, through an alias that may be gone by the weight's next use."""
+    if _caches and type(tensor) is Tensor and has_own_memory(tensor) and has_memory(tensor):
+        vars(tensor.untyped_storage())[_WAS_ALIASED] = True
+    forget(tensor)
 
 
 def clear() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo._torch.tensors import set_grad, sparse_values
+from mezzo._torch.tensors import put_grad, set_grad, sparse_values
 from mezzo.engine import gradients
 from mezzo.engine.optim.loaded import FLOATS, is_count, is_number, require
 from mezzo.engine.records import peek_all
@@ -46,7 +46,7 @@ class Group:
     def take_plain(self, parameters: Sequence[Tensor]) -> None:
         for parameter in [parameter for parameter in parameters if parameter.grad is not None]:
             grad: Any = parameter.grad
-            parameter.grad = None
+            put_grad(parameter, None)
             # A copy, since it may be a view of a bucket that the user's own DDP is about to overwrite.
             wide = grad.detach().to(torch.promote_types(grad.dtype, torch.float32), copy=True)
             self.plain[parameter] = _plus(wide, self.plain.get(parameter))
@@ -117,7 +117,7 @@ class Group:
         for parameter in parameters:
             total = self.sums.pop(parameter, None)
             if total is not None and total.dtype is parameter.dtype:
-                parameter.grad = total
+                put_grad(parameter, total)
             elif total is not None or parameter.grad is not None:
                 set_grad(parameter, total)
 
@@ -199,7 +199,7 @@ def _take(parameters: Iterable[Tensor], as_sums: bool) -> dict[Tensor, Tensor]:
     for parameter in parameters:
         gradient = parameter.grad
         if gradient is not None:
-            parameter.grad = None
+            put_grad(parameter, None)
             gradient = gradient.float() if as_sums and gradient.dtype in HALF else gradient
             # Autograd gives `a[None] + b[None]` one gradient twice, which would then be scaled twice.
             address = (sparse_values(gradient) if gradient.is_sparse else gradient).data_ptr()

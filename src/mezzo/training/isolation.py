@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mezzo._torch.tensors import set_grad, version
+from mezzo._torch.tensors import put_grad, set_grad, version
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.records import RECORD, peek_all
 
@@ -34,7 +34,7 @@ class Isolation:
             if record.engine is not None:
                 record.has_updater = True
             if hasattr(parameter.grad, RECORD):
-                parameter.grad = None
+                put_grad(parameter, None)
 
     @contextmanager
     def around_backward(self) -> Iterator[None]:
@@ -48,12 +48,12 @@ class Isolation:
         rest = [p for p in (*self._prepared(), *theirs) if p.requires_grad and id(p) not in own and p not in held]
         before = [p.grad is not None and (id(p.grad), version(p.grad)) for p in rest]
         for parameter in held:
-            parameter.grad = None
+            put_grad(parameter, None)
         try:
             yield
         finally:
             for parameter, grad in held.items():
-                parameter.grad = None
+                put_grad(parameter, None)
                 if grad is not None:
                     set_grad(parameter, grad)
             for parameter, earlier in zip(rest, before, strict=True):

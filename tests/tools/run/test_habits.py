@@ -77,7 +77,9 @@ def test_a_model_that_was_evaluated_first_is_widened_when_training_begins():
         assert target[0].weight.dtype is BF16
         torch.optim.AdamW(model.parameters())
         snapshot = model[0].weight.detach().cuda().cpu()
-    assert (model[0].weight.dtype, target[0].weight.dtype, snapshot.dtype) == (BF16, FP32, FP32)
+        snapshot += 1e-5
+    assert (model[0].weight.dtype, target[0].weight.dtype) == (BF16, FP32)
+    assert (snapshot - model[0].weight).mean().item() == pytest.approx(1e-5, rel=0.01)
 
 
 def test_an_unpickled_optimiser_takes_lean_steps_and_fp32_gradients():
