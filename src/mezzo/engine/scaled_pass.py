@@ -9,6 +9,7 @@ those passes keep their graph, and are repeated at a lower scale.
 """
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +26,7 @@ from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_batched_gradient, set_grad, unscale_and_check
 from mezzo.engine import gradients
 from mezzo.engine.custom_functions import takes_true_units
-from mezzo.engine.loss_scale import FLOOR, LossScale
+from mezzo.engine.loss_scale import FLOOR, INITIAL, LossScale
 from mezzo.engine.output_gradients import retained_in
 from mezzo.engine.records import GradientSync, peek, peek_all
 from mezzo.errors import log
@@ -39,6 +40,7 @@ Gradients = tuple[Tensor | None, ...]
 
 # A repeat costs a whole pass, so it goes further down than the halving after a skipped step.
 _RETREAT = 16
+_LARGE_LOSS = 2.0**12
 _SCALED_BY_USER = "mezzo.scaled_by_user"
 _node_of_edge = operator.itemgetter(0)
 
@@ -77,6 +79,8 @@ class ScaledPass:
         _running.append(self)
         try:
             if not self.may_repeat:
+                if not self._loss_scale.has_stepped:
+                    self._fit_to_loss()
                 result = self._attempt(self._call)
                 self._report(self._overflow)
                 return result
@@ -85,6 +89,15 @@ class ScaledPass:
             _running.remove(self)
             for leaf, earlier in self._earlier.items():
                 set_grad(leaf, _sum(earlier, leaf.grad))
+
+    def _fit_to_loss(self) -> None:
+        """A loss that the script has scaled by hand would otherwise cost a skipped step for each halving."""
+        losses = [output.detach() for output in tensors_in(tuple(self._call.outputs), {}) if output.numel() == 1]
+        if losses and self._call.accumulate_grad and not self._is_transformed:
+            (size,) = gradients.read(self._device, gradients.total_norm(losses, self._device))
+            if _LARGE_LOSS < size < math.inf:  # It gets the scaled size that a loss of 1 to 2 starts with.
+                fitting = max(INITIAL / 2 ** math.floor(math.log2(size)), FLOOR)
+                self._scale = self._loss_scale.value = min(self._scale, fitting)
 
     def _until_finite(self, syncs: Sequence[GradientSync]) -> Any:
         call = self._call._replace(retain_graph=True)

@@ -25,6 +25,17 @@ def assert_as_in_fp32(script):
     assert 0 < relative_error(*in_fp16_and_fp32(script)) < 0.01
 
 
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**20])
+def test_a_loss_that_is_scaled_by_hand_fits_at_once_in_a_pass_that_cannot_be_repeated(factor):
+    def script(model):
+        torch.optim.SGD(model.parameters())
+        model[0].weight.register_post_accumulate_grad_hook(lambda weight: None)
+        (loss_of(lambda x: model(x) / 64) * factor).backward()
+        return gradient_of(model)
+
+    assert_as_in_fp32(script)
+
+
 def test_tiny_gradients_survive_in_true_units():
     def script(model):
         (loss_of(model) * TINY).backward()

@@ -69,8 +69,8 @@ class Handlers:
         if torch.compiler.is_compiling() or not isinstance(made, Tensor):
             return made
         if named in HALF and given["dtype"] is not named:
-            made = torch.clone(made) if made is source else made
             source = source if isinstance(source, Tensor) and func not in _LIKES else None
+            made = source.clone() if source is not None and made is source else made
             exports.remember(run, made, named, source, casts.is_modules_cast())
         self._follow(made, args, kwargs)
         return made

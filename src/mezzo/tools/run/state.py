@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
 
 from mezzo._torch import dispatcher
 from mezzo._torch.compiler import leave_uncompiled
@@ -129,7 +128,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not isinstance(tensor, UninitializedTensorMixin)
+        and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and not is_func_wrapper(tensor)
         and has_storage(tensor)
