@@ -251,6 +251,13 @@ def test_a_stochastic_step_takes_up_the_users_change_and_frees_its_remainder(mak
     assert bytes_per_weight(model[0]) == 2
 
 
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_gradients_that_autograd_returns_add_up(precision):
+    layer = cpu_runtime(precision).prepare(nn.Linear(1, 1))
+    total = sum(torch.autograd.grad(layer(torch.ones(1)).sum(), layer.weight)[0] for _ in range(300))
+    assert total.item() == 300  # A sum in bf16 stops at 256.
+
+
 def test_a_run_that_is_saved_between_a_write_and_a_step_resumes_exactly():
     def start(seed):
         model = network(seed=seed)

@@ -25,8 +25,10 @@ storage_address: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_c
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 USERS_WITH_NO_ALIAS = 2
 """A tensor, and the Python object for its storage."""
-put_grad: Callable[[Tensor, Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[attr-defined]
+put_grad: Callable[[Tensor, Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 """`tensor.grad = grad`, past mezzo's own hook on that."""
+unscale_and_check: Callable[[list[Tensor], Tensor, Tensor], None] = torch._amp_foreach_non_finite_check_and_unscale_
+"""`GradScaler`'s kernel, of (gradients, flag, factor): it multiplies in place, and sets the flag at an inf or a NaN."""
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether `torch.func` has wrapped this tensor."""
@@ -64,11 +66,6 @@ def holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
         yield
     finally:
         torch._C._swap_tensor_impl(parameter, other)
-
-
-def unscale_and_check(gradients: Sequence[Tensor], found_non_finite: Tensor, factor: Tensor) -> None:
-    """`GradScaler`'s kernel: multiply in place by `factor`, and set the flag to 1 at an inf or a NaN."""
-    torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found_non_finite, factor)
 
 
 def log_softmax_into(result: Tensor, logits: Tensor, dim: int) -> None:

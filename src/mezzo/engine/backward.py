@@ -20,12 +20,13 @@ from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import set_grad, version
 from mezzo.engine import gradients, output_gradients, scaled_pass
 from mezzo.engine.gradient_sums import History, long_sums, summing_in_fp32
+from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.lean_weights.attributes import widen_written
 from mezzo.engine.records import RECORD, GradientSync, ParameterRecord, narrow_records, peek_all
 from mezzo.engine.region import holding_tf32, outside_regions
 from mezzo.engine.rules import current
 from mezzo.engine.scaled_pass import ScaledPass
-from mezzo.kernels.operands import HALF
+from mezzo.kernels.operands import HALF, widen
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
@@ -72,7 +73,16 @@ def _on_backward(call: BackwardCall) -> Any:
         result = output_gradients.with_originals(call, lambda call: _start(call, ambient))
         if node is None and not call.retain_graph:
             widen_written()
-        return result
+        return result if call.accumulate_grad or node is not None else _widened_for_weights(call.inputs, result)
+
+
+def _widened_for_weights(inputs: Sequence[Any], grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The caller of `autograd.grad` most often adds these up, or steps by them."""
+    are_lean = [isinstance(wanted, Tensor) and is_lean(wanted) for wanted in inputs]
+    with torch.enable_grad():
+        return tuple(
+            widen(grad) if lean and grad is not None else grad for lean, grad in zip(are_lean, grads, strict=True)
+        )
 
 
 def _start(call: BackwardCall, ambient: "Engine | None") -> Any:

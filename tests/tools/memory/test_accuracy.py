@@ -74,6 +74,7 @@ def layers_loss(model, batch_size):
 
 @pytest.mark.parametrize("precision", NAMES)
 def test_where_activations_dominate(precision):
+    measured_peak(gpt(32, 128), gpt_loss, precision, batch_size=8)  # A process makes GELU's table once.
     predicted = assert_predicted(gpt(32, 128), gpt_loss, precision, batch_size=8)
     assert predicted.activations > 3 * predicted.weights
 
