@@ -49,6 +49,17 @@ def has_save_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._state_dict_hooks.values()
 
 
+def without_state_dict_hooks(state: dict[str, Any], home: str) -> dict[str, Any]:
+    """A module's pickled state, less the hooks on saving and loading that the Python module `home` defines."""
+    kept = dict(state)
+    for name in state.keys() & {"_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"}:
+        kept[name] = state[name].copy()
+        for key, hook in state[name].items():
+            if getattr(getattr(hook, "hook", hook), "__module__", None) == home:
+                del kept[name][key]
+    return kept
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Its own parameters and buffers, under every name that they have."""
     members = {**module._parameters, **module._buffers}

@@ -15,12 +15,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mezzo._torch.compiler import compile_only_callees, leave_uncompiled
 from mezzo._torch.modes import without_function_modes
-from mezzo._torch.modules import child_table, is_initialised
+from mezzo._torch.modules import child_table, is_initialised, without_state_dict_hooks
 from mezzo._torch.patch_points import module_call, show_module_call_to_compiler
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.keep import Kept, find_kept, matches
 from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
+from mezzo.engine.lean_weights import state_dicts
 from mezzo.engine.optim import storage
 from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.records import claim, record_of
@@ -57,7 +58,15 @@ class Models:
                 show_module_call_to_compiler()
             return original(model, **kwargs)
 
+        def reduce(original: Callable[..., Any], module: nn.Module, protocol: int) -> Any:
+            """A model that is saved whole must load without mezzo. A copy gets the hooks again when it is stored."""
+            parts = original(module, protocol)
+            if self._run.has_runtime or len(parts) < 3 or not isinstance(parts[2], dict):
+                return parts
+            return *parts[:2], without_state_dict_hooks(parts[2], state_dicts.__name__), *parts[3:]
+
         return [
+            around(nn.Module, "__reduce_ex__", reduce),
             around(*module_call(), self._call),
             around(torch, "compile", compile_),
             around(nn.parallel.DistributedDataParallel, "__init__", replicate),
