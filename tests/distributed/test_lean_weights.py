@@ -94,6 +94,22 @@ def test_the_users_own_ddp_goes_on_averaging(on_ranks, precision, by_optimizer):
     assert relative_error(change(*runs[0]), change(*on_ranks(2, in_own_ddp, "fp32", by_optimizer)[0])) < 1e-3
 
 
+def averaged_by_hand(precision):
+    model = Runtime(precision, "cpu", "single").prepare(network(seed=dist.get_rank()))
+    for weight in model.parameters():
+        dist.broadcast(weight.data, 0)
+        weight.data *= 1 - RATE * dist.get_rank()
+        dist.all_reduce(weight.data)
+        weight.data /= 2
+    return change(network().state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("precision", ["bf16-split", "bf16-true"])
+def test_weights_that_are_averaged_by_hand_lose_nothing(on_ranks, precision):
+    for found in on_ranks(2, averaged_by_hand, precision):
+        assert relative_error(found, -RATE / 2 * flat(network().parameters())) < 1e-3
+
+
 def wrapped_and_gathered():
     torch.manual_seed(dist.get_rank())
     model = Runtime("bf16-split", "cpu", "single").prepare(nn.Linear(8, 8, bias=False))

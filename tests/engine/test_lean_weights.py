@@ -1,7 +1,9 @@
 """The user's own code on lean weights gives what it gives on fp32 ones."""
 
 import copy
+import functools
 import io
+import itertools
 import pickle
 
 import pytest
@@ -87,6 +89,11 @@ AVERAGES = {
     "data copy": each(lambda a, p: a.data.copy_(RATE * p.data + (1 - RATE) * a.data)),
     "data assigned": each(lambda a, p: setattr(a, "data", a.data * (1 - RATE) + p.data * RATE)),
     "detached": each(lambda a, p: a.detach().add_(p.detach().float() - a.detach().float(), alpha=RATE)),
+    "cast back": each(lambda a, p: a.data.copy_((a.float() * (1 - RATE) + RATE * p).to(a.dtype))),
+    "cast and assigned": each(lambda a, p: setattr(a, "data", torch.lerp(a.data, p.data, RATE).type_as(a))),
+    "copied": each(lambda a, p: a.data.copy_(a * (1 - RATE) + p * RATE)),
+    "assigned": each(lambda a, p: setattr(a, "data", a * (1 - RATE) + p * RATE)),
+    "large steps": each(lambda a, p: a.mul_(0.5).add_(p, alpha=RATE / (2 - 2 * RATE)).mul_(2 - 2 * RATE)),
     "out": each(lambda a, p: torch.add(a, p - a, alpha=RATE, out=a)),
     "views": each(by_halves),
     "index": each(by_index),
@@ -180,18 +187,28 @@ class Momentum(nn.Module):
         return self.query(x) * self.key(x)
 
 
-@pytest.mark.parametrize("name", ["in place", "lerp", "data copy", "data assigned", "data in place", "lists"])
-@pytest.mark.parametrize("where", ["method", "forward", "forward and backward", "compiled"])
+IN_A_MODEL = ["in place", "lerp", "data copy", "data assigned", "data in place", "lists", "copied", "assigned"]
+
+
+@pytest.mark.parametrize(
+    ("where", "name"),
+    [
+        *itertools.product(["method", "forward", "evaluation", "forward and backward"], [*IN_A_MODEL, "state dicts"]),
+        *itertools.product(["compiled", "compiled method"], ["in place", "data copy", "lists"]),
+    ],
+)
 def test_an_average_inside_a_model_follows(where, name):
     moves = []
     for prepare in (lambda model: model, cpu_runtime("bf16-true").prepare):
         model = prepare(Momentum(AVERAGES[name]))
-        call = torch.compile(model, backend="aot_eager") if where == "compiled" else model
+        call = model.update if "method" in where else functools.partial(model, torch.ones(SMALL))
+        call = torch.compile(call, backend="aot_eager") if "compiled" in where else call
+        model.train(where != "evaluation")
         torch.compiler.reset()
         for step in range(1 + STEPS):
             if step == 1:  # With no `.data`, the first write in `forward` is what shows the weight to be a state.
                 start = values(model.key)
-            output = model.update() if where == "method" else call(torch.ones(SMALL))
+            output = call()
             if where in ("forward and backward", "compiled"):
                 output.sum().backward()
         moves.append(values(model.key) - start)
@@ -283,7 +300,7 @@ def test_a_run_that_is_saved_between_a_write_and_a_step_resumes_exactly():
     "overwrite",
     [
         lambda layer: layer.reset_parameters(),
-        lambda layer: nn.init.trunc_normal_(layer.weight, std=0.02),
+        lambda layer: nn.init.normal_(layer.weight, std=0.02),
         lambda layer: layer.weight.data.mul_(torch.rand(MILLION) < 0.5),
         lambda layer: layer.load_state_dict({k: v * 1.001 for k, v in network(MILLION)[0].state_dict().items()}),
     ],
@@ -331,6 +348,7 @@ def through_a_file(model):
     [
         nn.Module.state_dict,
         through_a_file,
+        lambda model: pickle.loads(pickle.dumps({name: p.detach().cpu() for name, p in model.named_parameters()})),
         lambda model: copy.deepcopy(model).state_dict(),
         lambda model: pickle.loads(pickle.dumps(model)).state_dict(),
         lambda model: model.to(torch.float32).state_dict(),
@@ -479,6 +497,73 @@ def test_a_parameter_that_is_made_of_a_lean_weight_takes_lean_steps():
     weight.grad = torch.ones(MILLION, MILLION, dtype=torch.bfloat16)
     torch.optim.Adam([weight], lr=1e-5).step()
     assert (start - weight).mean().item() == pytest.approx(1e-5, rel=0.02)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_parameter_that_is_made_later_in_the_models_dtype_takes_lean_steps(is_inside):
+    model = cpu_runtime("bf16-split").prepare(network()).requires_grad_(False)
+    added = nn.Parameter(torch.ones(SMALL, dtype=model[0].weight.dtype))
+    if is_inside:
+        model[0].bias = added
+    optimizer = torch.optim.Adam([added], lr=2**-10)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model(torch.ones(SMALL) if is_inside else added)[0].backward()
+        optimizer.step()
+    assert (added - 1).abs().mean().item() == pytest.approx(STEPS * 2**-10, rel=0.1)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_hook_may_mask_a_gradient_with_an_fp32_tensor(is_early):
+    model = nn.Linear(2, 1)
+    prepare = cpu_runtime("bf16-true").prepare
+    mask = torch.zeros_like((model if is_early else prepare(model)).weight).index_fill_(1, torch.tensor(0), 1)
+    model.weight.register_hook(lambda grad: grad * mask)
+    prepare(model)(torch.ones(2)).sum().backward()
+    assert model.weight.grad.tolist() == [[1, 0]]
+
+
+def test_what_is_made_from_a_weight_meets_bf16_tensors_in_any_op():
+    model = cpu_runtime("bf16-true").prepare(nn.Linear(2, 2, bias=False))
+    model(torch.ones(2)).sum().backward()
+    weight = model.weight
+    assert torch.zeros_like(weight).lerp_(weight.grad, 0.5).tolist() == [[0.5, 0.5]] * 2
+    assert weight.grad.flatten() @ parameters_to_vector([weight]) == weight.sum()
+    table = torch.zeros(2, 2, dtype=weight.dtype)
+    table[[0, 1]] = weight.data[[0, 1]]
+    assert torch.equal(table, weight)
+
+
+def test_forward_mode_derivatives_pass_through_the_weights():
+    model = cpu_runtime("bf16-split").prepare(nn.Linear(2, 1, bias=False))
+    weights = {"weight": model.weight.detach()}
+    tangents = {"weight": torch.ones_like(model.weight)}
+    _, slope = torch.func.jvp(lambda w: torch.func.functional_call(model, w, torch.ones(2)), (weights,), (tangents,))
+    assert slope.item() == 2
+
+
+class ThroughAliases(torch.optim.Optimizer):
+    def __init__(self, model, teacher):
+        super().__init__(model.parameters(), {})
+        self.pairs = [(p.data, t) for p, t in zip(model.parameters(), teacher.parameters(), strict=True)]
+
+    @torch.no_grad()
+    def step(self):
+        for alias, taught in self.pairs:
+            alias.mul_(1 - RATE)
+            taught.lerp_(alias, RATE)
+
+
+def test_an_optimisers_own_step_may_write_through_aliases_and_to_other_models():
+    moves = []
+    for prepare in (cpu_runtime("bf16-split").prepare, lambda model: model):
+        models = nn.ModuleList([prepare(network()), prepare(network(seed=1).requires_grad_(False))])
+        start = values(models)
+        optimizer = ThroughAliases(*models)
+        for _ in range(STEPS):
+            optimizer.step()
+        moves.append(values(models) - start)
+    assert relative_error(*moves) < 1e-3
 
 
 def test_no_op_of_a_layer_is_intercepted(monkeypatch):

@@ -170,6 +170,12 @@ def may_set_saved_tensor_hooks() -> bool:
     return bool(autograd._saved_tensors_hooks_is_enabled()) and autograd._top_saved_tensors_default_hooks(True) is None
 
 
+def wrap_hooks(leaf: Tensor, wrap: Callable[[Any], Any]) -> None:
+    """Put `wrap(hook)` in place of each hook that is on the leaf. Their handles still remove them."""
+    hooks: Any = leaf._backward_hooks or {}
+    hooks.update({key: wrap(hook) for key, hook in hooks.items()})
+
+
 def has_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks)
 

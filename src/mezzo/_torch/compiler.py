@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch._functorch.config
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._subclasses.fake_tensor import FakeTensor
+
+from mezzo._torch.tensors import has_storage, storage_key, version
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -116,20 +119,28 @@ def is_compiled_call(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper"
 
 
-def around_graphs(context: Callable[[], AbstractContextManager[Any]], wanted: Callable[[torch.Tensor], bool]) -> None:
-    """Run inside `context()` each graph that is compiled from now on for a tensor that is `wanted`."""
+def around_graphs(
+    wanted: Callable[[torch.Tensor], bool],
+    context: Callable[[], AbstractContextManager[Any]],
+    writing: Callable[[list[torch.Tensor]], AbstractContextManager[Any]],
+) -> None:
+    """Run inside `context()` each graph that is compiled from now on for a tensor that is `wanted`.
+
+    One that writes to such tensors runs op by op instead, inside `writing(tensors)`.
+    """
 
     def patch(module: ModuleType) -> None:
         compile_graph = module.OutputGraph.call_user_compiler
 
         def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-            with context():
-                compiled = compile_graph(self, graph, inputs)
             if not any(isinstance(value, torch.Tensor) and wanted(value) for value in (*inputs, *graph.parameters())):
-                return compiled
+                return compile_graph(self, graph, inputs)
+            written = [place for place in _written_inputs(graph) if wanted(inputs[place])]
+            with context():
+                compiled = graph if written else compile_graph(self, graph, inputs)
 
             def run(*args: Any) -> Any:
-                with context():
+                with writing([args[place] for place in written]) if written else context():
                     return compiled(*args)
 
             return run
@@ -137,6 +148,15 @@ def around_graphs(context: Callable[[], AbstractContextManager[Any]], wanted: Ca
         module.OutputGraph.call_user_compiler = call_user_compiler
 
     _on_import("torch._dynamo.output_graph", patch)
+
+
+def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
+    """The places of the tensors that it writes to, through any alias."""
+    values = {node: node.meta.get("example_value") for node in graph.graph.nodes}
+    dense = {node: value for node, value in values.items() if isinstance(value, FakeTensor) and has_storage(value)}
+    written = {storage_key(value) for value in dense.values() if not value.is_inference() and version(value)}
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return [place for place, node in enumerate(inputs) if node in dense and storage_key(dense[node]) in written]
 
 
 def _on_import(name: str, callback: Callable[[ModuleType], None]) -> None:

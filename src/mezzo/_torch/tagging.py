@@ -42,11 +42,11 @@ set_ignoring = functools.partial(torch._C._dispatch_tls_set_dispatch_key_exclude
 
 
 def as_stored(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Run a function with the tags `suspended`."""
+    """Run a function with the tags `suspended`, and outside any transform of `torch.func`."""
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with suspended():
+        with suspended(), torch._C._DisableFuncTorch():
             return function(*args, **kwargs)
 
     return call
@@ -73,6 +73,10 @@ class _Donor(Tensor):
 
 def is_tagged(tensor: Tensor) -> bool:
     return bool(torch._C._dispatch_keys(tensor).has(_KEY))
+
+
+def is_always_tagged(tensor: Tensor) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).has(_ALWAYS_KEY))
 
 
 def tag(tensor: Tensor, always: bool = False) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mezzo._torch import hooks, tagging, tf32_switches
 from mezzo._torch.autograd import Graph, current_node, graph_of
@@ -21,8 +21,8 @@ from mezzo._torch.tensors import set_grad, version
 from mezzo.engine import gradients, output_gradients, scaled_pass
 from mezzo.engine.gradient_sums import History, long_sums, summing_in_fp32
 from mezzo.engine.lean_weights.arithmetic import is_lean
-from mezzo.engine.lean_weights.attributes import widen_written
-from mezzo.engine.records import RECORD, GradientSync, ParameterRecord, narrow_records, peek_all
+from mezzo.engine.lean_weights.states import widen_written
+from mezzo.engine.records import RECORD, GradientSync, ParameterRecord, claim, narrow_records, peek_all, record_of
 from mezzo.engine.region import holding_tf32, outside_regions
 from mezzo.engine.rules import current
 from mezzo.engine.scaled_pass import ScaledPass
@@ -95,6 +95,8 @@ def _start(call: BackwardCall, ambient: "Engine | None") -> Any:
         return call.run()
     graph = graph_of(call.outputs)
     sums = {} if is_known else long_sums(graph)
+    if not is_known and tagging.is_registered():
+        _claim_newcomers(graph)
     if fingerprint and not (is_known or sums):
         _history.remember(graph, fingerprint)
     if not (sums or needs_pass):
@@ -106,6 +108,26 @@ def _start(call: BackwardCall, ambient: "Engine | None") -> Any:
     is_ours = bool(engines) or (bool(sums) and output_gradients.has_outputs(graph))
     with summing_in_fp32(graph, sums if is_ours else {}):
         return _Pass(call, graph, engines, reduces=caller is None).run() if engines else call.run()
+
+
+def _claim_newcomers(graph: Graph) -> None:
+    """An adapter, a head or a prompt that is made after `prepare` in a lean model's dtype must take lean steps too."""
+    leaves = list(graph.leaves.values())
+    records = peek_all(leaves)
+    pairs = zip(leaves, records, strict=True)
+    new = [leaf for leaf, record in pairs if record.engine is None and type(leaf) is nn.Parameter]
+    new = [leaf for leaf in new if leaf.dtype is torch.bfloat16]
+    if not new:
+        return
+    lean = [engine for engine in list(_engines) if engine.policy.weights is torch.bfloat16]
+    homes = {parameter: engine for engine in lean for model in engine.models for parameter in model.parameters()}
+    met = [*(record.engine for record in records), *_marked_engines(graph)]
+    nearby = next((engine for engine in met if engine in lean), None)
+    for parameter in new:
+        engine = homes.get(parameter, nearby)
+        if engine is not None:
+            record_of(parameter).is_stray = parameter not in homes
+            claim(parameter, engine)
 
 
 def _may_need_graph() -> bool:

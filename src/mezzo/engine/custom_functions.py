@@ -27,7 +27,14 @@ def takes_true_units(backward: Callable[..., Any]) -> bool:
         return False
     gradients = [argument.arg for argument in definition.args.args[1:]]
     nodes = [node for statement in definition.body for node in ast.walk(statement)]
-    return all(_keeps_fp32(node, gradients) for node in nodes)
+    constants = {part for node in nodes if _is_constant(node) for part in (node.func, *node.keywords)}  # type: ignore[attr-defined]
+    return all(node in constants or _keeps_fp32(node, gradients) for node in nodes)
+
+
+def _is_constant(node: ast.AST) -> bool:
+    """A gradient that is made up, as an auxiliary loss's is. Whatever its dtype, it holds no scale."""
+    name = getattr(getattr(node, "func", None), "attr", "")
+    return name.removeprefix("new_").removesuffix("_like") in ("ones", "zeros", "full", "tensor")
 
 
 def _keeps_fp32(node: ast.AST, gradients: list[str]) -> bool:

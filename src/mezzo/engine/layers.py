@@ -25,7 +25,7 @@ from mezzo._torch.modules import buffer_table, child_table, parameter_table, unc
 from mezzo.engine import weight_cache
 from mezzo.engine.autocast_off import weights_used_in_fp32
 from mezzo.engine.keep import Kept
-from mezzo.engine.lean_weights.attributes import widen_written
+from mezzo.engine.lean_weights.states import Watch
 from mezzo.engine.optim import weights
 from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.records import RECORD, claim, peek, record_of
@@ -62,6 +62,11 @@ class ModuleRecord:
     def __post_init__(self) -> None:
         for name in self.overrides:
             self.shadow(name)
+
+    @functools.cached_property
+    @leave_uncompiled
+    def watch(self) -> Watch:
+        return Watch(self.module)
 
     def shadow(self, name: str) -> MethodType:
         """A bound method, since `torch.compile` would compile each module anew for any other kind of callable."""
@@ -185,7 +190,7 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
     is_straight = is_leaf and name == "forward" and inspect.isfunction(function) and has_no_branch(function)
     chosen: Any = linear if function is _LINEAR_FORWARD else straight if is_straight and not built_in else method
     shadow = functools.wraps(function, updated=())(chosen)
-    is_taken = name == "shadow" or name in ModuleRecord.__dataclass_fields__
+    is_taken = name in ("shadow", "watch") or name in ModuleRecord.__dataclass_fields__
     shadow.__name__ = f"{name}_" if is_taken else name
     return shadow
 
@@ -213,15 +218,15 @@ def _call(
     engine = None if is_dynamo_compiling() else record.scope.engine
     if engine is not None and engine.statistics.awaits_forward and is_grad_enabled():
         engine.statistics.before_forward()
-    if engine is not None and record.is_model and record.module.training:
-        widen_written(frozen_only=True)  # One that trains may be in a graph still, and waits for backward.
+    if engine is not None and engine.is_lean and record.is_model:
+        record.watch.check()
     with Region(scope):
         if record.is_kept:
             args, kwargs = widen_inputs(args, kwargs)
         result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
-    if isinstance(result, Generator):
-        return _resume_in_region(result, scope)
-    return widen_outputs(result) if record.is_model or outer is None else result
+        if isinstance(result, Generator):
+            return _resume_in_region(result, scope)
+        return widen_outputs(result) if record.is_model or outer is None else result
 
 
 @leave_uncompiled
@@ -283,6 +288,7 @@ def attach(model: nn.Module, engine: "Engine", kept: Kept) -> None:
 
 def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:
     assert scope.engine is not None
+    record_of(parameter).is_stray = False
     claim(parameter, scope.engine)
     record_of(parameter).is_kept_matrix = is_kept_matrix
     if is_kept_matrix:

@@ -4,6 +4,7 @@ The caller gets an fp32 copy, while the model's later layers read the 16-bit ori
 `autograd.grad` on the copy are sent to the original, where the gradients of both meet.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,9 @@ from mezzo._torch.autograd import Graph, Node
 from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_func_wrapper
+from mezzo.engine.records import peek
+from mezzo.engine.rules import current, mark_with_engine
+from mezzo.kernels.operands import HALF
 
 _WIDENS = "mezzo.widens_an_output"
 _RETAINED = "mezzo.retained"
@@ -25,6 +29,7 @@ def widen(output: Tensor) -> Tensor:
     wide = output.float()
     if output.grad_fn is not None and wide.grad_fn is not None and not is_func_wrapper(wide):
         wide.grad_fn.metadata[_WIDENS] = True  # type: ignore[index]
+        mark_with_engine(wide)
     return wide
 
 
@@ -71,7 +76,8 @@ def with_originals(call: BackwardCall, run: Callable[[BackwardCall], Any]) -> An
 def _register_hook(register: Callable[..., Any], tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
     original = original_of(tensor)
     if original is None:
-        return register(tensor, hook)
+        is_lowered = tensor.dtype in HALF and (current.scope is not None or peek(tensor).narrow is not None)
+        return register(tensor, keeping_dtype(hook) if is_lowered else hook)
 
     def in_fp32(grad: Tensor | None) -> Tensor | None:
         if grad is None:
@@ -81,6 +87,18 @@ def _register_hook(register: Callable[..., Any], tensor: Tensor, hook: Callable[
         return (wide if changed is None else changed).to(grad.dtype)
 
     return autograd.hook_edge(original.node, original.output_nr, in_fp32)
+
+
+def keeping_dtype(hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor], Tensor | None]:
+    """A hook that multiplies by an fp32 mask returns fp32, which PyTorch refuses for a 16-bit gradient."""
+
+    @leave_uncompiled
+    @functools.wraps(hook, updated=())
+    def cast_back(grad: Tensor) -> Tensor | None:
+        changed = hook(grad)
+        return changed if changed is None or grad is None else changed.to(grad.dtype)
+
+    return cast_back
 
 
 @leave_uncompiled

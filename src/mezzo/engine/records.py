@@ -60,6 +60,8 @@ class ParameterRecord:
     engine: "Engine | None" = None
     narrow: Tensor | None = None
     """The parameter itself, if it trains in 16 bits."""
+    is_stray: bool = False
+    """It trains through a prepared model, but is in none. Its own layer would not ignore a tag."""
     is_kept_matrix: bool = False
     """Matmuls that take it run in fp32."""
     rounded_as: str | None = None
@@ -123,10 +125,11 @@ def claim(parameter: Tensor, engine: "Engine") -> None:
         narrow_records.discard(record)
     if not has_own_memory(parameter):
         return
-    if record.narrow is not None and parameter.dtype is engine.policy.weights is torch.bfloat16:
+    if parameter.dtype is engine.policy.weights is torch.bfloat16 and not record.is_stray:
         tagging.tag(parameter)
         memory = memory_of(parameter)
         memory.owners.add(record)
+        memory.is_shared = len(memory.owners) > 1
         memory.engine = engine
         record.version = None if parameter.is_inference() else version(parameter)
     else:
@@ -143,7 +146,8 @@ def claim_again(parameter: Tensor) -> None:
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether it is dense, has values, and is no wrapper such as a `DTensor` or a quantised weight."""
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(tensor)
-    return is_plain and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    is_dense = is_plain and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and has_storage(tensor) and not tensor.is_meta
 
 
 @dataclasses.dataclass(eq=False)
@@ -152,10 +156,12 @@ class Memory:
 
     engine: "Engine | None" = None
     owners: weakref.WeakSet[ParameterRecord] = dataclasses.field(default_factory=weakref.WeakSet)
+    is_shared: bool = False
     remainder: Tensor | None = None
     """An int16 for each element of the storage."""
+    writes: int = 0
     was_read: bool = False
-    """The user's code has computed something from it since its last write."""
+    """The user's code has computed something from it since it was last given a new value."""
     export: "weakref.ref[torch.UntypedStorage] | None" = None
     """Its fp32 copy in a state dict."""
     source: torch.UntypedStorage | None = None

@@ -363,6 +363,8 @@ def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: A
     engine = record.engine
     factor = _stepping.grad_factor
     own_step = own_step if engine.peers is None else engine.peers.watched(optimizer, own_step)
+    if tagging.is_registered() and not steps_each_parameter_alone(optimizer):
+        own_step = tagging.heeding()(own_step)  # It may update a teacher too, or step through an alias.
     parameters = parameters_of(optimizer)
     _claim([p for p, known in zip(parameters, peek_all(parameters), strict=True) if not known.has_optimizer], engine)
     with tagging.suspended(), region.as_written(engine), checked(optimizer=optimizer):

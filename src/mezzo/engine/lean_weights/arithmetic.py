@@ -3,6 +3,9 @@
 An op that computes from the weight reads all its bits and runs in fp32, so its result can start an average. One that
 writes to the weight runs on an fp32 copy, and keeps in a remainder what bf16 would round away. A view, a move and a
 cast have the dtype that PyTorch gives them.
+
+An fp32 result carries the tag on. So it can still meet a bf16 gradient in an op that wants one dtype, and a cast back
+to the weight's dtype loses nothing on its way into the weight.
 """
 
 import functools
@@ -10,14 +13,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mezzo._torch import compiler, dispatcher, ops, tagging
 from mezzo._torch.ops import OpOverload
-from mezzo._torch.tensors import local_part
+from mezzo._torch.tensors import is_dtensor, is_func_wrapper, local_part
+from mezzo.engine.lean_weights import states
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.optim import sharing, weights
-from mezzo.engine.records import memory_of
+from mezzo.engine.records import has_own_memory, memory_of
 from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, map_tensors, tensors_in
 
 Handler = Callable[[OpOverload, Args, Kwargs], Any]
@@ -26,20 +31,26 @@ Handler = Callable[[OpOverload, Args, Kwargs], Any]
 _CONVERSIONS = ("type_as", "_to_copy", "_pin_memory", "_unsafe_view", "_cudnn_rnn_flatten_weight")
 # These return no tensor, but read values.
 _TESTS = ("item", "_local_scalar_dense", "equal", "allclose")
+_TAGGED_DTYPES = (torch.bfloat16, torch.float32)
 _DEVICES = ("cpu", "cuda", "mps")
-_GATHERS = ("c10d::allgather_", "c10d::_allgather_base_", "c10d::gather_")
+_GATHERS = ("allgather_", "_allgather_base_", "gather_")
+_EXCHANGES = ("allreduce_", "broadcast_")
 
 
 def install() -> None:
-    tagging.register(lambda op, args, kwargs: _handler_of(op)(op, args, kwargs), _GATHERS)
-    compiler.around_graphs(tagging.suspended, tagging.is_tagged)  # They were traced with the weights as stored.
+    collectives = tuple(f"c10d::{name}" for name in (*_GATHERS, *_EXCHANGES))
+    tagging.register(lambda op, args, kwargs: _handler_of(op)(op, args, kwargs), collectives)
+    # A graph was traced with the weights as they are stored.
+    compiler.around_graphs(tagging.is_tagged, tagging.suspended, states.widening_unseen)
 
 
 @functools.cache
 def _handler_of(op: OpOverload) -> Handler:
     name = ops.name_of(op)
     if op.namespace != "aten":
-        return _gather
+        return _gather if name in _GATHERS else _exchange
+    if name == "_make_dual":  # It is a view, but its tangent was made like the weight.
+        return _compute
     if name.startswith("_foreach_") and not ops.has_results(op) and len(ops.written_arguments(op)) == 1:
         return _write_each
     if ops.is_view(op) or name in _CONVERSIONS:
@@ -62,8 +73,10 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.dtype is not torch.bfloat16:
         return tensor
     memory_of(local_part(tensor)).was_read = True
-    if weights.remainder_of(tensor) is None:
-        return tensor.float()
+    return tensor.float() if weights.remainder_of(tensor) is None else _joined(tensor)
+
+
+def _joined(tensor: Tensor) -> Tensor:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return weights.read(tensor)
     wide = tensor.float()
@@ -75,62 +88,112 @@ def _as_stored(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return op(*args, **kwargs)
 
 
-def _compute(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    operands = tensors_in(args, kwargs)
-    if any(map(is_lean, operands)):
-        args, kwargs = map_arguments(_widened, args, kwargs)
+def _in_fp32(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = map_arguments(_widened, args, kwargs)
     return op(*args, **kwargs)
+
+
+def _compute(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    sources = [t for t in tensors_in(args, kwargs) if t.dtype in _TAGGED_DTYPES and tagging.is_tagged(t)]
+    if not sources:
+        return op(*args, **kwargs)
+    result = _in_fp32(op, args, kwargs)
+    # A larger result is an activation, and a number is a loss or a statistic.
+    most = sum(source.numel() for source in sources)
+    for tensor in tensors_in((result,), {}):
+        if tensor.dtype is torch.float32 and tensor.ndim and tensor.numel() <= most:
+            _tag_derived(tensor)
+    return result
+
+
+def _tag_derived(tensor: Tensor) -> None:
+    if has_own_memory(tensor) and tensor.device.type in _DEVICES and not tagging.is_tagged(tensor):
+        tagging.tag(tensor)
 
 
 def _apply_layer(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """In a region, the rules choose a matmul's dtype, and an fp32 copy of the weight would only be narrowed again."""
-    device_type = tensors_in(args, kwargs)[0].device.type
-    is_in_region = dispatcher.is_on() or torch.is_autocast_enabled(device_type)
-    return (_as_stored if is_in_region else _compute)(op, args, kwargs)
+    operands = [tensor for tensor in tensors_in(args, kwargs) if tensor.is_floating_point()]
+    is_in_region = dispatcher.is_on() or any(torch.is_autocast_enabled(tensor.device.type) for tensor in operands[:1])
+    # So does code that brings a bf16 activation.
+    is_narrow = {tensor.dtype for tensor in operands} == {torch.bfloat16} and not all(map(is_lean, operands))
+    return (_as_stored if is_in_region or is_narrow else _in_fp32)(op, args, kwargs)
 
 
 def _gather(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Into tensors that were made like the weight, and so are fp32."""
     is_wide = any(tensor.dtype is torch.float32 for tensor in tensors_in(args, kwargs))
-    return (_compute if is_wide else _as_stored)(op, args, kwargs)
+    return (_in_fp32 if is_wide else _as_stored)(op, args, kwargs)
+
+
+def _exchange(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Another group may hold another program, which expects the dtype that the weight has."""
+    tensors, group, *options = args
+    if ops.name_of(op) == "broadcast_" and dist.ProcessGroup.unbox(group) != dist.group.WORLD:
+        return op(*args, **kwargs)
+    wide = [_widened(tensor).detach() if is_lean(tensor) else tensor for tensor in tensors]
+    work = op(wide, group, *options, **kwargs)[1]
+    if work is not None and any(map(is_lean, tensors)):
+        work.wait()
+    with torch.no_grad():
+        for tensor, value in zip(tensors, wide, strict=True):
+            _store(tensor, value, is_overwrite=False)
+    return tensors, work
 
 
 def _convert(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
     result = op(*args, **kwargs)
-    if not (isinstance(source, Tensor) and isinstance(result, Tensor) and is_lean(source)):
+    if not (isinstance(source, Tensor) and isinstance(result, Tensor) and source.dtype in _TAGGED_DTYPES):
         return result
-    if tagging.is_tagged(result) or not result.is_floating_point() or result.device.type not in _DEVICES:
+    if not tagging.is_tagged(source) or tagging.is_tagged(result) or is_func_wrapper(result):
+        return result
+    if not (result.is_floating_point() and result.layout is torch.strided and result.device.type in _DEVICES):
         return result
     if op.is_view and sharing.shares_memory(result, source):  # A `DTensor` makes each view anew.
         tagging.tag(result)
-        return result
-    memory = memory_of(local_part(source))
-    memory.was_read = True
-    is_copy = result.dtype is torch.bfloat16
-    if weights.remainder_of(source) is not None:
-        if is_copy:
-            weights.remainder_or_zeros(result)
-        weights.write(result, local_part(weights.read(source)).reshape(local_part(result).shape))
-    if is_copy:
-        tagging.tag(result)
-        memory_of(local_part(result)).engine = memory.engine
+    elif source.dtype is torch.bfloat16:
+        _fill_copy(result, source)
+    elif result.dtype is torch.bfloat16 and not is_dtensor(result):
+        weights.keep_rounded_bits(result, source)
+    if result.dtype is torch.float32:
+        _tag_derived(result)
     return result
+
+
+def _fill_copy(copy: Tensor, weight: Tensor) -> None:
+    """Give a copy of a lean weight as many of its bits as it can hold. One in bf16 is a lean weight too."""
+    memory = memory_of(local_part(weight))
+    memory.was_read = True
+    is_narrow = copy.dtype is torch.bfloat16
+    if weights.remainder_of(weight) is not None:
+        if is_narrow:
+            weights.remainder_or_zeros(copy)
+        weights.write(copy, local_part(weights.read(weight)).reshape(local_part(copy).shape))
+    if is_narrow:
+        tagging.tag(copy)
+        memory_of(local_part(copy)).engine = memory.engine
 
 
 def _write(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     named = dict(zip(ops.argument_names(op), args, strict=False)) | kwargs
     targets = tensors_in(tuple(named.get(name) for name in ops.written_arguments(op)), {})
-    lean = [target for target in targets if is_lean(target)]
-    if not lean and any(target.dtype in HALF for target in targets):
+    narrow = [target.dtype for target in targets if target.dtype in HALF]
+    if narrow and not any(map(is_lean, targets)):
+        args, kwargs = map_arguments(lambda t: t.to(narrow[0]) if _is_derived(t) else t, args, kwargs)
         return op(*args, **kwargs)
     stand_ins = {id(target): _widened(target) if is_lean(target) else target for target in targets}
     args, kwargs = map_arguments(lambda t: stand_ins[id(t)] if id(t) in stand_ins else _widened(t), args, kwargs)
     result = op(*args, **kwargs)
+    is_overwrite = ops.name_of(op) == "fill_" or torch.Tag.nondeterministic_seeded in op.tags
     for target in targets:
-        _store(target, stand_ins[id(target)])
+        _store(target, stand_ins[id(target)], is_overwrite)
     originals = {id(stand_ins[id(target)]): target for target in targets}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _is_derived(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.float32 and tagging.is_tagged(tensor)
 
 
 def _write_each(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
@@ -156,13 +219,16 @@ def _copy_into(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return _write(op, args, kwargs)
     if source.layout is not torch.strided or getattr(source, "placements", None) != getattr(target, "placements", None):
         return _write(op, args, kwargs)
-    _store(target, source if weights.remainder_of(source) is None else _widened(source))
+    has_remainder = weights.remainder_of(source) is not None
+    _store(target, _joined(source) if has_remainder else source, is_overwrite=True)
+    if tagging.is_always_tagged(target) and source.dtype in HALF and not (has_remainder or is_lean(source)):
+        states.mark(memory_of(local_part(target)).owners)
     return target
 
 
-def _store(target: Tensor, value: Tensor) -> None:
+def _store(target: Tensor, value: Tensor, is_overwrite: bool) -> None:
     if is_lean(target):
-        weights.make_room_for(target, local_part(value))
+        weights.make_room_for(target, local_part(value), is_overwrite)
         if torch.is_grad_enabled() and (target.requires_grad or value.requires_grad):
             target.copy_(value)  # For autograd to record, or to refuse.
         weights.write(target, local_part(value))

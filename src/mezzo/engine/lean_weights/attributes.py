@@ -11,18 +11,19 @@ from torch.overrides import has_torch_function_unary
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import leave_uncompiled
-from mezzo._torch.tensors import set_grad, version
+from mezzo._torch.tensors import set_grad
+from mezzo.engine.lean_weights import states
 from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.optim import sharing, weights
-from mezzo.engine.records import ParameterRecord, claim_again, narrow_records, peek, peek_memory
-from mezzo.errors import log
-from mezzo.kernels.operands import HALF
+from mezzo.engine.records import ParameterRecord, peek, peek_memory
 
 
 def install() -> None:
     hooks.around_property(nn.Parameter, "data", _get_data, _set_data)
     hooks.around_property(nn.Parameter, "grad", None, _set_grad)
     hooks.around_tensor_method("__deepcopy__", _deep_copy)
+    hooks.around_tensor_method("__reduce_ex__", _pickle)
+    hooks.around_method(nn.Parameter, "__reduce_ex__", _pickle_parameter)
     hooks.around_tensor_method("numpy", _to_numpy)
     hooks.around_tensor_method("new", _make_new)
     hooks.around_tensor_method("new_tensor", _make_new)
@@ -51,22 +52,22 @@ def _set_data(plain: Callable[[Tensor, Tensor], None], parameter: Tensor, value:
     """The parameter takes the value's memory and dtype, as in PyTorch."""
     record = peek(parameter)
     engine = record.engine
-    if engine is None or not engine.is_lean or record.shard or tagging.is_suspended() or not isinstance(value, Tensor):
+    is_in_step = record.narrow is not None and parameter.dtype is torch.float32
+    is_ours = engine is not None and engine.is_lean and not (record.shard or is_in_step or tagging.is_suspended())
+    if not (is_ours and isinstance(value, Tensor)):
         plain(parameter, value)
         return
+    is_in_model = tagging.is_ignoring()
     with tagging.suspended(), torch.no_grad():
-        if _is_fixed(record) and value.dtype is torch.float32:
+        # There it was computed in bf16, as each later value would be.
+        if is_in_model and is_lean(parameter) and value.dtype is torch.bfloat16 and not is_lean(value):
+            value = weights.read(value)
+        if states.is_fixed(record) and value.dtype is torch.float32:
             value = _narrowed(value)
         elif parameter.requires_grad and is_lean(value):
             value = _widened_if_shared(value, record)
         plain(parameter, value)
-        _follow(parameter)
-
-
-def _is_fixed(record: ParameterRecord) -> bool:
-    """DDP would silently stop reducing a weight whose dtype had changed, and FSDP holds a shard's memory."""
-    is_in_ddp = record.sync is not None and record.sync.is_foreign
-    return record.narrow is not None and (record.shard is not None or (is_in_ddp and record.narrow.requires_grad))
+        states.follow(parameter)
 
 
 def _narrowed(value: Tensor) -> Tensor:
@@ -80,40 +81,13 @@ def _widened_if_shared(value: Tensor, record: ParameterRecord) -> Tensor:
     """Lean steps run side by side, so of two on the same memory one would be lost."""
     owners = [owner for owner in peek_memory(value).owners if owner is not record]
     others = [owner.narrow for owner in owners if owner.narrow is not None and sharing.overlap(owner.narrow, value)]
-    if not any(other.requires_grad for other in others) or any(map(_is_fixed, (record, *owners))):
+    if not any(other.requires_grad for other in others) or any(map(states.is_fixed, (record, *owners))):
         return value
     wide, *views = sharing.converted_together([value, *others], value.device, torch.float32)
     for other, view in zip(others, views, strict=True):
         other.data = view
-        _follow(other)
+        states.follow(other)
     return wide
-
-
-def _follow(parameter: Tensor) -> None:
-    """Bring the record and the gradient in line with new memory."""
-    grad = parameter.grad
-    if grad is not None and grad.dtype in HALF and parameter.dtype is torch.float32:
-        grad.data = grad.float()
-    claim_again(parameter)
-
-
-@leave_uncompiled
-def widen_written(frozen_only: bool = False) -> None:
-    """Turn to fp32 each weight that was written where no op is intercepted: in `forward`, a hook or a compiled graph.
-
-    It is a state that the model keeps, such as a momentum encoder's, and every further small change would be lost.
-    """
-    for record in list(narrow_records):
-        weight: Any = record.narrow
-        if record.version is None or version(weight) == record.version or (frozen_only and weight.requires_grad):
-            continue
-        if _is_fixed(record):
-            weights.mark_written(weight)
-            continue
-        with tagging.suspended(), torch.inference_mode(False):
-            weight.data = weights.read(weight)
-            _follow(weight)
-        log.info(f"{record.rounded_as or 'A weight'} is written in place inside its model, so it is now fp32.")
 
 
 @leave_uncompiled
@@ -138,10 +112,25 @@ def _deep_copy(plain: Callable[..., Tensor], tensor: Tensor, memo: dict[int, Any
     return copy
 
 
+def _pickle(plain: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
+    """With all its bits."""
+    has_remainder = is_lean(tensor) and not tagging.is_suspended() and weights.remainder_of(tensor) is not None
+    return plain(weights.export(tensor) if has_remainder else tensor, protocol)
+
+
+def _pickle_parameter(plain: Callable[..., Any], parameter: Tensor, protocol: int) -> Any:
+    """As it is stored, so that a model comes back lean. Its module takes the remainder along."""
+    reduced = plain(parameter, protocol)
+    if is_lean(parameter):
+        tagging.untag(reduced[1][0])
+    return reduced
+
+
 def _to_numpy(plain: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
     """NumPy has no bf16, so it gets a copy. A write to that would be lost, and is refused."""
-    is_weight = tagging.is_tagged(tensor) and tensor.dtype in (torch.bfloat16, torch.float32)
-    if not is_weight or has_torch_function_unary(tensor):  # A function mode comes back here, if it passes the call on.
+    if has_torch_function_unary(tensor) or not tagging.is_tagged(tensor):  # A function mode comes back here.
+        return plain(tensor, **options)
+    if not is_lean(tensor) and weights.source_of(tensor) is None:
         return plain(tensor, **options)
     array = plain(tensor.float(), **options)
     array.flags.writeable = False

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mezzo._torch import tagging
 from mezzo._torch.modules import has_load_pre_hook, has_save_hook
+from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.optim import sharing, weights
 from mezzo.engine.records import has_own_memory, peek
 
@@ -25,13 +26,18 @@ def hook_into(module: nn.Module) -> None:
 def save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
     for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
-        if value is weight or not isinstance(value, Tensor) or weights.remainder_of(weight) is None:
+        if value is weight or not isinstance(value, Tensor) or not is_lean(weight):
             continue
         engine = peek(weight).engine
-        if engine is not None and not (engine.policy.remainder and weight.requires_grad):
+        has_remainder = weights.remainder_of(weight) is not None
+        if has_remainder and engine is not None and not (engine.policy.remainder and weight.requires_grad):
             metadata.setdefault(_PENDING, []).append(name)
-        if not tagging.is_suspended() and sharing.shares_memory(value, weight):
-            state[prefix + name] = weights.export(weight)
+        if tagging.is_suspended() or not sharing.shares_memory(value, weight):
+            continue
+        if has_remainder:
+            value = state[prefix + name] = weights.export(weight)
+        if tagging.is_ignoring():  # As with `.data`, what follows is the user's arithmetic even in `forward`.
+            tagging.tag(value, always=True)
 
 
 def load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
@@ -46,7 +52,7 @@ def load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[s
             weights.remainder_or_zeros(weight)
         if record.shard is None and isinstance(value, Tensor) and has_own_memory(value) and value.shape == weight.shape:
             value = weights.best(value)
-            weights.make_room_for(weight, value)
+            weights.make_room_for(weight, value, is_overwrite=True)
             weights.write(weight, value)
             state[prefix + name] = weight.detach()  # PyTorch would break ties the other way.
 

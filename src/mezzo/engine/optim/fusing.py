@@ -61,6 +61,8 @@ def _ready_group(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return False
     if _are_alike([*stepped, *grads, *[value for state in states for value in state.values()]]):
         return True
+    if not all(map(_is_dense, stepped)):  # Since `prepare`, one has been cut down to a view with gaps.
+        return False
     for parameter, state in zip(stepped, states, strict=True):
         device = parameter.device
         for tensor in (parameter, parameter.grad, *state.values()):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from mezzo._torch.tensors import holding
 from mezzo.buckets import in_buckets
 from mezzo.engine.optim import moments, weights
+from mezzo.engine.records import memory_of
 from mezzo.kernels import steps
 from mezzo.policy import Policy
 
@@ -52,6 +53,8 @@ def _widened(
     if policy.remainder:
         weights.remainder_or_zeros(parameter)
     wide = weights.read(parameter)
+    memory = memory_of(parameter)
+    writes = memory.writes
     try:
         with holding(parameter, wide):
             parameter.grad = None if grad is None else grad.float() * grad_factor
@@ -60,6 +63,8 @@ def _widened(
             finally:
                 wide = parameter.data
     finally:
+        if memory.writes != writes:  # The optimiser steps through an alias that it took earlier.
+            wide = weights.read(parameter)
         key = key_of(parameter, count)
         if not policy.remainder:
             wide = steps.round_stochastically(wide, key, 0)

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo._torch import tagging
+from mezzo._torch.autograd import wrap_hooks
 from mezzo._torch.modules import parameter_table
 from mezzo.engine.lean_weights import state_dicts
 from mezzo.engine.optim import borrowing, sharing, weights
+from mezzo.engine.output_gradients import keeping_dtype
 from mezzo.engine.records import claim_again
 from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
@@ -109,6 +111,8 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
         value = rounded if value.is_contiguous() else torch.empty_like(value, dtype=dtype).copy_(rounded)
     parameter.data = value.to(device, dtype)
     parameter.grad = None if grad is None else grad.to(device, dtype)
+    if dtype in HALF:
+        wrap_hooks(parameter, keeping_dtype)
     weights.set_remainder(parameter, remainder)
     claim_again(parameter)
 

@@ -17,8 +17,8 @@ from mezzo.engine.records import NO_MEMORY, Memory, memories_of, memory_of, peek
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, widen
 
-# A write is rounded if that spoils less than this share of its change. One that scales by 0.7 is on the edge.
-_MOST_LOST = 2**-8
+# An overwrite is rounded if that spoils less than this share of its change.
+_MOST_LOST = 2**-6
 # Of rounding noise, past those of the moments.
 _REMAINDER_STREAM = 2**16 + 1
 
@@ -65,7 +65,7 @@ def set_remainder(weight: Tensor, bits: Tensor | None) -> None:
         remainder_or_zeros(weight).copy_(bits)
     elif remainder_of(weight) is not None:
         memory = memory_of(weight)
-        if len(memory.owners) > 1:
+        if memory.is_shared:
             remainder_or_zeros(weight).zero_()
         else:
             memory.remainder = None
@@ -108,28 +108,40 @@ def write(weight: Tensor, value: Tensor) -> None:
 
 @tagging.as_stored
 @torch.no_grad()
-def make_room_for(weight: Tensor, value: Tensor) -> None:
-    """Give the weight a remainder if the user's `value` is a small change to it, which rounding would spoil."""
+def make_room_for(weight: Tensor, value: Tensor, is_overwrite: bool) -> None:
+    """Give the weight a remainder, if rounding the user's `value` would lose a small change.
+
+    A step of arithmetic is kept whole, since a large one may be half of a small change, as in an average. A value that
+    was made without reading the weight is a new one, such as a checkpoint's, and no change to it.
+    """
     part = local_part(weight)
     memory = memory_of(part)
-    # A value that was made without reading the weight is a new one, such as a checkpoint's, and no change to it.
-    if memory.remainder is None and memory.was_read and value.dtype is not torch.bfloat16:
-        # Ranks must agree on a shard's format, and each sees only its own values.
-        is_shard = is_dtensor(weight) or any(owner.shard for owner in memory.owners)
-        if is_shard or _rounding_spoils(part, value.to(part.device, torch.float32)):
-            remainder_or_zeros(part)
+    if memory.remainder is not None or not memory.was_read or value.dtype is torch.bfloat16:
+        return
+    # Ranks must agree on a shard's format, and each sees only its own values.
+    if is_dtensor(weight) or any(owner.shard for owner in memory.owners):
+        remainder_or_zeros(part)
+        return
+    value = value.to(part.device, torch.float32).expand(part.shape)
+    lost, change = torch.stack([(value - other).norm() for other in (value.bfloat16(), part)]).tolist()
+    if lost > (_MOST_LOST * change if is_overwrite else 0):
+        remainder_or_zeros(part)
+    elif lost and part.nbytes == part.untyped_storage().nbytes():
+        memory.was_read = False
 
 
-def _rounding_spoils(weight: Tensor, value: Tensor) -> bool:
-    lost = torch.linalg.vector_norm(value - value.bfloat16())
-    return bool(lost > _MOST_LOST * torch.linalg.vector_norm(value - weight))
+def keep_rounded_bits(narrow: Tensor, value: Tensor) -> None:
+    """Let a cast of `value` to bf16 carry what it has rounded away, in case it is written to a weight."""
+    rounded = narrow.detach().view(torch.int16).to(torch.int32) << 16
+    # At a tie that went down, the last of the 32 bits is lost.
+    set_remainder(narrow, (value.detach().to(narrow.device).view(torch.int32) - rounded).clamp_(-(2**15), 2**15 - 1))
 
 
 def mark_written(weight: Tensor) -> None:
     """The weight and its remainder agree as they now stand."""
     memory = peek_memory(weight)
     if memory is not NO_MEMORY:
-        memory.was_read = False
+        memory.writes += 1
         for owner in memory.owners:
             if owner.version is not None and owner.narrow is not None:
                 owner.version = version(owner.narrow)
@@ -141,8 +153,8 @@ def mark_stepped(weights: Sequence[Tensor]) -> None:
     for weight, record, memory in zip(weights, peek_all(weights), memories_of(weights), strict=True):
         if record.version is not None:
             record.version = version(weight)
-        if memory.export is not None:
-            _refresh_export(memory, weight)
+        if memory.export is not None or memory.is_shared:
+            mark_written(weight)
 
 
 def round_remainders(weights: Sequence[Tensor], keys: Sequence[steps.Key]) -> None:
