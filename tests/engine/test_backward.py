@@ -143,6 +143,12 @@ class MakesItsOwn(PassesOn):
         return x.double() * TINY / len(x)
 
 
+class MakesAConstant(PassesOn):
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.full(grad.shape, TINY, dtype=grad.dtype, device=grad.device) + torch.zeros_like(grad)
+
+
 class WritesToItsInputsDtype(PassesOn):
     @staticmethod
     def backward(ctx, grad):
@@ -151,7 +157,7 @@ class WritesToItsInputsDtype(PassesOn):
         return result
 
 
-@pytest.mark.parametrize("function", [Clips, Normalises, MakesItsOwn, WritesToItsInputsDtype])
+@pytest.mark.parametrize("function", [Clips, Normalises, MakesItsOwn, MakesAConstant, WritesToItsInputsDtype])
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_a_custom_function_sees_true_units_unless_it_needs_the_scale(device, is_inside, function):
     def run(model, x):

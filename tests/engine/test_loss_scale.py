@@ -20,7 +20,7 @@ class Probe:
         self.step(0)  # Until a step is taken, a pass that overflows is repeated.
 
     def step(self, gradient, finite_loss=True):
-        output = self.layer(torch.ones(1))
+        output = self.layer(torch.ones(1)).clone()  # Its hook then comes before the cast to fp16.
         output.register_hook(lambda scale: scale * gradient)
         return self.update(output.sum() + (0 if finite_loss else math.nan))
 

@@ -163,13 +163,12 @@ def test_running_statistics_settle_where_they_should():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.filterwarnings("ignore:The running statistics")
 @pytest.mark.parametrize("trainable", [False, True])
 def test_batch_norm_that_arrives_in_16_bits_runs_and_keeps_counting(precision, trainable):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=1)).bfloat16().requires_grad_(trainable)
     x = torch.randn(64, 4)
     cpu_runtime(precision).prepare(model)(x)
-    assert model[1].running_mean.dtype is torch.bfloat16
+    assert model[1].running_mean.dtype is torch.float32
     assert relative_error(model[1].running_mean, model[0](x).mean(0)) < 2**-7
 
 

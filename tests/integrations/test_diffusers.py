@@ -131,7 +131,7 @@ def test_the_callers_region_does_not_reach_the_scheduler():
     for region in (rt.autocast(), torch.autocast("cpu")):
         with region:
             assert torch.equal(run(pipeline, arguments, num_inference_steps=4), expected)
-            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is BF16
+            assert (torch.ones(8, 8) @ torch.ones(8, 8, requires_grad=True)).dtype is BF16
 
 
 def test_only_the_running_pipeline_is_told_fp32_and_an_error_leaves_no_trace():

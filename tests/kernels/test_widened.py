@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mezzo.kernels.reference import widened
 from tests.support import HALF_DTYPES, OpLog, cpu_runtime, derivatives, pretend_native, relative_error
@@ -31,9 +32,10 @@ def without_16_bit_hardware(monkeypatch, routes_small_matmuls):
 def test_values_and_two_derivatives_match_float64_with_every_kernel_in_fp32(case, precision, dtype):
     op, shapes = CASES[case]
     operands = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
-    with OpLog() as log:
-        found = derivatives(cpu_runtime(precision).autocast()(op), operands)
-    exact = derivatives(op, [operand.detach().double().requires_grad_() for operand in operands])
+    with sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused attention has no second derivative.
+        with OpLog() as log:
+            found = derivatives(cpu_runtime(precision).autocast()(op), operands)
+        exact = derivatives(op, [operand.detach().double().requires_grad_() for operand in operands])
     assert set(log.matmuls) == {torch.float32}
     assert {tensor.dtype for tensor in found} == {dtype}
     assert max(map(relative_error, found, exact)) < 2 * torch.finfo(dtype).eps

@@ -19,27 +19,11 @@ from mezzo.engine.rules import Rules, Scope
 from mezzo.kernels.operands import Args, Kwargs, Op, map_tensors, tensors_in
 
 _IS_KEPT_VIEW = "_mezzo_is_kept_view"
-_VIEWS = {
-    *[
-        "T",
-        "mT",
-        "H",
-        "mH",
-        "t",
-        "transpose",
-        "swapaxes",
-        "permute",
-        "movedim",
-        "view",
-        "view_as",
-        "reshape",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-    ],
-    *["expand", "narrow", "select", "getitem", "chunk", "split", "unbind", "contiguous"],
-}
+_VIEW_NAMES = """
+    T mT H mH numpy_T matrix_H t transpose swapaxes permute movedim view view_as reshape flatten unflatten squeeze
+    unsqueeze expand narrow select getitem chunk split unbind contiguous
+"""
+_VIEWS = set(_VIEW_NAMES.split())
 
 
 class KeptMatrices(TorchFunctionMode):

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mezzo._torch.compiler import constant_when_compiled, leave_uncompiled
 from mezzo.engine import output_gradients
+from mezzo.engine.rules import mark_with_engine
 from mezzo.kernels.operands import HALF
 
 _NO_OUTPUTS = (
@@ -29,8 +30,10 @@ def widen_outputs(value: Any) -> Any:
 
 
 def _widened(value: Any, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
-    if isinstance(value, _NO_OUTPUTS) or (isinstance(value, Tensor) and value.dtype not in HALF):
+    if isinstance(value, _NO_OUTPUTS):
         return value
+    if isinstance(value, Tensor) and value.dtype not in HALF:
+        return value if is_dynamo_compiling() else mark_with_engine(value)
     if is_dynamo_compiling():  # It cannot tell what it has seen, so it leaves a cycle after fewer turns.
         return value.float() if isinstance(value, Tensor) else _with_wide_members(value, seen, depth + 8)
     if id(value) not in seen:

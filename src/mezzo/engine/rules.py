@@ -274,7 +274,7 @@ current = _Current()
 
 
 def mark_with_engine(result: Tensor) -> Tensor:
-    """Let backward find the loss scale for this matmul, even if no prepared weight in the graph trains."""
+    """Let backward find the engine, and so the loss scale, even if no prepared weight in the graph trains."""
     if current.scope is not None and current.scope.engine is not None:
         for node in nodes_of(result) if is_func_transforming() else filter(None, [result.grad_fn]):
             node.metadata[RECORD] = current.scope.engine  # type: ignore[index]

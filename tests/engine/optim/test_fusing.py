@@ -77,6 +77,13 @@ def test_state_in_another_layout_is_paired_with_the_right_elements():
         assert_same_steps(pairs, [lambda model: model(x).square().sum()] * 2)
 
 
+def test_a_weight_that_is_cut_down_to_a_view_steps_its_own_elements():
+    pairs = prepared_and_plain(nn.Linear(16, 4, bias=False), lambda parameters: AdamW(parameters, lr=0.1))
+    for model, _ in pairs:
+        model.weight.data = model.weight.data[:, :8]
+    assert_same_steps(pairs, [lambda model: model(torch.arange(8.0)).square().sum()] * 2)
+
+
 def test_state_from_before_prepare_is_widened_with_its_parameter():
     model = small_network().bfloat16()
     optimizer = AdamW(model.parameters())

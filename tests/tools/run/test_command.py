@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -129,6 +130,7 @@ def test_wrong_usage_is_refused_before_the_script_starts(run, line, said):
 def test_what_cannot_be_redirected_is_named(run, use, named):
     Path("scan.cu").touch()
     result = run(f"import torch\n{use}")
+    result = result._replace(err=re.sub(r".*No CUDA runtime is found.*\n", "", result.err))  # A CUDA build logs that.
     assert result.refused(f"{named}, at main.py:2, cannot be redirected to cpu", code=1), result
 
 

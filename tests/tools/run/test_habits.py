@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from mezzo._torch.patch_points import HAS_TORCHSCRIPT
 from tests.support import flat, relative_error, small_network
 from tests.tools.run.support import BF16, FP32, launched, old_spellings
 
@@ -95,13 +96,19 @@ def test_an_unpickled_optimiser_takes_lean_steps_and_fp32_gradients():
 
 
 @old_spellings
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-def test_generators_pickle_scalers_give_their_settings_and_models_trace():
+def test_generators_pickle_and_scalers_give_their_settings():
     with launched("bf16"):
         generator = torch.Generator("cuda").manual_seed(3)
         saved = pickle.dumps(copy.deepcopy(generator))
         assert torch.amp.GradScaler("cuda", init_scale=8.0).state_dict()["scale"] == 8
+    assert pickle.loads(saved).initial_seed() == 3
+
+
+@old_spellings
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this release has no TorchScript")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_models_trace():
+    with launched("bf16"):
         model, x = small_network(), torch.randn(4, 8)
         traced = torch.jit.trace(model, x)
-    assert pickle.loads(saved).initial_seed() == 3
     assert torch.equal(traced(x), model(x))
