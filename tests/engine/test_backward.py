@@ -117,6 +117,42 @@ def test_the_older_kind_of_module_hook_sees_true_units(device):
     assert relative_error(run(model, x), run(exact, x.double())) < 2**-8
 
 
+def by_hook(model, seen):
+    model.first.register_forward_hook(lambda module, args, output: output.register_hook(seen.append) and None)
+
+
+READERS = {
+    "grad": lambda model, seen: None,
+    "activation": by_hook,
+    "module": lambda model, seen: model.last.register_full_backward_hook(lambda _, sent, got: seen.append(sent[0])),
+    "weight": lambda model, seen: model.first.weight.register_hook(seen.append),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("reader", READERS)
+def test_after_training_a_pass_that_overflows_still_gives_its_gradient_once(device, reader):
+    def forward(self, x):
+        return self.last(self.first(x))
+
+    x = torch.randn(16, 8, device=device)
+    found = []
+    for model in prepared_and_exact("fp16", device, Call(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 4))):
+        x = x.to(model.first.weight.dtype)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        for _ in range(2):
+            (model(x).mean() / 64).backward()
+            optimizer.step()
+        optimizer.zero_grad(set_to_none=reader in ("grad", "weight"))
+        seen = []
+        READERS[reader](model, seen)
+        with torch.autograd.set_detect_anomaly(True):
+            model(x)[:, 0].sum().backward()
+        assert len(seen) == (reader != "grad")
+        found.append(flat([model.first.weight.grad, *seen]))
+    assert relative_error(*found) < 2**-8
+
+
 class PassesOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

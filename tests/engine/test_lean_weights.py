@@ -312,6 +312,15 @@ def test_a_new_value_costs_no_memory(overwrite):
     assert bytes_per_weight(model[0]) == 2
 
 
+def test_loading_an_average_over_a_checkpoint_costs_no_memory(tmp_path):
+    rt = cpu_runtime("bf16-true")
+    model = rt.prepare(network())
+    rt.save(tmp_path / "last", model=model)
+    rt.load(tmp_path / "last", model=model)
+    model.load_state_dict({key: 1.001 * value for key, value in network().state_dict().items()})
+    assert bytes_per_weight(model[0]) == 2
+
+
 @pytest.mark.parametrize("precision", LEAN_PRESETS)
 def test_weights_that_are_swapped_out_come_back_whole(precision):
     model = cpu_runtime(precision).prepare(nn.Linear(SMALL, SMALL))

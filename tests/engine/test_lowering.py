@@ -49,6 +49,15 @@ def test_fourier_features_of_many_inputs_stay_fp32(spelling):
     assert torch.equal(cpu_runtime("bf16").prepare(model)(x), exact)
 
 
+def test_a_fixed_filter_stays_fp32():
+    def variance(self, image):
+        blur = torch.full((1, 1, 3, 3), 1 / 9)
+        return F.conv2d(image * image, blur) - F.conv2d(image, blur) ** 2
+
+    image = (100 + torch.randn(1, 1, 8, 8)).requires_grad_()
+    assert torch.equal(cpu_runtime("bf16").prepare(Call(variance))(image), variance(None, image))
+
+
 def test_positions_stay_fp32_in_a_compiled_model():
     model = Call(lambda self, x: (x @ self.table).sin(), table=torch.rand(2, 16))
     x = 2000 * torch.rand(100, 2)

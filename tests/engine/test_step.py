@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import LBFGS, SGD, AdamW, RMSprop
 
 from mezzo import MezzoError, Runtime
+from mezzo.engine.records import peek
 from mezzo.engine.step import SKIP_LIMIT
 from tests.pretend_cuda.counters import waits
 from tests.support import LEAN_PRESETS, TRAINING_PRESETS, Call, flat, relative_error, small_network
@@ -78,7 +79,7 @@ def test_a_long_run_of_skips_is_an_error_that_names_a_parameter(precision):
         optimizer.step()
 
 
-def test_an_overflow_in_fp16_skips_steps_until_the_scale_fits_whatever_clamps_it(device, caplog):
+def after_overflows(device, set_to_none):
     layer = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(layer.weight)
     layer, optimizer = Runtime("fp16", device).prepare(layer, SGD(layer.parameters(), lr=1))
@@ -87,10 +88,18 @@ def test_an_overflow_in_fp16_skips_steps_until_the_scale_fits_whatever_clamps_it
         (layer(torch.ones(1, device=device)) * gradient).sum().backward()
         nn.utils.clip_grad_value_(layer.parameters(), 8)
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none)
         weights.append(-layer.weight.item() - 2**-4)
-    assert weights == [0, 0, 0, 2, 4]
+    return weights, peek(layer.weight).engine.loss_scale.value
+
+
+def test_an_overflow_in_a_sum_skips_steps_until_the_scale_fits_whatever_clamps_it(device, caplog):
+    assert after_overflows(device, set_to_none=False) == ([0, 0, 0, 2, 4], 2**14)
     assert "overflowed fp16. The loss scale is now 16384." in caplog.messages[-1]
+
+
+def test_an_overflow_in_a_pass_of_its_own_loses_no_step_while_the_scale_halves(device):
+    assert after_overflows(device, set_to_none=True) == ([0, 2, 4, 6, 8], 2**14)
 
 
 @pytest.mark.parametrize("precision", LEAN_PRESETS)
@@ -151,6 +160,7 @@ def test_a_clamped_overflow_reaches_neither_of_two_optimizers(device):
     for optimizer in optimizers:
         optimizer.step()
     before = flat(model.parameters())
+    model[0].bias.grad = torch.zeros_like(model[0].bias)  # A pass that adds to gradients is not repeated.
     model(torch.ones(8, device=device)).sum().mul(1e3).backward()
     for parameter in model.parameters():
         parameter.grad.nan_to_num_().clamp_(-1, 1)

@@ -180,6 +180,10 @@ def has_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
 
+def with_hooks(leaves: dict[Node, Tensor]) -> set[Node]:
+    return {node for node, leaf in leaves.items() if leaf._backward_hooks}
+
+
 def has_post_accumulate_hooks(leaf: Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 

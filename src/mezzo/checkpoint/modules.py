@@ -71,6 +71,7 @@ def capture(module: nn.Module, trainable_only: bool) -> ModuleState:
     return ModuleState(values=values, metadata=metadata, left_out=left_out)
 
 
+@tagging.as_stored
 def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore:
     module = unwrap(module)
     current = capture(module, trainable_only=False)

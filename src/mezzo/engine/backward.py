@@ -161,7 +161,9 @@ class _Pass:
         self._syncs: list[GradientSync] = []
         self._undo = ExitStack()
         scaling = next((engine for engine in engines if engine.loss_scale is not None), None)
-        self._scaled = ScaledPass(call, graph, scaling) if scaling and scaled_pass.applies(graph) else None
+        self._scaled = None
+        if scaling is not None and scaled_pass.applies(graph):
+            self._scaled = ScaledPass(call, graph, scaling, is_updaters=not reduces)
 
     def run(self) -> Any:
         with holding_tf32(self._rules), self._undo:

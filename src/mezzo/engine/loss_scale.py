@@ -28,9 +28,9 @@ class LossScale:
     before_overflows: float = INITIAL
     recovering: bool = False
     has_stepped: bool = False
-    """Until then, a backward pass that overflows is repeated at a lower scale."""
+    """Until then, even a pass of training that overflows is repeated at a lower scale."""
     fitted: float = CEILING
-    """The scale that the latest such pass ended on, which the first step adopts."""
+    """The scale on which the latest pass that could be repeated has ended, since the last step."""
     overflow: Tensor | float = 0.0
     """Above zero if a pass since the last step overflowed. It stays on the device until that step reads it."""
 
@@ -48,6 +48,10 @@ class LossScale:
     def succeeded(self) -> None:
         if not self.has_stepped:
             self.value = min(self.value, self.fitted)
+        elif self.fitted < self.value:  # It may have been one large batch, so the scale only halves.
+            self.value = max(self.value / 2, FLOOR)
+            self.good_steps = 0
+        self.fitted = CEILING
         self.has_stepped = True
         self.overflows_in_a_row = 0
         self.good_steps += 1

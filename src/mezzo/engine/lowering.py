@@ -28,6 +28,8 @@ def is_lowered(op: Op, args: Args, operands: Sequence[Tensor], in_model: bool) -
     if not (in_model or trains or narrow):
         return False
     name = name_of(op)
+    if name.startswith("conv"):  # A fixed filter, as in SSIM, whose variances are differences of large sums.
+        return args[1].requires_grad or _is_weight(args[1]) or is_tracing()
     terms = _terms_in_each_sum(name, args)
     if terms is None:
         return True
@@ -46,7 +48,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _terms_in_each_sum(name: str, args: Args) -> int | None:
-    """None for the ops that only layers use, such as convolutions and attention."""
+    """None for the ops that only layers use, such as attention."""
     if name in _LEFT_FACTORS:
         left = args[_LEFT_FACTORS[name]]
         return None if left.is_nested else math.prod(left.shape[-1:])

@@ -95,7 +95,7 @@ def _is_cache(kind: type) -> bool:
 
 
 def _names_a_cache(name: object) -> bool:
-    return isinstance(name, str) and ("cache" in name or name.partition("_")[0] in ("past", "present", "presents"))
+    return isinstance(name, str) and ("cache" in name or "key_value" in name or name in ("past", "present", "presents"))
 
 
 def _is_layer_cache(layers: tuple[Any, ...] | list[Any]) -> bool:

@@ -4,8 +4,9 @@ The seeds are multiplied by the scale, and it is divided out on each edge that e
 hooks, DDP and `autograd.grad` all get true units. Hooks on other tensors and on modules, and retained gradients,
 are converted. Only a custom function that may compute in 16 bits, and whatever pass it starts, works in scaled units.
 
-An optimiser can skip a step that overflowed. A saliency map, a gradient penalty or a hand-written step cannot, so
-those passes keep their graph, and are repeated at a lower scale.
+An optimiser can skip a step that overflowed. A saliency map, a Fisher estimate or a hand-written step cannot, and a
+plain `backward()` does not say which it is for. So a pass keeps its graph, and is repeated at a lower scale, unless it
+is clearly a part of training.
 """
 
 import functools
@@ -13,7 +14,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,8 +53,21 @@ def applies(graph: Graph) -> bool:
     return True not in [_SCALED_BY_USER in node.metadata for node in graph.nodes]
 
 
+class _Hooks:
+    are_new = False
+    """The user has put one on an activation or a module since the last pass began."""
+
+
+class _OverflowError(Exception):
+    """Ends a pass that will be repeated, before a hook of the user's sees a gradient that is not finite."""
+
+
+def _adds_to_sums(graph: Graph) -> bool:
+    return False in [leaf.grad is None for leaf in graph.leaves.values()]
+
+
 class ScaledPass:
-    def __init__(self, call: BackwardCall, graph: Graph, engine: "Engine") -> None:
+    def __init__(self, call: BackwardCall, graph: Graph, engine: "Engine", is_updaters: bool) -> None:
         assert engine.loss_scale is not None
         self._call = call
         self._graph = graph
@@ -65,11 +79,17 @@ class ScaledPass:
         # Under `torch.func` and for a batch of gradients, no hook can write to a flag. Only the results are checked.
         is_batched = any(seed is not None and is_batched_gradient(seed) for seed in call.seeds)
         self._is_transformed = is_batched or autograd.is_func_transforming()
-        stepped = [record.engine is engine and record.has_optimizer for record in peek_all(graph.leaves.values())]
+        records = peek_all(graph.leaves.values())
+        stepped = [record.engine is engine and record.has_optimizer for record in records]
         self._has_step = call.accumulate_grad and (any(stepped) or not stepped)
         self._can_skip = call.accumulate_grad and all(stepped)
+        # A repeat would hold the sum of micro-batches twice, or keep gradients from leaving for other ranks.
+        is_training = is_updaters or bool({record.sync for record in records} - {None}) or _adds_to_sums(graph)
+        is_watched = not is_updaters and (_Hooks.are_new or bool(retained_in(graph)))
+        _Hooks.are_new = False
         # The first steps would be skipped one after another while the scale came down.
-        wants_repeats = not self._can_skip or not self._loss_scale.has_stepped
+        wants_repeats = not (self._can_skip and self._loss_scale.has_stepped and is_training) or is_watched
+        self._may_give_up = False
         self.may_repeat = wants_repeats and _is_repeatable(call, graph, trusts_any_function=not self._can_skip)
         # What `.grad` held before this pass: of leaves in case it is repeated, and of tensors that get scaled units.
         self._earlier: dict[Tensor, Tensor | None] = {}
@@ -92,7 +112,7 @@ class ScaledPass:
 
     def _fit_to_loss(self) -> None:
         """A loss that the script has scaled by hand would otherwise cost a skipped step for each halving."""
-        losses = [output.detach() for output in tensors_in(tuple(self._call.outputs), {}) if output.numel() == 1]
+        losses = self._losses()
         if losses and self._call.accumulate_grad and not self._is_transformed:
             (size,) = gradients.read(self._device, gradients.total_norm(losses, self._device))
             if _LARGE_LOSS < size < math.inf:  # It gets the scaled size that a loss of 1 to 2 starts with.
@@ -103,7 +123,7 @@ class ScaledPass:
         call = self._call._replace(retain_graph=True)
         if call.accumulate_grad:
             self._set_aside(self._graph.leaves.values(), syncs)
-        result = self._attempt(call)
+        result = self._try(call, is_alone=not syncs)
         while True:
             (overflow,) = gradients.read(self._device, self._overflow)
             if not any([bool(overflow), *(sync.on_any_rank(bool(overflow)) for sync in syncs)]):
@@ -115,7 +135,7 @@ class ScaledPass:
             gradients.clear(self._earlier)
             self._scale = max(self._scale / _RETREAT, FLOOR)
             try:
-                result = self._attempt(call)
+                result = self._try(call, is_alone=not syncs)
             except Exception:
                 if not self._graph.functions():
                     raise
@@ -126,6 +146,30 @@ class ScaledPass:
         if not self._call.retain_graph:
             autograd.release_saved_tensors(self._graph.nodes)
         return result
+
+    def _try(self, call: BackwardCall, is_alone: bool) -> Any:
+        """An attempt that another will follow if it overflows. Other ranks would wait for one that gave up."""
+        self._may_give_up = is_alone and self._scale > FLOOR and not self._is_transformed
+        checks_for_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        is_muted = checks_for_nan and self._may_give_up and bool(self._has_finite_losses())
+        try:
+            with torch.autograd.set_detect_anomaly(True, check_nan=False) if is_muted else nullcontext():
+                return self._attempt(call)
+        except _OverflowError:
+            return None
+        finally:
+            self._may_give_up = False
+
+    def _give_up_if_overflowed(self) -> None:
+        if self._may_give_up and bool(self._overflow * self._has_finite_losses()):
+            raise _OverflowError
+
+    def _has_finite_losses(self) -> Tensor:
+        """The scale is not to blame for a loss that is not finite."""
+        return gradients.total_norm(self._losses(), self._device).isfinite()
+
+    def _losses(self) -> list[Tensor]:
+        return [output.detach() for output in tensors_in(tuple(self._call.outputs), {}) if output.numel() == 1]
 
     def _report(self, overflow: Tensor | float) -> None:
         """Leave an overflow for the step to find. With no step to come, lower the scale for the next pass."""
@@ -158,9 +202,7 @@ class ScaledPass:
         if self._is_transformed:
             self._overflow = float(not autograd.is_finite_throughout(tensors_in((result,), {})))
             return result
-        for output in tensors_in(tuple(call.outputs), {}):  # The scale is not to blame for a loss that is not finite.
-            if output.numel() == 1:
-                self._overflow *= gradients.total_norm([output.detach()], self._device).isfinite()
+        self._overflow *= self._has_finite_losses()
         return result
 
     def run_inside(self, call: BackwardCall, graph: Graph, syncs: Sequence[GradientSync]) -> Any:
@@ -189,10 +231,13 @@ class ScaledPass:
 
     def _unscaling(self, graph: Graph, ends: dict[Node, Tensor]) -> ExitStack:
         stack = ExitStack()
+        hooked = autograd.with_hooks(ends) if self._may_give_up else set()
         for node, edges in graph.nodes.items():
             if not ends.keys().isdisjoint(map(_node_of_edge, edges)):
                 places = [place for place, (following, _) in enumerate(edges) if following in ends]
                 stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places)))
+                if hooked and not hooked.isdisjoint(map(_node_of_edge, edges)):
+                    stack.enter_context(node.register_hook(lambda *_: self._give_up_if_overflowed()))
         for node in graph.custom_nodes():
             if takes_true_units(autograd.custom_backward(node)):
                 stack.enter_context(autograd.around_custom_backward(node, self._run_in_true_units))
@@ -257,6 +302,7 @@ class ScaledPass:
     def call_in_true_units(self, hook: Callable[..., Any], *gradient_tuples: Gradients) -> Gradients:
         """`hook` may change the first of its tuples, in place or by returning another."""
         true = [tuple(g if g is None else self._unscaled(widen(g)) for g in grads) for grads in gradient_tuples]
+        self._give_up_if_overflowed()
         self.is_in_hook = True
         try:
             changed = hook(*true)
@@ -295,6 +341,8 @@ def _is_repeatable(call: BackwardCall, graph: Graph, trusts_any_function: bool) 
 
 
 def _in_true_units(hook: Hook) -> Hook:
+    _Hooks.are_new = True
+
     @compiler.leave_uncompiled
     @functools.wraps(hook, updated=())
     def unscaled(grad: Tensor) -> Tensor | None:
@@ -312,6 +360,8 @@ def _in_true_units(hook: Hook) -> Hook:
 
 
 def _module_hook_in_true_units(hook: Callable[..., Any]) -> Callable[..., Any]:
+    _Hooks.are_new = True
+
     def unscaled(module: nn.Module, *grads: Gradients) -> Any:
         scaled = _current_pass()
         if scaled is None:

@@ -153,11 +153,12 @@ def test_an_overflow_skips_the_step_until_the_scale_fits(caplog, with_closure):
     with launched("fp16"):
         model = small_network()
         train(model, torch.optim.SGD(model.parameters()), [0])  # Until a step, a pass that overflows is repeated.
+        loss_of(model).backward()
         optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
         before = flat(model.parameters())
 
         def closure():
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)  # A pass that adds to gradients is not repeated.
             (loss_of(model) * 100).backward()
 
         skipped = 0

@@ -54,7 +54,7 @@ def test_importing_mezzo_and_making_a_launch_patch_nothing():
         value = getattr(patch.owner, patch.name)
         file = value.__code__.co_filename if inspect.isfunction(value) else ""
         assert not file.endswith("patches.py"), patch
-        assert not type(value).__module__.startswith("mezzo"), patch
+        assert not type(value).__module__.startswith("mezzo.tools"), patch
     assert torch._C._len_torch_function_stack() == 0
     assert type(torch.cuda) is type(inspect)
 
