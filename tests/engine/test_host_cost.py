@@ -7,7 +7,7 @@ pytest.importorskip("transformers")
 from benchmarks.host_cost import calls, workload
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16-split", "bf16-true", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact"])
 @pytest.mark.parametrize("loop", workload.LOOPS)
 def test_a_step_makes_at_most_2000_calls(precision, loop, cuda):
     counted = calls.for_a_step(precision, loop, cuda)

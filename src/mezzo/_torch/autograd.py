@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -95,15 +95,19 @@ def release_saved_tensors(nodes: Iterable[Node]) -> None:
     """Free what a pass with `retain_graph=True` has kept, as one without it would have."""
     for node in nodes:
         for name in _saved_names(node.__class__):
-            # It raises for a tensor that is absent, or that other hooks, such as a checkpoint's, already hold.
-            with suppress(RuntimeError):
+            try:
                 saved = getattr(node, name)
-                for tensor in saved if isinstance(saved, Sequence) else (saved,):
-                    with suppress(RuntimeError, AttributeError):
-                        if tensor.unpack_hook is _rebuild:
-                            tensor.data.clear()
-                        else:
-                            tensor.register_hooks(lambda _: None, _refuse_second_pass)
+            except RuntimeError:  # They have been freed.
+                continue
+            for tensor in saved if type(saved) is tuple else (saved,):
+                # `suppress` would double the time, over a step's thousands of tensors.
+                try:
+                    if tensor.unpack_hook is _rebuild:
+                        tensor.data.clear()
+                    elif tensor.unpack_hook is None and tensor.data is not None:
+                        tensor.register_hooks(type, _refuse_second_pass)  # `type` keeps nothing, and is no Python call.
+                except (RuntimeError, AttributeError):  # It is absent, or has been freed.
+                    pass
 
 
 def saving_as(pack: Callable[[Tensor], Callable[[], Tensor]]) -> AbstractContextManager[Any]:
@@ -184,8 +188,7 @@ def with_hooks(leaves: dict[Node, Tensor]) -> set[Node]:
     return {node for node, leaf in leaves.items() if leaf._backward_hooks}
 
 
-def has_post_accumulate_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._post_accumulate_grad_hooks)
+has_post_accumulate_hooks: Callable[[Tensor], object] = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")

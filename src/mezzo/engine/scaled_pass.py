@@ -10,6 +10,7 @@ is clearly a part of training.
 """
 
 import functools
+import itertools
 import math
 import operator
 import weakref
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from mezzo._torch import autograd, compiler, hooks
 from mezzo._torch.autograd import Graph, Node
 from mezzo._torch.hooks import BackwardCall
-from mezzo._torch.tensors import is_batched_gradient, set_grad, unscale_and_check
+from mezzo._torch.tensors import is_batched_gradient, put_grad, set_grad, unscale_and_check
 from mezzo.engine import gradients
 from mezzo.engine.custom_functions import takes_true_units
 from mezzo.engine.loss_scale import FLOOR, INITIAL, LossScale
@@ -108,7 +109,8 @@ class ScaledPass:
         finally:
             _running.remove(self)
             for leaf, earlier in self._earlier.items():
-                set_grad(leaf, _sum(earlier, leaf.grad))
+                if earlier is not None:
+                    set_grad(leaf, _sum(earlier, leaf.grad))
 
     def _fit_to_loss(self) -> None:
         """A loss that the script has scaled by hand would otherwise cost a skipped step for each halving."""
@@ -234,7 +236,7 @@ class ScaledPass:
         hooked = autograd.with_hooks(ends) if self._may_give_up else set()
         for node, edges in graph.nodes.items():
             if not ends.keys().isdisjoint(map(_node_of_edge, edges)):
-                places = [place for place, (following, _) in enumerate(edges) if following in ends]
+                places = list(itertools.compress(itertools.count(), map(ends.__contains__, map(_node_of_edge, edges))))
                 stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places)))
                 if hooked and not hooked.isdisjoint(map(_node_of_edge, edges)):
                     stack.enter_context(node.register_hook(lambda *_: self._give_up_if_overflowed()))
@@ -273,7 +275,7 @@ class ScaledPass:
         for leaf in [*leaves, *(tensor for sync in syncs for tensor in sync.accumulators())]:
             if leaf not in self._earlier:
                 self._earlier[leaf] = leaf.grad
-                leaf.grad = None
+                put_grad(leaf, None)
 
     def _hold_scaled(self, tensors: Iterable[Any]) -> None:
         """These get scaled units during the pass, and true ones at its end."""
@@ -325,7 +327,7 @@ def _sum(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
 def _is_repeatable(call: BackwardCall, graph: Graph, trusts_any_function: bool) -> bool:
     """Whether running the pass twice does no more than compute the gradients twice."""
     leaves = list(graph.leaves.values()) if call.accumulate_grad else []
-    syncs = [peek(leaf).sync for leaf in leaves if isinstance(leaf, nn.Parameter)]
+    syncs = {record.sync for record in peek_all([leaf for leaf in leaves if isinstance(leaf, nn.Parameter)])}
     if any(map(autograd.has_post_accumulate_hooks, leaves)) or any(sync and sync.is_foreign for sync in syncs):
         return False
     functions = graph.functions()
