@@ -60,7 +60,8 @@ def test_ops_return_the_dtypes_that_they_do_under_cuda_autocast(precision, dtype
     x = torch.rand(4, 4).to(dtype)
     with cpu_runtime(precision).autocast():
         found = {name: op(x).dtype for name, op in OPS.items()}
-    assert found == {name: dtype_under_cuda_autocast(op, dtype) for name, op in OPS.items()}
+    expected = {name: dtype_under_cuda_autocast(op, dtype) for name, op in OPS.items()}
+    assert found == expected | {"rms_norm": torch.float32}  # In torch 2.11, CUDA's autocast does not yet widen it.
     with torch.autocast("cpu", dtype):
         assert x.softmax(-1).dtype is dtype  # The difference that the rules remove.
 

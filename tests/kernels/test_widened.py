@@ -92,3 +92,10 @@ def test_per_sample_gradients_work(precision):
     gradient = torch.func.grad(lambda weight, x: torch.func.functional_call(model, {"weight": weight}, x).sum())
     found = torch.vmap(gradient, in_dims=(None, 0))(model.weight.detach(), x)
     assert relative_error(found, x.sum(1, keepdim=True).expand(5, 3, 8)) < 2**-7
+
+
+def test_tf32_rounds_under_a_transform_as_it_does_outside():
+    model = cpu_runtime("tf32").prepare(nn.Linear(1, 1, bias=False))
+    nn.init.ones_(model.weight)
+    x = torch.cat([torch.randn(4096) * 100, torch.tensor([0, 1 + 2**-11, -1 - 2**-11, 2 - 2**-23, 2**-130])])
+    assert torch.equal(torch.func.vjp(model, x[:, None])[0], model(x[:, None]))

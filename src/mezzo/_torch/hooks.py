@@ -332,6 +332,18 @@ def before_dtype_check_of_collectives(choose: Callable[[list[Tensor]], list[Tens
         around_method(torch.distributed.distributed_c10d, "_ensure_all_tensors_same_dtype", check)
 
 
+def before_grouping_of_averages(change: Callable[[Tensor], Tensor]) -> None:
+    """Have `AveragedModel` take `change(tensor)` for each weight. In torch 2.11 it demands its own dtype of them."""
+
+    def group(plain: Callable[..., Any], lists: list[list[Tensor]], *args: Any, **kwargs: Any) -> Any:
+        averages, weights = lists
+        pairs = zip(averages, weights, strict=True)
+        weights = [weight if weight.dtype is average.dtype else change(weight) for average, weight in pairs]
+        return plain([averages, weights], *args, **kwargs)
+
+    around_method(torch.optim.swa_utils, "_group_tensors_by_device_and_dtype", group)
+
+
 def before_unscaling(hook: Callable[[Optimizer], None]) -> None:
     """Call `hook(optimizer)` before a `GradScaler` unscales that optimiser's gradients."""
     before_method(torch.amp.GradScaler, "_unscale_grads_", lambda scaler, optimizer, *_: hook(optimizer))

@@ -32,6 +32,10 @@ def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
+def _fills_memory(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes() and not tensor.is_inference()
+
+
 def remainder_of(weight: Tensor) -> Tensor | None:
     """The weight's other 16 bits, if it has any. Of a `DTensor`, those of this rank's part."""
     part = local_part(weight)
@@ -62,7 +66,10 @@ def remainders_or_zeros(weights: Sequence[Tensor]) -> list[Tensor]:
 def set_remainder(weight: Tensor, bits: Tensor | None) -> None:
     """Record that `bits` complete the weight as it now stands."""
     if bits is not None and weight.dtype is torch.bfloat16:
-        remainder_or_zeros(weight).copy_(bits)
+        if bits.dtype is torch.int16 and bits.device == weight.device and all(map(_fills_memory, (weight, bits))):
+            memory_of(weight).remainder = bits.view(-1)  # A copy would leave a hole in the heap for each weight.
+        else:
+            remainder_or_zeros(weight).copy_(bits)
     elif remainder_of(weight) is not None:
         memory = memory_of(weight)
         if memory.is_shared:

@@ -46,7 +46,10 @@ def _round_value(tensor: Tensor) -> Tensor:
         return _Round.apply(tensor, False)  # type: ignore[no-any-return]
     # An op's rule runs inside the transform, which takes no custom function there. The sum is exact.
     plain = tensor.detach()
-    return tensor + torch.where(plain.isfinite(), round_to_tf32(plain) - plain, 0)
+    # By arithmetic, since torch 2.11 cannot batch a view of the bits.
+    gap = torch.exp2(plain.abs().log2().floor().clamp(min=-126) - (23 - _DROPPED_BITS))
+    rounded = plain.sign() * (plain.abs() / gap + 0.5).floor() * gap
+    return tensor + torch.where(plain.isfinite(), rounded - plain, 0)
 
 
 def _round_gradient(tensor: Tensor) -> Tensor:
