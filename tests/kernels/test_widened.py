@@ -95,7 +95,9 @@ def test_per_sample_gradients_work(precision):
 
 
 def test_tf32_rounds_under_a_transform_as_it_does_outside():
-    model = cpu_runtime("tf32").prepare(nn.Linear(1, 1, bias=False))
-    nn.init.ones_(model.weight)
-    x = torch.cat([torch.randn(4096) * 100, torch.tensor([0, 1 + 2**-11, -1 - 2**-11, 2 - 2**-23, 2**-130])])
-    assert torch.equal(torch.func.vjp(model, x[:, None])[0], model(x[:, None]))
+    model = cpu_runtime("tf32").prepare(nn.Linear(8, 8, bias=False))
+    nn.init.eye_(model.weight)
+    edges = torch.tensor([0, 1 + 2**-11, -1 - 2**-11, 2 - 2**-23, 2**-130])
+    x = torch.cat([100 * torch.randn(4091), edges]).view(-1, 8)
+    assert torch.equal(torch.func.vjp(model, x)[0], model(x))
+    assert not torch.equal(model(x), x)
