@@ -19,7 +19,7 @@ WAITS = {
     "item": (1, lambda x: x.sum().item()),
     "branch": (1, lambda x: bool(x.any())),
     "download": (1, lambda x: x.cpu()),
-    "upload": (1, lambda x: x.new_tensor([1.0, 2.0])),
+    "upload": (1, lambda x: torch.tensor([1.0, 2.0], device=x.device)),
     "mask": (1, lambda x: x[x > 0]),
     "synchronize": (1, lambda x: torch.cuda.synchronize()),
     "arithmetic": (0, lambda x: x.sum() * torch.tensor(2.0)),
