@@ -110,12 +110,6 @@ def has_memory(tensor: Tensor) -> bool:
     return not tensor._is_zerotensor() and torch._C._has_storage(tensor)
 
 
-def is_only_user_of_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor, such as a view, shares its memory."""
-    memory = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(memory._cdata) == 2)  # The other user is `memory`.
-
-
 def storage_key(tensor: Tensor) -> int:
     """A number that a tensor shares with its views, and with no other live tensor."""
     return int(tensor.untyped_storage()._cdata)

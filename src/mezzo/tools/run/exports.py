@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.modes import without_function_modes
-from mezzo._torch.tensors import is_only_user_of_memory
+from mezzo._torch.tensors import is_aliased
 from mezzo.kernels.operands import HALF
 from mezzo.tools.run.changes import caller, is_insider
 from mezzo.tools.run.state import Cast, Run, is_plain, storage_record
@@ -85,7 +85,7 @@ def shared_as_named(tensor: Tensor) -> Tensor:
 
 def settle(tensor: Tensor) -> None:
     """Give it the named format for good, unless autograd or another tensor relies on its memory."""
-    if named_dtype(tensor) is not tensor.dtype and not tensor.requires_grad and is_only_user_of_memory(tensor):
+    if named_dtype(tensor) is not tensor.dtype and not tensor.requires_grad and not is_aliased(tensor):
         side = storage_record(tensor).is_on_device
         tensor.data = as_named(tensor)
         storage_record(tensor).is_on_device = side
