@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TORCH_VENV := .venv-torch-$(TORCH)
+OLDEST_VENV := .venv-oldest
 
-.PHONY: demo test test-torch checks pytest constraints
+.PHONY: demo test test-torch test-oldest checks pytest constraints
 
 demo: $(VENV)/installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/mezzo train gpt --out $$run && $(BIN)/mezzo sample $$run
@@ -29,6 +30,10 @@ pytest: $(VENV)/installed-dev
 # Tests on another release of torch, as in `make test-torch TORCH=2.11.0 ARGS='tests/engine -x'`.
 test-torch: $(TORCH_VENV)/installed
 	$(TORCH_VENV)/bin/python $(PYTEST) $(ARGS)
+
+# Tests the integrations on the oldest transformers, TRL, Lightning and so on that pyproject.toml allows.
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/python $(PYTEST) -m 'not gpu' tests/integrations --ignore-glob '*diffusers*' $(ARGS)
 
 # Records the installed versions as the tested ones.
 constraints: $(VENV)/installed-dev
@@ -59,4 +64,11 @@ $(TORCH_VENV)/installed: pyproject.toml constraints.txt
 	grep -v '^torch==' constraints.txt > $(TORCH_VENV)/constraints.txt
 	$(TORCH_VENV)/bin/uv pip install --quiet --python $(TORCH_VENV) --constraint $(TORCH_VENV)/constraints.txt \
 	  'torch==$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(OLDEST_VENV)/installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet torch==2.13.0
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --requirement constraints-oldest.txt \
+	  --editable '.[fp8]' hypothesis pytest pytest-xdist
 	touch $@
