@@ -586,3 +586,33 @@ def test_no_op_of_a_layer_is_intercepted(monkeypatch):
     assert seen == []
     model[0].weight.sum()
     assert seen == [torch.ops.aten.sum.default]
+
+
+@pytest.mark.parametrize("preset", LEAN_PRESETS)
+@pytest.mark.parametrize("upcast", [lambda p: p.data.to(torch.float32), lambda p: p.float()])
+def test_a_weight_that_is_replaced_by_its_own_upcast_stays_in_its_optimiser(preset, upcast):
+    model = network()
+    model, optimizer = cpu_runtime(preset).prepare(model, torch.optim.SGD(model.parameters(), lr=1.0))
+    model[0].weight = nn.Parameter(upcast(model[0].weight))
+    before = values([model[0].weight])
+    model(torch.randn(2, SMALL))[0, 0].backward()
+    optimizer.step()
+    assert model[0].weight.dtype is torch.bfloat16
+    assert relative_error(values([model[0].weight]), before) > 0.1
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda p: p.detach().clone(),  # As when it is untied.
+        lambda p: p.detach().to(torch.float32, copy=True),
+        lambda p: p.detach().float().mul_(2),
+        lambda p: p.detach().float().T,
+        lambda p: p.detach().float()[:4],
+    ],
+)
+def test_any_other_replacement_takes_a_weights_place(replace):
+    model = cpu_runtime("bf16-true").prepare(network())
+    new = nn.Parameter(replace(model[0].weight))
+    model[0].weight = new
+    assert model[0].weight is new

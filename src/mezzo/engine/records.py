@@ -166,6 +166,8 @@ class Memory:
     """Its fp32 copy in a state dict."""
     source: torch.UntypedStorage | None = None
     """For such a copy, the weight's storage."""
+    cast_from: "weakref.ref[Memory] | None" = None
+    """For the result of `weight.float()`, which on an fp32 weight would be the weight itself."""
 
 
 NO_MEMORY = Memory()

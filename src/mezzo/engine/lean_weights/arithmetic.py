@@ -9,6 +9,7 @@ to the weight's dtype loses nothing on its way into the weight.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -154,6 +155,8 @@ def _convert(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         tagging.tag(result)
     elif source.dtype is torch.bfloat16:
         _fill_copy(result, source)
+        if result.dtype is torch.float32 and op.is_view and not _named(op, args, kwargs).get("copy"):
+            memory_of(local_part(result)).cast_from = weakref.ref(memory_of(local_part(source)))
     elif result.dtype is torch.bfloat16 and not is_dtensor(result):
         weights.keep_rounded_bits(result, source)
     if result.dtype is torch.float32:
@@ -175,8 +178,12 @@ def _fill_copy(copy: Tensor, weight: Tensor) -> None:
         memory_of(local_part(copy)).engine = memory.engine
 
 
+def _named(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
+    return dict(zip(ops.argument_names(op), args, strict=False)) | kwargs
+
+
 def _write(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    named = dict(zip(ops.argument_names(op), args, strict=False)) | kwargs
+    named = _named(op, args, kwargs)
     targets = tensors_in(tuple(named.get(name) for name in ops.written_arguments(op)), {})
     narrow = [target.dtype for target in targets if target.dtype in HALF]
     if narrow and not any(map(is_lean, targets)):

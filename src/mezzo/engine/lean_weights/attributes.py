@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import has_torch_function_unary
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import leave_uncompiled
-from mezzo._torch.tensors import set_grad
+from mezzo._torch.modules import parameter_table
+from mezzo._torch.tensors import local_part, set_grad
 from mezzo.engine.lean_weights import states
 from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.optim import sharing, weights
@@ -28,6 +30,7 @@ def install() -> None:
     hooks.around_tensor_method("new", _make_new)
     hooks.around_tensor_method("new_tensor", _make_new)
     hooks.before_method(ParametrizationList, "__init__", _parametrize)
+    register_module_parameter_registration_hook(_keep_if_upcast)
     hooks.before_dtype_check_of_collectives(_as_gathered)
     hooks.before_grouping_of_averages(lambda tensor: tensor.float() if is_lean(tensor) else tensor)
 
@@ -101,6 +104,23 @@ def _set_grad(plain: Callable[[Tensor, Any], None], parameter: Tensor, grad: Any
         if grad.dtype is torch.bfloat16 and parameter.dtype is torch.float32:
             grad = grad.float()
     plain(parameter, grad)
+
+
+def _keep_if_upcast(module: nn.Module, name: str, new: Tensor) -> Tensor | None:
+    """Leave a lean weight in its place, if what would replace it is only its cast to fp32.
+
+    Code does that to each 16-bit weight that it finds, lest updates be lost, as peft does when it loads an adapter. It
+    would have left an fp32 weight alone, and the optimiser and the other ranks still hold this one.
+    """
+    old = parameter_table(module).get(name)
+    if old is None or peek(old).narrow is None:
+        return None
+    source = peek_memory(local_part(new)).cast_from
+    if source is None or source() is not peek_memory(local_part(old)):
+        return None
+    with tagging.suspended():
+        is_same = torch.equal(local_part(new), local_part(weights.read(old)))
+    return old.requires_grad_(new.requires_grad) if is_same else None
 
 
 def _deep_copy(plain: Callable[..., Tensor], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
