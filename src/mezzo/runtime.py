@@ -45,6 +45,14 @@ def _integration_for(item: object) -> Any:
     return import_module("mezzo.integrations").find(item)
 
 
+def _accelerate() -> Any:
+    return import_module("mezzo.integrations.accelerate")
+
+
+def _unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _accelerate().unwrapped(value) for name, value in state.items()}
+
+
 class Runtime:
     """Runs models in one precision, on this process's device. `print(rt)` says what runs and why.
 
@@ -125,7 +133,9 @@ class Runtime:
             >>> model(torch.ones(4)).square().mean().backward()
             >>> optimizer.step()
         """
-        items = [item for entry in objects for item in as_list(entry)]
+        accelerate = _accelerate()
+        given = [item for entry in objects for item in as_list(entry)]
+        items = [accelerate.unwrapped(item) for item in given if not accelerate.needs_nothing(item)]
         models = [item for item in items if isinstance(item, nn.Module)]
         optimizers = [item for item in items if isinstance(item, Optimizer)]
         others = [(item, _integration_for(item)) for item in items if not isinstance(item, (nn.Module, Optimizer))]
@@ -144,6 +154,7 @@ class Runtime:
             raise UsageError(f"blocks= takes classes, or name globs such as 'layers.*', not {blocks!r:.80}.")
         for optimizer in optimizers:
             self._placement.check(optimizer)
+        accelerate.take_over(models, self.device)
         self._placement.place_models(models, offload, named, weights)
         for item, integration in others:
             integration.prepare(item, self._placement, offload, named)
@@ -249,13 +260,14 @@ class Runtime:
         """
         steps = self._placement.steps
         ranks = None if steps is None else Ranks(steps, self._plan.strategy is Strategy.FSDP, self.policy.reduce)
-        for stepper in as_list(optimizer) if ranks else ():
+        optimizers = list(map(_accelerate().unwrapped, as_list(optimizer)))
+        for stepper in optimizers if ranks else ():
             if isinstance(stepper, Optimizer) and step.record_in(stepper) is None:
                 self.prepare(stepper)
         return Updater(
             self._engine,
             ranks,
-            as_list(optimizer),
+            optimizers,
             as_list(scheduler),
             as_list(ema),
             accumulate=accumulate,
@@ -329,6 +341,7 @@ class Runtime:
             >>> rt.save("runs/last", model=rt.prepare(torch.nn.Linear(4, 1)), epoch=3)
         """
         models = list(self._engine.models)
+        state = _unwrapped(state)
         checkpoint.save(path, state, policy=self.policy, models=models, options=options, world=self._plan.world)
 
     def load(
@@ -353,7 +366,7 @@ class Runtime:
         """
         models = list(self._engine.models)
         values = checkpoint.load(
-            path, state, policy=self.policy, models=models, options=options, world=self._plan.world
+            path, _unwrapped(state), policy=self.policy, models=models, options=options, world=self._plan.world
         )
         self._engine.statistics.refresh()
         return values

@@ -147,7 +147,7 @@ def around_graphs(
 
         module.OutputGraph.call_user_compiler = call_user_compiler
 
-    _on_import("torch._dynamo.output_graph", patch)
+    on_import("torch._dynamo.output_graph", patch)
 
 
 def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
@@ -159,7 +159,8 @@ def _written_inputs(graph: torch.fx.GraphModule) -> list[int]:
     return [place for place, node in enumerate(inputs) if node in dense and storage_key(dense[node]) in written]
 
 
-def _on_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+def on_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call it with the module of this name, now or as soon as that has been imported."""
     if name in sys.modules:
         callback(sys.modules[name])
         return

@@ -29,8 +29,6 @@ _HOST_SCALARS = ("step", "mu_product")
 # The optimisers that have a fused step, and what it walks in memory alongside each parameter.
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 _WALKED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
-# Among the extra keys, so that an fp16 loop with no updater resumes exactly too.
-_LOSS_SCALE = "mezzo_loss_scale"
 
 
 class Parameter(TypedDict):
@@ -69,9 +67,8 @@ def capture(optimizer: Optimizer, names: Mapping[Tensor, str]) -> OptimizerState
         settings = {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
         groups.append(Group(settings=settings, params=records))
     scale = _loss_scale(optimizer)
-    if scale is not None:
-        # An overflow that awaits its step belongs to gradients, which only an updater saves.
-        extra[_LOSS_SCALE] = scale.state_dict() | {"overflow": 0.0}
+    if scale is not None:  # A third party's `state_dict` may run no hooks.
+        extra[step.LOSS_SCALE] = scale.state_dict() | {"overflow": 0.0}
     return OptimizerState(groups=groups, shared=states, extra=extra)
 
 
@@ -142,7 +139,7 @@ def plan(optimizer: Optimizer, saved: OptimizerState, names: Mapping[Tensor, str
 
     extra = resolve(saved["extra"], None)
     shared = resolve(saved["shared"], None)
-    saved_scale = extra.pop(_LOSS_SCALE, None)
+    saved_scale = extra.pop(step.LOSS_SCALE, None)
     scale = _loss_scale(optimizer)
     earlier_scale = None if scale is None else scale.state_dict()
 

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
-from mezzo._torch.optimizers import pending_grad_scale
+from mezzo._torch.optimizers import has_load_pre_hook, pending_grad_scale, takes_hooks
 from mezzo._torch.tensors import is_dtensor, set_grad
 from mezzo.engine import gradients, region, weight_cache
 from mezzo.engine.names import parameter_names, unique_labels
@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 # Long enough for the loss scale to fall from its ceiling to its floor, and for a burst of bad data to pass.
 SKIP_LIMIT = 100
+# A key beside "state" and "param_groups" in an optimiser's state dict, where plain PyTorch passes over it.
+LOSS_SCALE = "mezzo_loss_scale"
 
 
 class Peers(Protocol):
@@ -192,12 +194,28 @@ def adopt(optimizer: Optimizer, engine: "Engine", fuse: bool = False) -> Optimiz
         if record.lean is None and (fuse or was_fused):
             record.fused_groups = fusing.choose(optimizer)
     vars(optimizer)[RECORD] = record
+    if engine.loss_scale is not None and takes_hooks(optimizer) and not has_load_pre_hook(optimizer, _load_scale):
+        optimizer.register_state_dict_post_hook(_save_scale)
+        optimizer.register_load_state_dict_pre_hook(_load_scale)
     # PyTorch copies only an optimiser's groups and state, and the copy would take plain bf16 steps.
     vars(optimizer).pop("__reduce_ex__", None)
     if record.lean is not None:
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(optimizer))
     engine.statistics.remember()
     return record
+
+
+def _save_scale(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    scale = vars(optimizer)[RECORD].engine.loss_scale
+    if scale is not None:
+        # An overflow that awaits its step belongs to the gradients, which a state dict does not hold.
+        state_dict[LOSS_SCALE] = scale.state_dict() | {"overflow": 0.0}
+
+
+def _load_scale(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    scale = vars(optimizer)[RECORD].engine.loss_scale
+    if scale is not None and LOSS_SCALE in state_dict:
+        scale.load_state_dict(state_dict[LOSS_SCALE] | {"overflow": scale.overflow})
 
 
 def _claim(parameters: Sequence[Tensor], engine: "Engine") -> None:

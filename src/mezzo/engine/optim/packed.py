@@ -115,9 +115,9 @@ class _Unread(Tensor):
 class SavedState(dict[Any, Any]):
     """A `PackedState` in a state dict. It lists codes and scales, and asked for a moment by name gives its values."""
 
-    def __init__(self, parts: dict[Any, Any], live: dict[Any, Any]) -> None:
+    def __init__(self, parts: dict[Any, Any], live: dict[Any, Any] | None = None) -> None:
         super().__init__(parts)
-        self._live = live
+        self._live = live or {}
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or super().__contains__(f"{name}_codes")
@@ -135,3 +135,18 @@ class SavedState(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (list(self.items()),)  # It must load with `weights_only=True`, and without mezzo.
+
+
+def with_values(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """An optimiser's state dict that plain PyTorch can step from, and that resumes a run as exactly as the codes do.
+
+    Each 8-bit moment becomes its values, in twice the bytes. They go to the CPU one at a time, to spare the device.
+    """
+    states = state_dict.get("state", {})
+    unpacked = {index: dict(state.items()) for index, state in states.items() if isinstance(state, SavedState)}
+    for state in unpacked.values():
+        for name in SIGNED:
+            if f"{name}_codes" in state:
+                packed = steps.Packed(state.pop(f"{name}_codes"), state.pop(f"{name}_scales"))
+                state.setdefault(name, values_of(packed, name).cpu())
+    return state_dict | {"state": states | unpacked} if unpacked else state_dict

@@ -1,0 +1,153 @@
+"""Accelerate around a prepared model. It keeps the loop's bookkeeping and DDP, and the policy decides the dtypes.
+
+Accelerate has no plug-in for precision, so `install` wraps a few members of its classes. They do nothing to objects
+that were never prepared.
+"""
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from mezzo._torch import hooks
+from mezzo._torch.compiler import on_import
+from mezzo._torch.modules import uncompiled
+from mezzo.engine import layers, step
+from mezzo.engine.optim.packed import with_values
+from mezzo.engine.records import peek_all
+from mezzo.errors import UsageError
+
+_HOST = "accelerate.accelerator"
+_SHARD = "Launch without it, and shard with mezzo.Runtime(strategy='fsdp') in a loop of your own."
+_REFUSED = {
+    "DEEPSPEED": f"DeepSpeed keeps its own copy of the weights and takes its own steps. {_SHARD}",
+    "MEGATRON_LM": f"Megatron-LM builds its own model and optimiser. {_SHARD}",
+    "FSDP": f"Accelerate's FSDP replaces the parameters and casts them by its own rules. {_SHARD}",
+    "XLA": "XLA runs its ops where no policy reaches. Use the cpu, cuda or mps.",
+}
+_PARALLELISM = {"tp_enabled": "tensor", "cp_enabled": "context", "sp_enabled": "sequence"}
+
+_accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def refuse_unsupported(accelerator: Any, device: torch.device | None = None) -> None:
+    """Raise if this `Accelerator` cannot run a model that is prepared for `device`."""
+    reason = _REFUSED.get(accelerator.distributed_type.name)
+    for flag, kind in _PARALLELISM.items():
+        if getattr(accelerator.parallelism_config, flag, False):
+            reason = f"Accelerate's {kind} parallelism splits the layers' work by its own rules. {_SHARD}"
+    if accelerator.mixed_precision == "fp8" or accelerator.fp8_enabled:
+        reason = "Accelerate's fp8 replaces the model's layers. Turn that off, and use mezzo.Runtime('fp8')."
+    if reason is not None:
+        raise UsageError(f"mezzo cannot run under this Accelerator: {reason}")
+    if device is not None and accelerator.device_placement and not _is_same(accelerator.device, device):
+        raise UsageError(
+            f"The Accelerator is on {accelerator.device}, but the runtime is on {device}. "
+            "Use mezzo.Runtime(precision, device=accelerator.device)."
+        )
+
+
+def _is_same(named: Any, device: torch.device) -> bool:
+    """Accelerate may leave out a GPU's index, and gives the CPU one under several ranks."""
+    other = torch.device(named)
+    return other.type == device.type and (None in (other.index, device.index) or other.index == device.index)
+
+
+def unwrapped(item: Any) -> Any:
+    """The optimiser inside an `AcceleratedOptimizer`, or anything else as it is."""
+    while _HOST in sys.modules and isinstance(item, sys.modules[_HOST].AcceleratedOptimizer):
+        item = item.optimizer
+    return item
+
+
+def needs_nothing(item: object) -> bool:
+    """Whether it is a scheduler or a data loader that `accelerator.prepare` has returned."""
+    return not isinstance(item, (nn.Module, torch.optim.Optimizer)) and hasattr(item, "gradient_state")
+
+
+def take_over(models: Sequence[nn.Module], device: torch.device) -> None:
+    """Ready models for `prepare`, whether Accelerate has had them already or will have them later."""
+    install()
+    if _HOST not in sys.modules:
+        return
+    modules = {module: name for model in models for name, module in model.named_modules()}
+    for accelerator in list(_accelerators):
+        if any(module in modules for held in accelerator._models for module in held.modules()):
+            refuse_unsupported(accelerator, device)
+    for module, name in modules.items():
+        _refuse_dispatched(name or type(module).__name__, getattr(module, "_hf_hook", None), device)
+    for module in modules:
+        _remove_autocast(module)
+
+
+def _refuse_dispatched(name: str, hook: Any, device: torch.device) -> None:
+    """The hooks of a `device_map` would go on sending weights and inputs to the places that it names."""
+    for part in getattr(hook, "hooks", [hook]):
+        place = "the disk or the CPU" if getattr(part, "offload", False) else getattr(part, "execution_device", None)
+        if getattr(part, "offload", False) or (place is not None and not _is_same(place, device)):
+            raise UsageError(
+                f"A device_map keeps {name} on {place}, and a prepared model lies whole on {device}. Load it without "
+                "device_map. If it does not fit, use a preset with 16-bit weights, or strategy='fsdp'."
+            )
+
+
+def _remove_autocast(module: nn.Module) -> None:
+    """Accelerate's wrapper of `forward` would run inside the policy's, and so have the last word."""
+    original = vars(module).pop("_original_forward", None)
+    if original is None:
+        return
+    converter = sys.modules["accelerate.utils.operations"].ConvertOutputsToFp32
+    forward: Any = layers.instance_forward(module)
+    if isinstance(getattr(forward, "__wrapped__", None), converter):
+        is_own = getattr(original, "__func__", None) is type(module).forward
+        layers.set_instance_forward(module, None if is_own else original)
+        return
+    while forward is not None and not isinstance(forward, converter):  # Another library has wrapped it since.
+        forward = getattr(forward, "__wrapped__", None)
+    if forward is not None:
+        forward.model_forward = forward.model_forward.__wrapped__
+
+
+@functools.cache
+def install() -> None:
+    on_import(_HOST, _hook_into)
+
+
+def _hook_into(host: ModuleType) -> None:
+    hooks.before_method(host.Accelerator, "prepare", _check)
+    hooks.around_method(host.Accelerator, "prepare_model", _prepare_model)
+    hooks.after_method(host.Accelerator, "__init__", _accelerators.add)
+    if sys.modules["accelerate.state"].is_initialized():
+        _accelerators.update(found for found in gc.get_objects() if issubclass(type(found), host.Accelerator))
+    hooks.around_method(host.AcceleratedOptimizer, "state_dict", lambda save, optimizer: with_values(save(optimizer)))
+    overflowed = host.AcceleratedOptimizer.step_was_skipped.fget
+
+    def step_was_skipped(optimizer: Any) -> bool:
+        record = step.record_in(unwrapped(optimizer))
+        return overflowed(optimizer) or (record is not None and record.guard.skips_in_a_row > 0)
+
+    host.AcceleratedOptimizer.step_was_skipped = property(step_was_skipped, doc=overflowed.__doc__)
+
+
+def _check(accelerator: Any, *objects: Any, **_: Any) -> None:
+    models: Iterable[nn.Module] = (item for item in objects if isinstance(item, nn.Module))
+    records = peek_all(parameter for model in models for parameter in model.parameters())
+    for device in {record.engine.device for record in records if record.engine is not None}:
+        refuse_unsupported(accelerator, device)
+
+
+def _prepare_model(prepare: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A model that carries a policy gets no autocast wrapper, so `unwrap_model` finds none to peel off."""
+    _check(accelerator, model)
+    wraps = accelerator.native_amp
+    accelerator.native_amp = wraps and layers.record_in(uncompiled(model)) is None
+    try:
+        return prepare(accelerator, model, *args, **kwargs)
+    finally:
+        accelerator.native_amp = wraps
