@@ -39,6 +39,19 @@ def test_the_language_model_learns_and_continues_the_prompt(run, tmp_path):
     assert after < before - 0.05
 
 
+def test_the_text_pipeline_continues_the_prompt_in_half_the_memory(run, tmp_path):
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(["The cat sat on the mat."], vocab_size=280)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=1, n_head=2)
+    for part in (transformers.GPT2LMHeadModel(config), tokenizer):
+        part.save_pretrained(tmp_path)
+
+    def size(precision):
+        output = run("transformers_pipeline.py", "--model", tmp_path, "--prompt", "The cat", "--precision", precision)
+        return int(re.search(r"([\d,]+) bytes.\nThe cat.", output, re.DOTALL)[1].replace(",", ""))
+
+    assert size("bf16-true") == size("fp32") / 2
+
+
 def test_the_pipeline_draws_nearly_the_same_pictures_in_16_bits(run, tmp_path):
     ddpm()[0].save_pretrained(tmp_path)
 

@@ -16,7 +16,7 @@ from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.distributed.replicas import is_marked
-from mezzo.engine import step
+from mezzo.engine import lost_parameters, step
 from mezzo.engine.offloading import visiting
 from mezzo.engine.region import Region
 from mezzo.engine.shards import shard_of
@@ -118,7 +118,7 @@ class Runtime:
         fp32 and reduced over ranks, and `optimizer.step()` changes nothing if a gradient is not finite.
 
         Args:
-            *objects: Modules, diffusers pipelines and optimisers, or lists of them.
+            *objects: Modules, pipelines and optimisers, or lists of them.
             offload: Leave the models on the CPU, for `on_device` to bring in.
             blocks: The classes or name globs of the layers that FSDP gathers one at a time.
             weights: A safetensors file, or a folder of them, to fill the model from.
@@ -154,6 +154,8 @@ class Runtime:
             raise UsageError(f"blocks= takes classes, or name globs such as 'layers.*', not {blocks!r:.80}.")
         for optimizer in optimizers:
             self._placement.check(optimizer)
+        lost_parameters.check_prepared(models, optimizers)
+        import_module("mezzo.integrations").install()
         accelerate.take_over(models, self.device)
         self._placement.place_models(models, offload, named, weights)
         for item, integration in others:

@@ -7,6 +7,7 @@ suspends all autocast suspends it too.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -98,6 +99,16 @@ def register(names: Collection[str], kernel_for: Callable[[Op], Op]) -> None:
         ):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             aten.impl(op, kernel_for(op), _KEY_NAME)
+
+
+@functools.cache
+def let_cpu_autocast_join_any_dtypes() -> None:
+    """It raises for `cat` or `stack` of the 16-bit dtype that is not its own. Both promote alike without it."""
+    aten = torch.library.Library("aten", "IMPL")
+    _libraries.append(aten)
+    with warnings.catch_warnings(action="ignore"):  # Of the kernels that these replace.
+        for name in ("cat", "stack"):
+            aten.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
 
 
 def name_of(op: Any) -> str:

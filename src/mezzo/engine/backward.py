@@ -51,6 +51,10 @@ def watch(engine: "Engine") -> None:
         scaled_pass.install()
 
 
+def live_engines() -> "list[Engine]":
+    return list(_engines)
+
+
 def run_unreduced(loss: Tensor, engine: "Engine", retain_graph: bool) -> None:
     """`loss.backward()` under this engine, for a caller that reduces the gradients itself. The loss is its own."""
     loss.grad_fn.metadata[_UNREDUCED] = engine  # type: ignore[union-attr, index]

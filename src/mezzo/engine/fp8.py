@@ -47,7 +47,8 @@ def apply(model: nn.Module, enabled: bool, kept: Kept, device: torch.device) -> 
             left_out.setdefault(obstacle, []).append(name)
         else:
             set_instance_forward(layer, Fp8Linear(layer, row_multiple=TILE if native else 1, native=native).forward)
-    log.warning(_summary(len(layers), left_out))
+    if layers or set(own_modules(model)) == set(model.modules()):  # Or it only wraps a model that has had its say.
+        log.warning(_summary(len(layers), left_out))
 
 
 def _candidates(model: nn.Module, kept: Kept) -> Iterator[tuple[str, nn.Linear]]:

@@ -280,15 +280,30 @@ def attach(model: nn.Module, engine: "Engine", kept: Kept) -> None:
         record.is_kept = is_kept
         record.is_model = module is model
         record.follows_pipeline = False
-        for name in ("forward", *(_public_methods(type(model)) if module is model else ())):
-            if name not in record.overrides:
-                record.overrides[name] = vars(module).get(name)
-                vars(module)[name] = record.shadow(name)
+        _shadow_methods(record)
+
+
+def promote(module: nn.Module) -> None:
+    """Make a part of a prepared model a prepared model itself, as it is taken out of its wrapper."""
+    record = record_in(module)
+    if record is not None and record.scope.engine is not None:
+        record.is_model = True
+        _shadow_methods(record)
+        record.scope.engine.models.add(module)
+
+
+def _shadow_methods(record: ModuleRecord) -> None:
+    module = record.module
+    for name in ("forward", *(_public_methods(type(module)) if record.is_model else ())):
+        if name not in record.overrides:
+            record.overrides[name] = vars(module).get(name)
+            vars(module)[name] = record.shadow(name)
 
 
 def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:
     assert scope.engine is not None
     record_of(parameter).is_stray = False
+    record_of(parameter).scope = scope
     claim(parameter, scope.engine)
     record_of(parameter).is_kept_matrix = is_kept_matrix
     if is_kept_matrix:

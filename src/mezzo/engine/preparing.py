@@ -7,6 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
+from mezzo._torch import dispatcher
 from mezzo._torch.modules import uncompiled
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
@@ -58,6 +59,9 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
     for name, parameter in wide.items():
         record_of(parameter).rounded_as = glob_for(name) if parameter.dtype in HALF else None
     _widen_statistics(model)
+    # A frozen table in bf16 gives bf16 activations under fp16 too, and the other way round.
+    if engine.device.type == "cpu" and {engine.policy.compute, *(p.dtype for p in model.parameters())} >= set(HALF):
+        dispatcher.let_cpu_autocast_join_any_dtypes()
     fp8.apply(model, engine.policy.fp8, kept, engine.device)
     attach(model, engine, kept)
 

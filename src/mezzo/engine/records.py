@@ -20,6 +20,7 @@ from mezzo.kernels.operands import HALF
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
     from mezzo.engine.optim.noise import Stream
+    from mezzo.engine.rules import Scope
     from mezzo.engine.shards import Shard
 
 RECORD = "_mezzo"
@@ -58,6 +59,8 @@ class GradientSync(Protocol):
 @dataclasses.dataclass(eq=False)
 class ParameterRecord:
     engine: "Engine | None" = None
+    scope: "Scope | None" = None
+    """That of the model which it was prepared in, and may have left since."""
     narrow: Tensor | None = None
     """The parameter itself, if it trains in 16 bits."""
     is_stray: bool = False

@@ -23,7 +23,7 @@ from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
 from mezzo._torch.optimizers import has_load_pre_hook, pending_grad_scale, takes_hooks
 from mezzo._torch.tensors import is_dtensor, set_grad
-from mezzo.engine import gradients, region, weight_cache
+from mezzo.engine import gradients, lost_parameters, region, weight_cache
 from mezzo.engine.names import parameter_names, unique_labels
 from mezzo.engine.optim import fusing, lean, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
@@ -365,6 +365,8 @@ def _may_step(record: OptimizerRecord, optimizer: Optimizer) -> bool:
     for known in peek_all(parameters):
         known.has_updater = False  # The user steps it now.
     check = record.guard.check(record.guard.own_norm(parameters))
+    if check.norm == 0:
+        lost_parameters.check_idle(optimizer)
     record.guard.conclude(check, record.guard.faulty(parameters))
     if check.overflowed:
         _spoil_others(record.engine, set(parameters))

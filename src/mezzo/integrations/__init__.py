@@ -1,10 +1,20 @@
 """The only code that knows other libraries' classes."""
 
+import functools
 from types import ModuleType
 
-from mezzo.integrations import diffusers
+from mezzo.integrations import diffusers, peft, transformers
+
+
+@functools.cache
+def install() -> None:
+    """Hook each library once it is imported. The hooks leave alone a model that was never prepared."""
+    transformers.install()
+    peft.install()
 
 
 def find(item: object) -> ModuleType | None:
     """The module whose `prepare` takes this object."""
+    if transformers.is_pipeline(item):
+        return transformers
     return diffusers if diffusers.is_pipeline(item) else None

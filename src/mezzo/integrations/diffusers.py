@@ -5,23 +5,15 @@ runs, its models answer it with the dtype that they take and return, fp32, howev
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import nn
 
 from mezzo._torch.modules import uncompiled
-from mezzo._torch.shared_setting import SharedSetting
 from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.engine.layers import is_prepared, widen_inputs
-from mezzo.engine.region import active_key, outside_regions
-from mezzo.kernels.operands import HALF
-
-_running: ContextVar[frozenset[nn.Module]] = ContextVar("running", default=frozenset())
+from mezzo.integrations.dtypes import answering_fp32
 
 
 def is_pipeline(value: object) -> bool:
@@ -54,12 +46,8 @@ def _subclass(base: type) -> type:
     def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
         models = models_of(pipeline)
         modules = {module for model in filter(is_prepared, models.children()) for module in model.modules()}
-        with ExitStack() as stack:
-            stack.callback(_running.reset, _running.set(_running.get() | modules))
-            for cls in set(map(_dtype_owner, set(map(type, modules)))) - {None}:
-                stack.enter_context(_dtype_property(cls).held(None))
-            # Some schedulers blend their steps with matmuls, which the caller's region would round.
-            stack.enter_context(outside_regions())
+        # That also leaves the caller's region, which would round the matmuls that some schedulers blend steps with.
+        with answering_fp32(modules):
             args, kwargs = widen_inputs(args, kwargs)
             return base.__call__(pipeline, *args, **kwargs)
 
@@ -73,29 +61,3 @@ def _subclass(base: type) -> type:
 def _blank(base: type) -> object:
     """Pickle would find the base under the subclass's name."""
     return object.__new__(_subclass(base))
-
-
-def _dtype_owner(kind: type) -> type | None:
-    """The class that gives this kind of module its `dtype` property, if it has one."""
-    return next((cls for cls in kind.__mro__ if isinstance(vars(cls).get("dtype"), property)), None)
-
-
-@functools.cache
-def _dtype_property(cls: Any) -> SharedSetting[None]:
-    """A property cannot be shadowed on an instance, so it is replaced on the class while any pipeline runs."""
-    original = vars(cls)["dtype"]
-    read = original.fget
-
-    def dtype(model: nn.Module) -> Any:
-        stored = read(model)
-        # The model's own code runs in a region, and is told what it would be told without a pipeline.
-        asked_by_pipeline = active_key() is None and model in _running.get()
-        return torch.float32 if asked_by_pipeline and stored in HALF else stored
-
-    replacement = original.getter(dtype)
-
-    def install(_: None) -> Callable[[], None]:
-        cls.dtype = replacement
-        return lambda: setattr(cls, "dtype", original)
-
-    return SharedSetting(install)

@@ -16,7 +16,7 @@ from mezzo._torch.optimizers import runs_users_code
 from mezzo._torch.tensors import set_grad
 from mezzo.distributed import arrivals
 from mezzo.distributed.steps import local_parameter
-from mezzo.engine import backward, gradients, step
+from mezzo.engine import backward, gradients, lost_parameters, step
 from mezzo.engine.core import Engine
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.optim.storage import loses_updates
@@ -272,6 +272,7 @@ class Updater:
         if not math.isfinite(norm):
             return Step(skipped=True, grad_norm=norm)
 
+        self._check_if_idle(check)
         if not gradients.of(parameters):
             warn(
                 "The loss reached none of this optimiser's parameters. Build the optimiser from the model that "
@@ -310,9 +311,14 @@ class Updater:
         if released.stepped:
             self._follow_step()
         check = self._guard.check(released.norm)
+        self._check_if_idle(check)
         faulty = (self._guard.labels(parameters)[p] for p in parameters if released.is_faulty(p))
         self._guard.conclude(check, faulty)
         return Step(released.stepped, not math.isfinite(check.norm), check.norm)
+
+    def _check_if_idle(self, check: step.Check) -> None:
+        for optimizer in self._optimizers if check.norm == 0 else ():
+            lost_parameters.check_idle(optimizer)
 
     def _follow_step(self) -> None:
         for scheduler in self._schedulers:

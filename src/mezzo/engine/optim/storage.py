@@ -117,6 +117,12 @@ def _store(parameter: Tensor, device: torch.device, dtype: torch.dtype, split: b
     claim_again(parameter)
 
 
+def recast(parameter: Tensor, dtype: torch.dtype, split: bool = False) -> None:
+    """Store it in another dtype, where it is. With `split`, a remainder keeps what bf16 cannot hold."""
+    with torch.inference_mode(False):  # Or no later backward could save it.
+        _store(parameter, parameter.device, dtype, split)
+
+
 def move_optimizer(optimizer: Optimizer, policy: Policy, device: torch.device) -> None:
     """Call this after the optimiser's models are stored."""
     for parameter in borrowing.parameters_of(optimizer):
