@@ -48,6 +48,12 @@ def test_the_readmes_loop_moves_the_weights_as_fp32_does(precision, tmp_path, mo
     assert 0 < (low - exact).norm() / (exact - start).norm() < 2**-2
 
 
+def test_the_code_on_the_lightning_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_code("docs/lightning.md")["trainer"].model.net[0].weight.dtype is torch.bfloat16
+    assert (tmp_path / "last.ckpt").exists()
+
+
 def test_the_code_on_the_sampling_page_runs():
     assert run_code("docs/sampling.md")["latents"].isfinite().all()
 

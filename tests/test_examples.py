@@ -63,3 +63,9 @@ def test_the_pipeline_draws_nearly_the_same_pictures_in_16_bits(run, tmp_path):
     exact = pictures("fp32")
     assert exact.shape == (8, 4 * 8, 3)
     assert 0 < np.abs(pictures("bf16-true") - exact).mean() < exact.std() / 20
+
+
+def test_lightning_gains_with_mezzos_bf16_weights_what_it_gains_in_fp32(run):
+    exact, own, ours = map(float, re.findall(r"fell by (\S+)", run("lightning_trainer.py", "--steps", 64)))
+    assert own < exact / 2
+    assert ours == pytest.approx(exact, rel=0.15)

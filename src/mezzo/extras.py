@@ -9,6 +9,7 @@ from mezzo.errors import UsageError
 REQUIREMENTS = {
     "recipes": ("pillow>=11", "matplotlib>=3.9", "scikit-learn>=1.5"),
     "hf": ("transformers>=5", "diffusers>=0.36"),
+    "lightning": ("lightning>=2.5",),
     "fp8": ("torchao>=0.18",),
 }
 _EXTRA_OF = {
@@ -17,6 +18,7 @@ _EXTRA_OF = {
     "sklearn": "recipes",
     "transformers": "hf",
     "tokenizers": "hf",
+    "lightning": "lightning",
     "torchao": "fp8",
 }
 

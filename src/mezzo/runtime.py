@@ -157,7 +157,9 @@ class Runtime:
         lost_parameters.check_prepared(models, optimizers)
         import_module("mezzo.integrations").install()
         accelerate.take_over(models, self.device)
-        self._placement.place_models(models, offload, named, weights)
+        home = torch.device("cpu") if offload else self.device
+        with import_module("mezzo.integrations.lightning_modules").preparing(models, home):
+            self._placement.place_models(models, offload, named, weights)
         for item, integration in others:
             integration.prepare(item, self._placement, offload, named)
         for optimizer in optimizers:

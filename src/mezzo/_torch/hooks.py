@@ -254,6 +254,11 @@ def after_method(owner: type, name: str, hook: Callable[[Any], object]) -> None:
     setattr(owner, name, hooked)
 
 
+def after_conversion(hook: Callable[[torch.nn.Module], object]) -> None:
+    """Call `hook` with each module that `to`, `cpu` or the like has reached, children first."""
+    after_method(torch.nn.Module, "_apply", hook)
+
+
 def around_cuda_autocast(enter: Callable[[bool], Callable[[], None] | None]) -> None:
     """Call `enter(asks_for_16_bits)` within each autocast region for CUDA, and what it returns as the region ends."""
     start: Any = torch.autocast.__init__

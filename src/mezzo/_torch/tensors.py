@@ -1,5 +1,6 @@
 """What PyTorch knows about a tensor and does not make public."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,8 +53,8 @@ def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 
 @contextmanager
-def holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
-    """Have a parameter hold `value` for a block, with no gradient at first.
+def holding(parameter: Tensor, value: Tensor) -> Iterator[Callable[[], None]]:
+    """Have a parameter hold `value` for a block, with no gradient at first. The block gets a call that swaps the two.
 
     Setting `.data` to another dtype would drop the node that accumulates its gradients, and DDP's hook with it.
     """
@@ -62,10 +63,11 @@ def holding(parameter: Tensor, value: Tensor) -> Iterator[None]:
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(parameter, hooks):
             setattr(parameter, hooks, getattr(parameter, hooks))
+    swap = functools.partial(torch._C._swap_tensor_impl, parameter, other)
     try:
-        yield
+        yield swap
     finally:
-        torch._C._swap_tensor_impl(parameter, other)
+        swap()
 
 
 def log_softmax_into(result: Tensor, logits: Tensor, dim: int) -> None:

@@ -35,7 +35,7 @@ class UsersSync:
         self._wrapper = weakref.ref(wrapper)
         self._will_reduce = False
         self._is_unreduced = False
-        wrapper.register_forward_pre_hook(_see_forward)
+        wrapper.register_forward_pre_hook(see_forward)
         backward.foreign_syncs.add(self)
 
     def wrapper(self) -> Any:
@@ -81,7 +81,7 @@ class UsersSync:
         return condition
 
 
-def _see_forward(wrapper: nn.Module, args: Any) -> None:
+def see_forward(wrapper: nn.Module, args: Any = ()) -> None:
     sync = _wrappers.get(wrapper)
     if sync is not None:
         sync.see_forward()

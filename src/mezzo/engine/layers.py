@@ -200,7 +200,7 @@ def _call(
     record: ModuleRecord, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs, built_in: bool
 ) -> Any:
     """The model's `forward` returns fp32. So do its other methods, unless the model itself called them,
-    and its layers, if they were called from outside every region."""
+    and its layers, if they were called from outside every region, or from an fp32 one around the model."""
     override = record.overrides[name]
     if override is not None:
         function = override
@@ -226,7 +226,8 @@ def _call(
         result = call_as_frame(function, *args, **kwargs) if built_in else function(*args, **kwargs)
         if isinstance(result, Generator):
             return _resume_in_region(result, scope)
-        return widen_outputs(result) if record.is_model or outer is None else result
+        is_for_fp32 = outer is None or (outer[1] is torch.float32 and not outer[3])  # Its compute, and `in_model`.
+        return widen_outputs(result) if record.is_model or is_for_fp32 else result
 
 
 @leave_uncompiled
@@ -292,12 +293,24 @@ def promote(module: nn.Module) -> None:
         record.scope.engine.models.add(module)
 
 
-def _shadow_methods(record: ModuleRecord) -> None:
+def _shadow_methods(record: ModuleRecord, public: bool = False) -> None:
     module = record.module
-    for name in ("forward", *(_public_methods(type(module)) if record.is_model else ())):
+    for name in ("forward", *(_public_methods(type(module)) if record.is_model or public else ())):
         if name not in record.overrides:
             record.overrides[name] = vars(module).get(name)
             vars(module)[name] = record.shadow(name)
+
+
+def treat_as_loop(model: nn.Module) -> None:
+    """Let a prepared model's methods beside `forward` run as a loop's code does, with its children as the models."""
+    overrides = vars(model)[RECORD].overrides
+    for name in overrides.keys() - {"forward"}:
+        override = vars(model)[name] = overrides.pop(name)
+        if override is None:
+            del vars(model)[name]
+    for record in filter(None, map(record_in, map(uncompiled, model.children()))):
+        if not type(record.module).__module__.startswith("torch."):
+            _shadow_methods(record, public=True)
 
 
 def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:

@@ -1,5 +1,7 @@
 """Moving a model between devices with nothing else changed, and lending it to one for a stage."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -7,9 +9,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch import tagging
+from mezzo._torch import hooks, tagging
 from mezzo._torch.modules import convert_tensors
 from mezzo.engine import weight_cache
+from mezzo.engine.layers import record_in
+from mezzo.engine.rules import Rules, Scope
 from mezzo.errors import UsageError
 
 
@@ -49,6 +53,38 @@ def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = (
     # Weights that were moved under inference mode could never be trained again.
     with torch.inference_mode(False), tagging.heeding():  # A remainder moves with its weight.
         convert_tensors(model, place)
+
+
+def follow_moves(model: nn.Module) -> None:
+    """Have each part of a prepared model run under the rules of whichever device it is moved to."""
+    _watch_moves()
+    following: dict[Scope, Scope] = {}
+    for record in filter(None, map(record_in, model.modules())):
+        if record.scope.by_device is None:
+            record.scope = following.setdefault(record.scope, dataclasses.replace(record.scope, by_device={}))
+        _follow(record.module)
+
+
+@functools.cache
+def _watch_moves() -> None:
+    hooks.after_conversion(_follow)
+
+
+def _follow(module: nn.Module) -> None:
+    record = record_in(module)
+    scopes = None if record is None else record.scope.by_device
+    if record is None or scopes is None:
+        return
+    rules = record.scope.rules
+    scopes[rules.device_type] = record.scope
+    devices = {tensor.device for tensor in _tensors(module)}
+    if len(devices) != 1 or torch.device("meta") in devices:
+        return
+    device = devices.pop()
+    if device.type not in scopes:
+        moved = Rules(device, rules.compute, rules.tf32, rules.in_model)
+        scopes[device.type] = dataclasses.replace(record.scope, rules=moved)
+    record.scope = scopes[device.type]
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -255,6 +255,8 @@ class Scope:
     engine: "Engine | None" = None
     is_method: bool = False
     """For a model's methods beside `forward`. What they do to lean weights is the user's arithmetic, and no layer's."""
+    by_device: "dict[str, Scope] | None" = None
+    """For a model whose rules follow it from one kind of device to another, its scope on each."""
 
     @functools.cached_property
     @leave_uncompiled

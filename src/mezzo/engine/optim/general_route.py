@@ -1,7 +1,8 @@
 """Any optimiser on bf16 weights: its own step sees fp32 parameters, which are rounded back afterwards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +32,18 @@ def widened(
     policy: Policy,
     key_of: Callable[[Tensor, int], steps.Key],
     grad_factor: float,
-) -> Iterator[None]:
+) -> Iterator[Callable[..., Any]]:
+    """The block gets `evaluate(closure, ...)`, which calls a closure on the weights as they are stored."""
+
+    def evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as inner:
+            for as_stored in narrowers:
+                inner.enter_context(as_stored())
+            return closure(*args, **kwargs)
+
     with ExitStack() as stack:
-        for parameter in parameters:
-            stack.enter_context(_widened(optimizer, parameter, policy, key_of, grad_factor))
-        yield
+        narrowers = [stack.enter_context(_widened(optimizer, p, policy, key_of, grad_factor)) for p in parameters]
+        yield evaluate
 
 
 @contextmanager
@@ -45,7 +53,7 @@ def _widened(
     policy: Policy,
     key_of: Callable[[Tensor, int], steps.Key],
     grad_factor: float,
-) -> Iterator[None]:
+) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     grad = parameter.grad
     state = optimizer.state.get(parameter, {})
     count = state.pop(COUNT, 0) + 1
@@ -55,11 +63,29 @@ def _widened(
     wide = weights.read(parameter)
     memory = memory_of(parameter)
     writes = memory.writes
+
+    @contextmanager
+    def as_stored() -> Iterator[None]:
+        nonlocal writes
+        value = parameter.data
+        wide_grad = parameter.grad
+        swap()
+        try:
+            if memory.writes == writes:
+                weights.write(parameter, value)
+                writes = memory.writes
+            parameter.grad = None if wide_grad is None else wide_grad.to(parameter.dtype)
+            yield
+        finally:
+            new_grad = parameter.grad
+            swap()
+            parameter.grad = None if new_grad is None else new_grad.float()
+
     try:
-        with holding(parameter, wide):
+        with holding(parameter, wide) as swap:
             parameter.grad = None if grad is None else grad.float() * grad_factor
             try:
-                yield
+                yield as_stored
             finally:
                 wide = parameter.data
     finally:

@@ -4,6 +4,7 @@ bf16 parameters take the fused or the general route, and any others take the opt
 and schedulers work as before.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from mezzo.engine.optim import borrowing, fused_route, fusing, general_route, mo
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
 from mezzo.engine.optim.packed import PackedState
-from mezzo.engine.records import RECORD
+from mezzo.engine.records import RECORD, peek_all
 from mezzo.engine.shards import local
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
@@ -84,8 +85,10 @@ class Lean:
             narrow = [p for p in parameters if p.dtype is torch.bfloat16 and (p.requires_grad or p.grad is not None)]
             with (
                 self._stepping(optimizer, narrow),
-                general_route.widened(optimizer, narrow, self.policy, self._noise.next_key, grad_factor),
+                general_route.widened(optimizer, narrow, self.policy, self._noise.next_key, grad_factor) as evaluate,
             ):
+                if any(record.sync is not None and record.sync.is_foreign for record in peek_all(narrow)):
+                    args, kwargs = _with_closure_in(evaluate, args, kwargs)  # DDP would reduce no copy's gradient.
                 return own_step(optimizer, *args, **kwargs)
         loss = _evaluate(*args, **kwargs)
         narrow = [p for p in parameters if p.dtype is torch.bfloat16 and p.grad is not None]
@@ -125,6 +128,14 @@ class Lean:
                 own_step(optimizer)
 
 
+def _with_closure_in(evaluate: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": functools.partial(evaluate, kwargs["closure"])}
+    if args and callable(args[0]):
+        return (functools.partial(evaluate, args[0]), *args[1:]), kwargs
+    return args, kwargs
+
+
 def _show_values(optimizer: Optimizer, keys: Sequence[Any]) -> list[moments.State]:
     """Make each of these states, and any later one, a `PackedState`. The user may have put a dict in its place."""
     if isinstance(optimizer.state, defaultdict):
@@ -140,14 +151,18 @@ def of(optimizer: Optimizer) -> Lean | None:
     return getattr(vars(optimizer).get(RECORD), "lean", None)
 
 
-def check(optimizer: Optimizer, policy: Policy) -> None:
-    """Refuse an optimiser that cannot train under `policy`."""
-    kind = type(optimizer).__name__
+def check_trains(policy: Policy) -> None:
     if not policy.trains:
         raise UsageError(
             f"{policy.name} is for inference: fp16 weights and moments would lose most updates. "
             "To train, use fp16, bf16, bf16-split, bf16-true or bf16-compact."
         )
+
+
+def check(optimizer: Optimizer, policy: Policy) -> None:
+    """Refuse an optimiser that cannot train under `policy`."""
+    kind = type(optimizer).__name__
+    check_trains(policy)
     if policy.weights is torch.float32:
         return
     if policy.moments is moments.PACKED and not fused_route.covers(optimizer):

@@ -1,0 +1,241 @@
+"""`MezzoPrecision`, the precision plug-in for Lightning's `Trainer` and for Fabric."""
+
+import functools
+import gc
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mezzo._torch import hooks
+from mezzo.engine import offloading, region
+from mezzo.engine.core import Engine
+from mezzo.engine.optim import lean
+from mezzo.engine.optim.borrowing import steps_each_parameter_alone
+from mezzo.engine.optim.packed import with_values
+from mezzo.engine.outputs import widen_outputs
+from mezzo.engine.rules import Rules, Scope
+from mezzo.errors import UsageError
+from mezzo.extras import import_extra
+from mezzo.integrations.lightning_modules import FABRICS, TRAINERS
+from mezzo.policy import Policy
+from mezzo.runtime import Runtime
+
+__all__ = ["MezzoPrecision"]
+
+_SHARD_INSTEAD = "Use strategy='ddp', or shard with mezzo.Runtime(strategy='fsdp') in a loop of your own."
+_NO_XLA = "mezzo runs on CUDA, MPS and the CPU, not on XLA. Use Lightning's own precision= there."
+_REFUSED = {
+    "DeepSpeedStrategy": f"it keeps weights and takes steps of its own. {_SHARD_INSTEAD}",
+    "FSDPStrategy": f"it casts and flattens the weights itself. {_SHARD_INSTEAD}",
+    "ModelParallelStrategy": f"it shards the weights before a plug-in can convert them. {_SHARD_INSTEAD}",
+    "DataParallelStrategy": "it runs copies of the layers where no policy reaches. Use strategy='ddp'.",
+    "XLAStrategy": _NO_XLA,
+    "XLAFSDPStrategy": _NO_XLA,
+    "SingleDeviceXLAStrategy": _NO_XLA,
+}
+
+
+def _installed_hosts() -> dict[str, Any]:
+    """Each package has classes of its own, and takes only a plug-in that derives from its own `Precision`."""
+    names = [name for name in (*TRAINERS, *FABRICS) if find_spec(name.partition(".")[0])]
+    return {name: import_extra(name, "MezzoPrecision") for name in names or TRAINERS}
+
+
+_HOSTS = _installed_hosts()
+_BASES: Any = tuple(import_module(f"{name}.plugins").Precision for name in _HOSTS)
+
+
+class MezzoPrecision(*_BASES):  # type: ignore[misc]
+    """Runs a Lightning `Trainer` or a `Fabric` in one of mezzo's precisions, on the device that it chooses.
+
+    Args:
+        precision: A preset's name such as "bf16-true", a `torch.dtype`, a `Policy`, or the path of a policy file.
+
+    Example:
+        >>> import lightning
+        >>> trainer = lightning.Trainer(plugins=[MezzoPrecision("bf16-true")])
+        >>> fabric = lightning.Fabric(plugins=[MezzoPrecision("bf16-true")])
+    """
+
+    def __init__(self, precision: str | os.PathLike[str] | torch.dtype | Policy = "auto") -> None:
+        self._policy = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
+        self._strategy: Any = None
+        self._plain: Any = _BASES[0]()
+        self._runtime: Runtime | None = None
+        self._device: torch.device | None = None
+        self._converted: list[nn.Module] = []  # In the run under way.
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime on this process's device. `print` says what runs and why."""
+        if self._strategy is None:
+            raise UsageError("This MezzoPrecision has no device yet. Give it to a Trainer or a Fabric, in plugins=.")
+        # It is made late, since a launcher has each rank's device only once it has started the processes.
+        device = self._strategy.root_device
+        if self._runtime is None or device != self._device:
+            self._runtime = Runtime(self._policy, device, "single")  # The host joins the ranks.
+            self._device = device
+        return self._runtime
+
+    @property
+    def _engine(self) -> Engine:
+        return self.runtime._engine
+
+    @property
+    def precision(self) -> str:
+        """Lightning's word for the nearest of its own precisions, which `trainer.precision` gives."""
+        policy = self._policy if self._runtime is None else self._runtime.policy
+        width = {torch.float32: "32", torch.float16: "16", torch.bfloat16: "bf16"}[policy.compute]
+        return f"{width}-{'true' if policy.weights is policy.compute else 'mixed'}"
+
+    # The model
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        trainer = self._trainer()
+        if trainer is None:
+            # Fabric may have been told to leave it on the CPU.
+            self.runtime.prepare(module, offload=all(parameter.is_cpu for parameter in module.parameters()))
+            offloading.follow_moves(module)
+            return module
+        if trainer.state.fn == "fit":
+            lean.check_trains(self.runtime.policy)
+        parts = list(module.modules())
+        if list(map(id, parts)) != list(map(id, self._converted)):
+            if trainer.world_size > 1:
+                gc.collect()  # An earlier run's DDP wrapper would still claim the weights.
+            self.runtime.prepare(module)
+            self._converted = parts
+        return module
+
+    def teardown(self) -> None:
+        self._converted = []
+
+    def _trainer(self) -> Any:
+        module = getattr(self._strategy, "lightning_module", None)
+        return None if module is None else module.trainer
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self.runtime.autocast()
+
+    def convert_output(self, data: Any) -> Any:
+        return widen_outputs(data)
+
+    def train_step_context(self) -> AbstractContextManager[None]:
+        """A step is the body of a loop: its models carry the policy, and its losses and metrics stay in fp32."""
+        engine = self._engine
+        if engine.policy.weights is torch.float16:  # Only the rules widen such a weight for the step's own matmuls.
+            return region.Region(Scope(Rules(engine.device, torch.float32), engine))
+        return region.holding_tf32(engine.scope.rules)
+
+    val_step_context = test_step_context = predict_step_context = train_step_context
+
+    # Backward and the step, which the engine hooks. Trainer and Fabric differ in them, so each runs its own.
+
+    pre_backward = property(lambda self: self._plain.pre_backward)
+    backward = property(lambda self: self._plain.backward)
+    post_backward = property(lambda self: self._plain.post_backward)
+
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
+        if optimizers and self._trainer().state.fn == "fit":
+            self.runtime.prepare(optimizers)
+        return model, optimizers, lr_schedulers
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer()
+        if trainer is None or not (trainer.lightning_module.automatic_optimization and _steps_widened(optimizer)):
+            return self._plain.optimizer_step(optimizer, *args, **kwargs)
+        return self._step_after_closure(optimizer, *args, **kwargs)
+
+    def _step_after_closure(self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        """Inside the step, forward and backward would run on fp32 copies of all weights, which DDP does not know."""
+        evaluate = functools.partial(self._plain._wrap_closure, model, optimizer, closure)
+        losses = [evaluate()]
+        return optimizer.step(closure=lambda: losses.pop() if losses else evaluate(), **kwargs)
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = None if self._runtime is None else self._engine.loss_scale
+        return {} if scale is None else {"loss_scale": scale.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._engine.loss_scale is not None:
+            self._engine.loss_scale.load_state_dict(state_dict.get("loss_scale"))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["optimizer_states"] = list(map(with_values, checkpoint["optimizer_states"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runtime": None}  # Unpickling it would open this process's device.
+
+    def __repr__(self) -> str:
+        return f"MezzoPrecision({self._policy!r})"
+
+
+def _steps_widened(optimizer: Optimizer) -> bool:
+    """Whether it steps on fp32 copies of lean weights, and can do so from gradients that are there already."""
+    if lean.of(optimizer) is None or steps_each_parameter_alone(optimizer):
+        return False
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is None or closure.default is None
+
+
+# A plug-in is told neither its strategy nor its device, so these hooks tell it. They leave other plug-ins alone.
+
+
+def _on_assignment(host: Any, assign: Callable[[Any, Any], None], strategy: Any, plugin: Any) -> None:
+    if isinstance(plugin, MezzoPrecision):
+        for name, reason in _REFUSED.items():
+            if isinstance(strategy, getattr(host.strategies, name, ())):
+                raise UsageError(f"MezzoPrecision cannot run under {type(strategy).__name__}: {reason}")
+        plugin._strategy = strategy
+        plugin._plain = host.plugins.Precision()
+    assign(strategy, plugin)
+
+
+def _before_run(strategy: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(strategy.precision_plugin, MezzoPrecision):
+        strategy.precision_plugin = strategy.precision_plugin  # Another Trainer may have been given it since.
+
+
+def _before_loading(strategy: Any, *args: Any, **kwargs: Any) -> None:
+    """A Trainer loads before it converts, which would round away the remainders that the checkpoint holds."""
+    if isinstance(strategy.precision_plugin, MezzoPrecision):
+        strategy.precision_plugin.convert_module(strategy.lightning_module)
+
+
+def _clip_norm(clip: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fabric raises for a norm that is not finite. Under a loss scale that is routine, and the step skips."""
+    if isinstance(strategy.precision, MezzoPrecision) and strategy.precision.runtime.policy.scale_loss:
+        kwargs["error_if_nonfinite"] = False
+    return clip(strategy, *args, **kwargs)
+
+
+def _optimizer_state(get: Callable[..., Any], strategy: Any, optimizer: Optimizer) -> dict[str, Any]:
+    state: dict[str, Any] = get(strategy, optimizer)
+    return with_values(state) if isinstance(strategy.precision, MezzoPrecision) else state
+
+
+def _install() -> None:
+    for name, host in _HOSTS.items():
+        attribute = "precision_plugin" if name in TRAINERS else "precision"
+        for kind in filter(inspect.isclass, vars(host.strategies).values()):
+            if isinstance(vars(kind).get(attribute), property):
+                hooks.around_property(kind, attribute, None, functools.partial(_on_assignment, host))
+        if name in TRAINERS:
+            hooks.before_method(host.strategies.Strategy, "connect", _before_run)
+            hooks.before_method(host.strategies.Strategy, "load_model_state_dict", _before_loading)
+        else:
+            hooks.around_method(host.strategies.Strategy, "clip_gradients_norm", _clip_norm)
+            hooks.around_method(host.strategies.Strategy, "get_optimizer_state", _optimizer_state)
+
+
+_install()
