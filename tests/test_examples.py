@@ -10,6 +10,7 @@ import pytest
 import transformers
 from PIL import Image
 
+from tests.integrations.accelerate_loop import isolated
 from tests.integrations.tiny_diffusers import ddpm
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -50,6 +51,17 @@ def test_the_text_pipeline_continues_the_prompt_in_half_the_memory(run, tmp_path
         return int(re.search(r"([\d,]+) bytes.\nThe cat.", output, re.DOTALL)[1].replace(",", ""))
 
     assert size("bf16-true") == size("fp32") / 2
+
+
+def test_the_accelerate_loop_learns_and_trains_on_from_its_save(run, tmp_path):
+    def losses():
+        with isolated():
+            output = run("accelerate_loop.py", "--out", tmp_path / "run")
+        return [float(loss) for loss in re.search(r"([\d.]+) -> ([\d.]+)", output).groups()]
+
+    start, saved = losses()
+    resumed, end = losses()
+    assert end < resumed < (start + saved) / 2 < start - 0.1
 
 
 def test_the_pipeline_draws_nearly_the_same_pictures_in_16_bits(run, tmp_path):

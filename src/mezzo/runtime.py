@@ -118,7 +118,7 @@ class Runtime:
         fp32 and reduced over ranks, and `optimizer.step()` changes nothing if a gradient is not finite.
 
         Args:
-            *objects: Modules, pipelines and optimisers, or lists of them.
+            *objects: Modules, pipelines and optimisers, lists of them, or all that Accelerate's `prepare` has returned.
             offload: Leave the models on the CPU, for `on_device` to bring in.
             blocks: The classes or name globs of the layers that FSDP gathers one at a time.
             weights: A safetensors file, or a folder of them, to fill the model from.
@@ -156,10 +156,12 @@ class Runtime:
             self._placement.check(optimizer)
         lost_parameters.check_prepared(models, optimizers)
         import_module("mezzo.integrations").install()
-        accelerate.take_over(models, self.device)
         home = torch.device("cpu") if offload else self.device
-        with import_module("mezzo.integrations.lightning_modules").preparing(models, home):
-            self._placement.place_models(models, offload, named, weights)
+        with (
+            accelerate.preparing(models, self.device) as originals,
+            import_module("mezzo.integrations.lightning_modules").preparing(originals, home),
+        ):
+            self._placement.place_models(originals, offload, named, weights)
         for item, integration in others:
             integration.prepare(item, self._placement, offload, named)
         for optimizer in optimizers:
@@ -369,8 +371,9 @@ class Runtime:
             {'epoch': 3}
         """
         models = list(self._engine.models)
+        world = self._plan.world
         values = checkpoint.load(
-            path, _unwrapped(state), policy=self.policy, models=models, options=options, world=self._plan.world
+            path, _unwrapped(state), policy=self.policy, models=models, options=options, world=world, wrappers=state
         )
         self._engine.statistics.refresh()
         return values

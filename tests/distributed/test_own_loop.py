@@ -97,12 +97,12 @@ def test_a_step_reduces_what_no_sync_has_left(on_ranks):
     assert on_ranks(2, step_after_paused_passes) == [-2, -2]
 
 
-def under_own_ddp(precision, averages):
+def under_own_ddp(precision, averages, wraps_first):
     """Its hook either averages as usual or sends nothing, and then nobody else may."""
     rt = Runtime(precision, "cpu", "ddp")
     torch.manual_seed(0)
     model = small_network()
-    wrapper = DistributedDataParallel(rt.prepare(model))
+    wrapper = DistributedDataParallel(model if wraps_first else rt.prepare(model))
 
     def keep(state, bucket):
         done = torch.futures.Future()
@@ -110,34 +110,43 @@ def under_own_ddp(precision, averages):
         return done
 
     wrapper.register_comm_hook(dist.group.WORLD, allreduce_hook if averages else keep)
+    if wraps_first:
+        rt.prepare(model)
     wrapper(torch.full((2, 8), 1.0 - 2 * rt.rank)).square().mean().backward()
     return flat(parameter.grad for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("wraps_first", [False, True])
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-true"])
-def test_under_the_users_own_ddp_mezzo_reduces_nothing(on_ranks, precision):
-    own = on_ranks(2, under_own_ddp, precision, averages=False)
+def test_under_the_users_own_ddp_mezzo_reduces_nothing(on_ranks, precision, wraps_first):
+    own = on_ranks(2, under_own_ddp, precision, averages=False, wraps_first=wraps_first)
     assert relative_error(*own) > 0.5
-    for mean in on_ranks(2, under_own_ddp, precision, averages=True):
+    for mean in on_ranks(2, under_own_ddp, precision, averages=True, wraps_first=wraps_first):
         assert relative_error(mean, (own[0].float() + own[1].float()) / 2) < 2**-7
 
 
-def wrap_then_prepare(precision):
-    rt = Runtime(precision, "cpu", "ddp")
-    wrapper = DistributedDataParallel(small_network())
+def wrap_then_prepare(strategy, **settings):
+    rt = Runtime("bf16-true", "cpu", strategy)
+    wrapper = DistributedDataParallel(small_network(), **settings)
     try:
         rt.prepare(wrapper)
     except MezzoError as error:
         return str(error)
-    wrapper(torch.full((2, 8), 1.0 - 2 * rt.rank)).square().mean().backward()
-    return flat(parameter.grad for parameter in wrapper.parameters()).tolist()
+    for _ in range(3):  # DDP rearranges its buckets after the first pass.
+        wrapper.zero_grad()
+        wrapper(torch.full((2, 8), 1.0 - 2 * rt.rank)).square().mean().backward()
+    return flat(parameter.grad for parameter in wrapper.parameters())
 
 
-def test_a_wrapper_that_came_first_keeps_reducing_or_is_refused(on_ranks):
-    first, second = on_ranks(2, wrap_then_prepare, "fp16")
-    assert isinstance(first, list)
-    assert first == second
-    assert "Call rt.prepare first" in on_ranks(2, wrap_then_prepare, "bf16-true")[0]
+@pytest.mark.parametrize("setting", ["static_graph", "find_unused_parameters", "gradient_as_bucket_view"])
+def test_a_wrapper_that_came_first_follows_the_weights_to_bf16(on_ranks, setting):
+    expected, _ = on_ranks(2, under_own_ddp, "bf16-true", averages=True, wraps_first=False)
+    for mean in on_ranks(2, wrap_then_prepare, "ddp", **{setting: True}):
+        assert torch.equal(mean, expected)
+
+
+def test_a_model_in_a_wrapper_is_not_sharded(on_ranks):
+    assert "cannot be sharded" in on_ranks(2, wrap_then_prepare, "fsdp")[0]
 
 
 def by_hand(strategy, pauses):

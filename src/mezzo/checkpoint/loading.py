@@ -33,14 +33,21 @@ def load(
     models: Sequence[nn.Module],
     options: Mapping[str, object] | None,
     world: World = ALONE,
+    wrappers: Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
-    """Restore all of the objects in `state` or none, and return the checkpoint's plain values."""
+    """Restore all of the objects in `state` or none, and return the checkpoint's plain values.
+
+    `wrappers` holds the objects as they were given. Earlier checkpoints have an optimiser's wrapper as an object.
+    """
     with seeing_shards(state):
         with world.together():
             path = checked_folder(path)
             trainable_only = trainable_only_in(options)
             contents, reader = folder.read(path)
-            values, restores = _plan_all(path, contents["entries"], reader, state, models, trainable_only, world)
+            entries = contents["entries"]
+            as_objects = {name for name, entry in entries.items() if entry["kind"] == Kind.OBJECT}
+            state = {**state, **{name: given for name, given in (wrappers or {}).items() if name in as_objects}}
+            values, restores = _plan_all(path, entries, reader, state, models, trainable_only, world)
         if len({frozenset(shards) for shards in world.exchange(list(contents["shards"]))}) > 1:
             raise UsageError(f"The ranks found different checkpoints at {path}. Give all one path, and load again.")
         apply_all(restores, path, world)

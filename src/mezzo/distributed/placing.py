@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo._torch import tagging
-from mezzo._torch.modules import replacing_values, uncompiled
+from mezzo._torch.modules import replacing_values
 from mezzo.distributed import materialising, replicas, syncs, users_ddp
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import Blocks, Layout, lay_out
@@ -46,14 +46,15 @@ class Placement:
     def place_models(
         self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: str | os.PathLike[str] | None
     ) -> None:
-        fresh = [model for model in dict.fromkeys(map(uncompiled, models)) if not self._is_sharded(model, weights)]
+        unwrapped = dict.fromkeys(map(users_ddp.unwrapped, models))
+        fresh = [model for model in unwrapped if not self._is_sharded(model, weights)]
         for model in fresh:
             users_ddp.check(model, self.engine, is_sharding=self.strategy is Strategy.FSDP)
         layouts = self._lay_out(fresh, blocks)
         for model in fresh:
             layout = layouts.get(model, Layout({}, {}))
             filled = self._fill(model, layout, weights) if weights or model in layouts else set()
-            with self.world.together():
+            with self.world.together(), users_ddp.converting(model):
                 # Until it is cut, a model waits on the CPU, since it may not fit the device.
                 prepare_model(model, self.engine, offload or model in layouts)
             self._spread(model, layouts.get(model), filled, offload)

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mezzo._torch import hooks
+from mezzo._torch.ddp import rebuild_reducer, share_reducer
+from mezzo._torch.modules import uncompiled
 from mezzo._torch.tensors import set_grad
 from mezzo.distributed import syncs
 from mezzo.engine import backward
 from mezzo.engine.core import Engine
-from mezzo.engine.optim import storage, weights
+from mezzo.engine.optim import weights
 from mezzo.engine.records import NO_RECORD, peek, record_of
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF
@@ -127,20 +129,47 @@ def _around(model: nn.Module) -> list[nn.Module]:
     return [wrapper for wrapper in list(_wrappers) if not parameters.isdisjoint(wrapper.parameters())]
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's module, inside DDP's wrapper and the compiler's in either order."""
+    model = uncompiled(model)
+    return unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
 def check(model: nn.Module, engine: Engine, is_sharding: bool) -> None:
-    """DDP holds each weight's dtype and device, and would silently stop reducing one that had changed either."""
+    """DDP has been told its device, and would send the inputs there whatever became of the weights."""
     if not _around(model):
         return
     for name, parameter in model.named_parameters():
-        dtype = storage.stored_dtype(parameter, engine.policy, storage.is_small_state(name, parameter))
-        if parameter.requires_grad and (is_sharding or (dtype, engine.device) != (parameter.dtype, parameter.device)):
+        if parameter.requires_grad and (is_sharding or engine.device != parameter.device):
+            change = "be sharded" if is_sharding else f"move to {engine.device}"
             raise UsageError(
-                f"{name} is inside a DistributedDataParallel already, which could not follow its conversion. "
-                "Call rt.prepare first, and wrap the model afterwards."
+                f"{name} is inside a DistributedDataParallel on {parameter.device}, so it cannot {change}. "
+                "Give the runtime that device and strategy='ddp', or prepare the model without its wrapper."
             )
+
+
+@contextmanager
+def converting(model: nn.Module) -> Iterator[None]:
+    """DDP holds each weight's dtype, and would silently stop reducing one whose dtype had changed."""
+    before = {wrapper: _trained_dtypes(wrapper) for wrapper in _around(model)}
+    yield
+    for wrapper, dtypes in before.items():
+        if _trained_dtypes(wrapper) != dtypes:
+            rebuild_reducer(wrapper)
+
+
+def _trained_dtypes(wrapper: nn.Module) -> list[torch.dtype]:
+    return [parameter.dtype for parameter in wrapper.parameters() if parameter.requires_grad]
 
 
 def take_over(model: nn.Module) -> None:
     """For a model that has been prepared inside its wrapper."""
     for wrapper in _around(model):
         _assign(wrapper)
+
+
+def follow_copy(copy: nn.Module, wrapper: nn.Module) -> None:
+    """For a shallow copy of a wrapper, which runs in its place and has a `no_sync` of its own."""
+    share_reducer(copy, wrapper)
+    _wrappers.setdefault(copy, None)
+    _assign(copy)

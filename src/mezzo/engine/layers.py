@@ -313,6 +313,14 @@ def treat_as_loop(model: nn.Module) -> None:
             _shadow_methods(record, public=True)
 
 
+def attach_to_copy(copy: nn.Module, module: nn.Module) -> None:
+    """A shallow copy has its original's shadows, which would run the original's layers in place of its own."""
+    record = record_in(module)
+    if record is not None:
+        own = vars(copy)[RECORD] = dataclasses.replace(record, module=copy, overrides=dict(record.overrides))
+        vars(copy).update({name: own.shadow(name) for name in own.overrides})
+
+
 def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:
     assert scope.engine is not None
     record_of(parameter).is_stray = False

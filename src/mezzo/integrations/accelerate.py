@@ -8,7 +8,8 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +18,10 @@ from torch import nn
 
 from mezzo._torch import hooks
 from mezzo._torch.compiler import on_import
-from mezzo._torch.modules import uncompiled
+from mezzo._torch.modules import COMPILED_CHILD
+from mezzo.distributed import users_ddp
 from mezzo.engine import layers, step
+from mezzo.engine.names import plain_name
 from mezzo.engine.optim.packed import with_values
 from mezzo.engine.records import peek_all
 from mezzo.errors import UsageError
@@ -38,22 +41,28 @@ _accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def refuse_unsupported(accelerator: Any, device: torch.device | None = None) -> None:
     """Raise if this `Accelerator` cannot run a model that is prepared for `device`."""
-    reason = _REFUSED.get(accelerator.distributed_type.name)
-    for flag, kind in _PARALLELISM.items():
-        if getattr(accelerator.parallelism_config, flag, False):
-            reason = f"Accelerate's {kind} parallelism splits the layers' work by its own rules. {_SHARD}"
-    if accelerator.mixed_precision == "fp8" or accelerator.fp8_enabled:
-        reason = "Accelerate's fp8 replaces the model's layers. Turn that off, and use mezzo.Runtime('fp8')."
+    reason = _why_unsupported(accelerator)
     if reason is not None:
         raise UsageError(f"mezzo cannot run under this Accelerator: {reason}")
-    if device is not None and accelerator.device_placement and not _is_same(accelerator.device, device):
+    if device is not None and accelerator.device_placement and not is_same_device(accelerator.device, device):
         raise UsageError(
             f"The Accelerator is on {accelerator.device}, but the runtime is on {device}. "
             "Use mezzo.Runtime(precision, device=accelerator.device)."
         )
 
 
-def _is_same(named: Any, device: torch.device) -> bool:
+def _why_unsupported(accelerator: Any) -> str | None:
+    for flag, kind in _PARALLELISM.items():
+        if getattr(accelerator.parallelism_config, flag, False):
+            return f"Accelerate's {kind} parallelism splits the layers' work by its own rules. {_SHARD}"
+    if accelerator.distributed_type.name in _REFUSED:
+        return _REFUSED[accelerator.distributed_type.name]
+    if accelerator.mixed_precision == "fp8" or accelerator.fp8_enabled:
+        return "Accelerate's fp8 replaces the model's layers. Turn that off, and use mezzo.Runtime('fp8')."
+    return None
+
+
+def is_same_device(named: Any, device: torch.device) -> bool:
     """Accelerate may leave out a GPU's index, and gives the CPU one under several ranks."""
     other = torch.device(named)
     return other.type == device.type and (None in (other.index, device.index) or other.index == device.index)
@@ -71,14 +80,46 @@ def needs_nothing(item: object) -> bool:
     return not isinstance(item, (nn.Module, torch.optim.Optimizer)) and hasattr(item, "gradient_state")
 
 
+@contextmanager
+def preparing(given: Sequence[nn.Module], device: torch.device) -> Iterator[list[nn.Module]]:
+    """Gives the models to prepare, whether Accelerate has had them already or will have them later."""
+    models = [_original(model) for model in given]
+    take_over(models, device)
+    yield models
+    for model in given:
+        _follow_copies(model)
+
+
+def _original(model: nn.Module) -> nn.Module:
+    """Regional compilation returns a shallow copy of the model, which holds the original as a plain attribute."""
+    original: nn.Module = vars(model).get(COMPILED_CHILD, model)
+    return original
+
+
+def _follow_copies(model: nn.Module) -> None:
+    original = _original(model)
+    if original is model:
+        return
+    modules = {plain_name(name): module for name, module in original.named_modules(remove_duplicate=False)}
+    for name, copy in model.named_modules():
+        module = modules.get(plain_name(name), copy)
+        if copy is module or type(copy) is not type(module):
+            continue
+        layers.attach_to_copy(copy, module)
+        if isinstance(copy, nn.parallel.DistributedDataParallel):
+            users_ddp.follow_copy(copy, module)
+
+
 def take_over(models: Sequence[nn.Module], device: torch.device) -> None:
-    """Ready models for `prepare`, whether Accelerate has had them already or will have them later."""
+    """Undo what Accelerate has done for these models' precision, and keep it from doing that later."""
     install()
     if _HOST not in sys.modules:
         return
     modules = {module: name for model in models for name, module in model.named_modules()}
     for accelerator in list(_accelerators):
-        if any(module in modules for held in accelerator._models for module in held.modules()):
+        held = (module for model in getattr(accelerator, "_models", ()) for module in model.modules())
+        # A new `TrainingArguments` wipes the settings of every earlier `Accelerator`.
+        if any(module in modules for module in held) and accelerator.state.initialized:
             refuse_unsupported(accelerator, device)
     for module, name in modules.items():
         _refuse_dispatched(name or type(module).__name__, getattr(module, "_hf_hook", None), device)
@@ -89,29 +130,35 @@ def take_over(models: Sequence[nn.Module], device: torch.device) -> None:
 def _refuse_dispatched(name: str, hook: Any, device: torch.device) -> None:
     """The hooks of a `device_map` would go on sending weights and inputs to the places that it names."""
     for part in getattr(hook, "hooks", [hook]):
-        place = "the disk or the CPU" if getattr(part, "offload", False) else getattr(part, "execution_device", None)
-        if getattr(part, "offload", False) or (place is not None and not _is_same(place, device)):
+        place = getattr(part, "execution_device", None)
+        is_offloaded = getattr(part, "offload", False)
+        if is_offloaded or (place is not None and not is_same_device(place, device)):
+            fate = f"offloads {name}" if is_offloaded else f"runs {name} on {place}"
             raise UsageError(
-                f"A device_map keeps {name} on {place}, and a prepared model lies whole on {device}. Load it without "
+                f"A device_map {fate}, but rt.prepare puts the whole model on {device}. Load it without "
                 "device_map. If it does not fit, use a preset with 16-bit weights, or strategy='fsdp'."
             )
 
 
 def _remove_autocast(module: nn.Module) -> None:
     """Accelerate's wrapper of `forward` would run inside the policy's, and so have the last word."""
-    original = vars(module).pop("_original_forward", None)
-    if original is None:
+    if "_original_forward" not in vars(module) or layers.record_in(module) is not None:
         return
     converter = sys.modules["accelerate.utils.operations"].ConvertOutputsToFp32
-    forward: Any = layers.instance_forward(module)
-    if isinstance(getattr(forward, "__wrapped__", None), converter):
+    outermost: Any = vars(module).get("forward")
+    wrapper = outermost
+    while wrapper is not None and not isinstance(wrapper, converter):
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    if wrapper is None and outermost is not None:
+        return  # Another library uses the same name.
+    original = vars(module).pop("_original_forward")  # Or `unwrap_model` would peel off the policy too.
+    if wrapper is None:
+        return  # It is on `torch.compile`'s wrapper, and so outside the policy.
+    if outermost.__wrapped__ is wrapper:
         is_own = getattr(original, "__func__", None) is type(module).forward
         layers.set_instance_forward(module, None if is_own else original)
-        return
-    while forward is not None and not isinstance(forward, converter):  # Another library has wrapped it since.
-        forward = getattr(forward, "__wrapped__", None)
-    if forward is not None:
-        forward.model_forward = forward.model_forward.__wrapped__
+    else:  # Another library has wrapped it since.
+        wrapper.model_forward = wrapper.model_forward.__wrapped__
 
 
 @functools.cache
@@ -136,7 +183,7 @@ def _hook_into(host: ModuleType) -> None:
 
 
 def _check(accelerator: Any, *objects: Any, **_: Any) -> None:
-    models: Iterable[nn.Module] = (item for item in objects if isinstance(item, nn.Module))
+    models = [item for item in objects if isinstance(item, nn.Module)]
     records = peek_all(parameter for model in models for parameter in model.parameters())
     for device in {record.engine.device for record in records if record.engine is not None}:
         refuse_unsupported(accelerator, device)
@@ -145,9 +192,13 @@ def _check(accelerator: Any, *objects: Any, **_: Any) -> None:
 def _prepare_model(prepare: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A model that carries a policy gets no autocast wrapper, so `unwrap_model` finds none to peel off."""
     _check(accelerator, model)
+    is_ours = layers.record_in(users_ddp.unwrapped(model)) is not None
     wraps = accelerator.native_amp
-    accelerator.native_amp = wraps and layers.record_in(uncompiled(model)) is None
+    accelerator.native_amp = wraps and not is_ours
     try:
-        return prepare(accelerator, model, *args, **kwargs)
+        prepared = prepare(accelerator, model, *args, **kwargs)
     finally:
         accelerator.native_amp = wraps
+    if is_ours and prepared is not model:
+        _follow_copies(prepared)
+    return prepared

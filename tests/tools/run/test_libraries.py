@@ -71,6 +71,18 @@ def fresh_transformers():
 
 
 @pytest.mark.usefixtures("fresh_transformers")
+def test_an_accelerator_takes_the_model_of_the_scripts_own_runtime(mezzo_command):
+    script = """
+    import accelerate, mezzo, torch
+    accelerator = accelerate.Accelerator()
+    model = accelerator.prepare(mezzo.Runtime("bf16-true", accelerator.device).prepare(torch.nn.Linear(2, 2)))
+    print(accelerator.device.type, model.weight.dtype)
+    """
+    code, out, err = mezzo_command(script, "run --device cpu main.py")
+    assert (code, out.split()) == (0, ["cuda", "torch.bfloat16"]), err
+
+
+@pytest.mark.usefixtures("fresh_transformers")
 @pytest.mark.parametrize(
     ("own", "precision", "dtype"),
     [("fp16", "fp32", FP32), ("fp16", "bf16", BF16), ("fp16", "fp16", FP16), ("none", "fp16", FP16)],

@@ -15,6 +15,7 @@ from mezzo import hardware, plan
 from mezzo.distributed import users_ddp
 from mezzo.engine import core, region
 from mezzo.errors import muted, one_line
+from mezzo.integrations import accelerate
 from mezzo.policy import Policy
 from mezzo.tools.run import children, cuda_stand_ins, device_patches, distributed, exports, regions
 from mezzo.tools.run.mode import ScriptMode
@@ -53,6 +54,7 @@ class Launch:
             *self._mode.patches(),
             *children.patches(run, self._in_thread, _Inheritance(device, run.policy), flags),
             around(plan, "make", self._make_plan),
+            around(accelerate, "is_same_device", self._is_same_device),
         ]
 
     @contextmanager
@@ -85,6 +87,10 @@ class Launch:
             run.changes.note(f"a Runtime was given {run.policy}")
         device = run.device if device == "auto" and run.redirects else self._mode.moves.device(device)
         return original(run.policy or precision, device, strategy)
+
+    def _is_same_device(self, original: Callable[..., bool], named: Any, device: torch.device) -> bool:
+        """An `Accelerator` names the device that the script sees."""
+        return original(self._mode.moves.device(named), device)
 
     def summary(self) -> str:
         run = self.run

@@ -1,0 +1,26 @@
+"""The part of `DistributedDataParallel` that holds each parameter's dtype."""
+
+from typing import Any
+
+
+def rebuild_reducer(wrapper: Any) -> None:
+    """Make its buckets and hooks anew for the parameters as they now are, with the same settings. Nothing is sent."""
+    wrapper._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = None  # Frees the old buckets before the new ones are made.
+    parameters, are_sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    is_static = wrapper.static_graph
+    wrapper._ddp_init_helper(parameters, are_sparse, names, is_static)
+    wrapper._has_rebuilt_buckets = False
+    if is_static:
+        wrapper.static_graph = False
+        wrapper._set_static_graph()
+    comm_hooks = wrapper._comm_hooks
+    wrapper._comm_hooks = []
+    for hook, state in comm_hooks:
+        wrapper.register_comm_hook(state, hook)
+
+
+def share_reducer(copy: Any, wrapper: Any) -> None:
+    copy.reducer = wrapper.reducer
+    copy.logger = wrapper.logger
