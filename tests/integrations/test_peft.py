@@ -176,3 +176,10 @@ def test_the_adapters_optimiser_is_refused_after_unloading():
     model = model.merge_and_unload().requires_grad_()
     with pytest.raises(MezzoError, match="live parameters"):
         train(model, optimizer)
+
+
+def test_the_bases_optimiser_is_refused_after_an_adapter_is_added():
+    model = base()
+    model, optimizer = cpu_runtime("bf16").prepare(model, torch.optim.AdamW(model.parameters()))
+    with pytest.raises(MezzoError, match="live parameters"):
+        train(get_peft_model(model, ADAPTERS["lora"]()), optimizer)

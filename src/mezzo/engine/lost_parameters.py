@@ -17,7 +17,7 @@ from mezzo.engine import backward
 from mezzo.engine.layers import record_in
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.records import peek, peek_all
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, warn
 
 
 def check_prepared(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -33,6 +33,9 @@ def check_prepared(models: Sequence[nn.Module], optimizers: Sequence[Optimizer])
 
 def check_idle(optimizer: Optimizer) -> None:
     """For a step whose gradient is zero or missing. No other step pays for this."""
+    if not _trainable(parameters_of(optimizer)):
+        _check_frozen(optimizer)
+        return
     loose = _outside(_prepared_models(), optimizer)
     records = peek_all(loose)
     engines = {record.engine for record in records}
@@ -43,6 +46,21 @@ def check_idle(optimizer: Optimizer) -> None:
         is_meant = _were_in(model, loose) or (has_gradient and (were_in_a_model or _are_copies(model, loose)))
         if is_meant and not _has_optimizer(trainable):
             raise _refusal(optimizer, model)
+
+
+def _check_frozen(optimizer: Optimizer) -> None:
+    """That is a phase of the run, or else an adapter has frozen the model since the optimiser was built."""
+    held = set(parameters_of(optimizer))
+    for model in [model for model in _prepared_models() if not held.isdisjoint(model.parameters())]:
+        reached = [parameter for parameter in _trainable(model.parameters()) if parameter.grad is not None]
+        if not reached or _has_optimizer(reached):
+            continue
+        if all(record.scope is None for record in peek_all(reached)):  # They were added after `prepare`.
+            raise _refusal(optimizer, model)
+        warn(
+            f"This {type(optimizer).__name__} holds only frozen parameters, and no optimiser holds those with a "
+            "gradient, so its step trains nothing. If you added an adapter, build the optimiser after that."
+        )
 
 
 def _prepared_models() -> list[nn.Module]:
@@ -87,6 +105,6 @@ def _refusal(optimizer: Optimizer, model: nn.Module) -> UsageError:
     return UsageError(
         f"This {type(optimizer).__name__} holds none of the {type(uncompiled(model)).__name__}'s live parameters, so "
         "it would train nothing. It was built on another model or a copy, or before the parameters were replaced, as "
-        "by load_state_dict(assign=True), to_empty or merge_and_unload. Build it from model.parameters() after that. "
-        "If it is another model's, prepare that model with it."
+        "by load_state_dict(assign=True), to_empty, or adding or merging an adapter. Build it from model.parameters() "
+        "after that. If it is another model's, prepare that model with it."
     )
