@@ -1,4 +1,4 @@
-"""Merging and saving peft's adapters with all their bits, and taking a prepared model out of peft's wrapper."""
+"""Merging, saving and loading peft's adapters on a prepared model, and taking that model out of peft's wrapper."""
 
 import weakref
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _formats: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, tuple[torch.dtype, b
 
 def install() -> None:
     on_import("peft.tuners.tuners_utils", _hook_tuners)
-    on_import("peft.peft_model", _hook_prompts)
+    on_import("peft.peft_model", _hook_models)
 
 
 def _hook_tuners(module: ModuleType) -> None:
@@ -36,7 +36,8 @@ def _hook_tuners(module: ModuleType) -> None:
     hooks.around_method(module.BaseTuner, "unload", _unload)
 
 
-def _hook_prompts(module: ModuleType) -> None:
+def _hook_models(module: ModuleType) -> None:
+    hooks.around_method(module.PeftModel, "load_adapter", _load)
     hooks.around_method(module.PeftModel, "get_prompt_embedding_to_save", _read_prompt)
 
 
@@ -88,6 +89,16 @@ def _unload(plain: Callable[..., nn.Module], tuner: Any, /, *args: Any, **kwargs
     _formats.pop(tuner, None)
     promote(model)
     return model
+
+
+def _load(plain: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Some releases of peft widen the adapter in place, and a resumed run would then take other steps."""
+    lean = {weight: weights.remainder_of(weight) is not None for weight in filter(is_lean, model.parameters())}
+    result = plain(model, *args, **kwargs)
+    for weight, split in lean.items():
+        if weight.dtype is torch.float32:
+            recast(weight, torch.bfloat16, split)
+    return result
 
 
 def _read_prompt(plain: Callable[..., Tensor], model: Any, /, *args: Any, **kwargs: Any) -> Tensor:

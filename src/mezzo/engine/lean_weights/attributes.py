@@ -30,7 +30,7 @@ def install() -> None:
     hooks.around_tensor_method("new", _make_new)
     hooks.around_tensor_method("new_tensor", _make_new)
     hooks.before_method(ParametrizationList, "__init__", _parametrize)
-    register_module_parameter_registration_hook(_keep_if_upcast)
+    register_module_parameter_registration_hook(_keep_if_upcast)  # type: ignore[arg-type]
     hooks.before_dtype_check_of_collectives(_as_gathered)
     hooks.before_grouping_of_averages(lambda tensor: tensor.float() if is_lean(tensor) else tensor)
 
