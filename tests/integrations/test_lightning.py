@@ -251,6 +251,21 @@ def test_a_resumed_run_equals_an_unbroken_one(precision, tmp_path):
     assert bool(first.precision_plugin.state_dict()) == (precision == "fp16")
 
 
+def test_a_resumed_run_starts_with_its_moments_in_8_bits(tmp_path):
+    sizes = []
+
+    class Weighing(Model):
+        def on_train_batch_start(self, batch, index):
+            state = self.trainer.optimizers[0].state[self.net[0].weight]
+            sizes.append(sum(value.nbytes for value in state.values()))
+
+    host = trainer("bf16-compact")
+    host.fit(Weighing(), batches(2))
+    host.save_checkpoint(tmp_path / "last.ckpt")
+    trainer("bf16-compact", max_epochs=2).fit(Weighing(), batches(2), ckpt_path=tmp_path / "last.ckpt")
+    assert sizes[2] == sizes[1] < 3 * 16 * 64
+
+
 @pytest.mark.parametrize("precision", ["fp16", *LEAN])
 def test_a_checkpoint_loads_without_mezzo_and_tests_as_the_model_did(precision, tmp_path):
     model, host = Model(), trainer(precision)

@@ -5,9 +5,8 @@ import gc
 import inspect
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -45,8 +44,12 @@ _REFUSED = {
 
 def _installed_hosts() -> dict[str, Any]:
     """Each package has classes of its own, and takes only a plug-in that derives from its own `Precision`."""
-    names = [name for name in (*TRAINERS, *FABRICS) if find_spec(name.partition(".")[0])]
-    return {name: import_extra(name, "MezzoPrecision") for name in names or TRAINERS}
+    hosts = {}
+    for name in (*TRAINERS, *FABRICS):
+        with suppress(ImportError, AttributeError):  # One that the program does not use may be too old, or broken.
+            if import_module(f"{name}.plugins").Precision:
+                hosts[name] = import_module(name)
+    return hosts or {TRAINERS[0]: import_extra(TRAINERS[0], "MezzoPrecision")}
 
 
 _HOSTS = _installed_hosts()
@@ -212,6 +215,14 @@ def _before_loading(strategy: Any, *args: Any, **kwargs: Any) -> None:
         strategy.precision_plugin.convert_module(strategy.lightning_module)
 
 
+def _after_loading_optimizers(strategy: Any) -> None:
+    """Lightning has read each moment to move it, and a resumed run must fit the memory that the first one did."""
+    for optimizer in strategy.optimizers if isinstance(strategy.precision_plugin, MezzoPrecision) else ():
+        stepper = lean.of(optimizer)
+        if stepper is not None:
+            stepper.pack(optimizer)
+
+
 def _clip_norm(clip: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
     """Fabric raises for a norm that is not finite. Under a loss scale that is routine, and the step skips."""
     if isinstance(strategy.precision, MezzoPrecision) and strategy.precision.runtime.policy.scale_loss:
@@ -233,6 +244,7 @@ def _install() -> None:
         if name in TRAINERS:
             hooks.before_method(host.strategies.Strategy, "connect", _before_run)
             hooks.before_method(host.strategies.Strategy, "load_model_state_dict", _before_loading)
+            hooks.after_method(host.strategies.Strategy, "load_optimizer_state_dict", _after_loading_optimizers)
         else:
             hooks.around_method(host.strategies.Strategy, "clip_gradients_norm", _clip_norm)
             hooks.around_method(host.strategies.Strategy, "get_optimizer_state", _optimizer_state)

@@ -69,6 +69,12 @@ class Lean:
         if self.policy.moments is moments.PACKED:
             _show_values(optimizer, list(optimizer.state))
 
+    def pack(self, optimizer: Optimizer) -> None:
+        """Return to 8 bits the moments that have been read, which would otherwise wait in bf16 for the next step."""
+        for parameter, state in optimizer.state.items() if self.policy.moments is moments.PACKED else ():
+            if parameter.dtype is torch.bfloat16:
+                moments.convert(state, parameter, moments.PACKED, self._key(parameter, state))
+
     def _key(self, parameter: Tensor, state: moments.State) -> steps.Key:
         count: Any = state.get("step")
         return self._noise.conversion_key(parameter, int(count) if is_count(count) else 0)
