@@ -325,6 +325,11 @@ def test_a_model_trains_on_the_hosts_device_and_runs_wherever_it_goes_next(preci
     assert torch.equal(weights(model), trained)
 
 
+def test_a_prepared_model_follows_a_host_on_another_device(cuda):
+    low = fabric_run(fabric_for(None), prepare=mezzo.Runtime("bf16-split", cuda).prepare)
+    assert distance(low, fabric_run(fabric_for(None))) < 2**-5
+
+
 def test_fabric_moves_a_model_only_if_it_is_asked_to(cuda):
     fabric = lightning.Fabric(accelerator="cuda", devices=1, plugins=MezzoPrecision("bf16-split"))
     source = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))

@@ -68,6 +68,7 @@ def _watch_hosts() -> None:
 
 
 def _hook_into_plugins(plugins: ModuleType) -> None:
+    hooks.before_method(plugins.Precision, "convert_module", _follow_host)
     for name in _CONVERTING:
         if hasattr(plugins, name):
             hooks.before_method(getattr(plugins, name), "convert_module", _refuse_prepared)
@@ -75,6 +76,11 @@ def _hook_into_plugins(plugins: ModuleType) -> None:
 
 def _hook_into_strategies(strategies: ModuleType) -> None:
     hooks.before_method(strategies.DDPStrategy, "pre_backward", _before_backward)
+
+
+def _follow_host(plugin: Any, module: nn.Module) -> None:
+    if any(map(layers.is_prepared, module.modules())):
+        offloading.follow_moves(module)  # The host's device need not be the runtime's.
 
 
 def _refuse_prepared(plugin: Any, module: nn.Module) -> None:
