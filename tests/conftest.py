@@ -9,6 +9,9 @@ from tests import pretend_cuda
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+# No test downloads, and TRL would report each trainer that is built.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and OpenMP threads that wait for a busy core slow everything tenfold.
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from mezzo.cli import main
+from tests.integrations import tiny_trainers
+from tests.integrations.accelerate_loop import isolated
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -46,6 +48,15 @@ def test_the_readmes_loop_moves_the_weights_as_fp32_does(precision, tmp_path, mo
     exact, low = (weights_after(code.replace('Runtime("bf16")', f"Runtime({name!r})")) for name in ("fp32", precision))
     # The largest weights lie 2**-10 apart in bf16, which is a whole step, so rounding is much of ten steps' travel.
     assert 0 < (low - exact).norm() / (exact - start).norm() < 2**-2
+
+
+def test_the_code_on_the_trainers_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny_trainers.llama(tiny_trainers.save_models(tmp_path), torch.float32)
+    with isolated():
+        exec(code_on("docs/trainer.md"), {"model": model, "dataset": tiny_trainers.rows()})
+    assert model.dtype is torch.bfloat16
+    assert (tmp_path / "runs/tuned/checkpoint-4/optimizer.pt").exists()
 
 
 def test_the_code_on_the_lightning_page_runs(tmp_path, monkeypatch):

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
 
+from tests.integrations import tiny_trainers
 from tests.integrations.accelerate_loop import isolated
 from tests.integrations.tiny_diffusers import ddpm
 
@@ -51,6 +53,15 @@ def test_the_text_pipeline_continues_the_prompt_in_half_the_memory(run, tmp_path
         return int(re.search(r"([\d,]+) bytes.\nThe cat.", output, re.DOTALL)[1].replace(",", ""))
 
     assert size("bf16-true") == size("fp32") / 2
+
+
+def test_the_sft_trainer_learns_and_saves_for_transformers_alone(run, tmp_path):
+    model = tiny_trainers.save_models(tmp_path) / "llama"
+    with isolated():
+        output = run("sft_trainer.py", "--model", model, "--out", tmp_path / "run")
+    before, after = map(float, re.search(r"([\d.]+) -> ([\d.]+)", output).groups())
+    assert after < before - 0.005
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run").dtype is torch.bfloat16
 
 
 def test_the_accelerate_loop_learns_and_trains_on_from_its_save(run, tmp_path):

@@ -9,6 +9,7 @@ from mezzo.errors import UsageError
 REQUIREMENTS = {
     "recipes": ("pillow>=11", "matplotlib>=3.9", "scikit-learn>=1.5"),
     "hf": ("transformers>=5", "diffusers>=0.36"),
+    "trainers": ("transformers>=5", "accelerate>=1.12", "peft>=0.19", "trl>=1", "sentence-transformers>=5.3"),
     "lightning": ("lightning>=2.5",),
     "fp8": ("torchao>=0.18",),
 }

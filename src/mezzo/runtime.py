@@ -118,7 +118,8 @@ class Runtime:
         fp32 and reduced over ranks, and `optimizer.step()` changes nothing if a gradient is not finite.
 
         Args:
-            *objects: Modules, pipelines and optimisers, lists of them, or all that Accelerate's `prepare` has returned.
+            *objects: Modules, optimisers, pipelines and transformers trainers, lists of them, or all that Accelerate's
+                `prepare` has returned.
             offload: Leave the models on the CPU, for `on_device` to bring in.
             blocks: The classes or name globs of the layers that FSDP gathers one at a time.
             weights: A safetensors file, or a folder of them, to fill the model from.
@@ -142,8 +143,8 @@ class Runtime:
         strangers = [type(item).__name__ for item, integration in others if integration is None]
         if strangers or not items:
             raise UsageError(
-                f"rt.prepare takes modules, pipelines and optimisers, but got {', '.join(strangers) or 'nothing'}. "
-                "Use a scheduler or a data loader as it is."
+                "rt.prepare takes modules, optimisers, pipelines and trainers, but got "
+                f"{', '.join(strangers) or 'nothing'}. Use a scheduler or a data loader as it is."
             )
         if offload and optimizers:
             raise UsageError("offload=True is for models that are not being trained. Prepare those on their own.")

@@ -197,11 +197,17 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
 
 @compile_only_callees
 def _call(
-    record: ModuleRecord, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs, built_in: bool
+    record: ModuleRecord,
+    name: str,
+    function: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    built_in: bool,
+    is_wrapper: bool = False,
 ) -> Any:
     """The model's `forward` returns fp32. So do its other methods, unless the model itself called them,
     and its layers, if they were called from outside every region, or from an fp32 one around the model."""
-    override = record.overrides[name]
+    override = function if is_wrapper else record.overrides[name]
     if override is not None:
         function = override
     else:
@@ -282,6 +288,7 @@ def attach(model: nn.Module, engine: "Engine", kept: Kept) -> None:
         record.is_model = module is model
         record.follows_pipeline = False
         _shadow_methods(record)
+    enclose_forward(model)
 
 
 def promote(module: nn.Module) -> None:
@@ -319,6 +326,20 @@ def attach_to_copy(copy: nn.Module, module: nn.Module) -> None:
     if record is not None:
         own = vars(copy)[RECORD] = dataclasses.replace(record, module=copy, overrides=dict(record.overrides))
         vars(copy).update({name: own.shadow(name) for name in own.overrides})
+
+
+def enclose_forward(model: nn.Module) -> None:
+    """Bring under the rules a `forward` that another library has put in place of the shadow, or around it."""
+    record = record_in(model)
+    forward = vars(model).get("forward")
+    is_ours = getattr(forward, "__self__", None) is record or getattr(forward, "func", None) is _call_wrapper
+    if record is not None and forward is not None and not is_ours:
+        vars(model)["forward"] = functools.update_wrapper(functools.partial(_call_wrapper, record, forward), forward)
+
+
+@compile_only_callees
+def _call_wrapper(record: ModuleRecord, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call(record, "forward", wrapper, args, kwargs, built_in=False, is_wrapper=True)
 
 
 def _claim(parameter: Tensor, scope: Scope, is_kept_matrix: bool) -> None:

@@ -31,6 +31,13 @@ def check_prepared(models: Sequence[nn.Module], optimizers: Sequence[Optimizer])
                 raise _refusal(optimizer, model)
 
 
+def check_only(optimizer: Optimizer, models: Sequence[nn.Module]) -> None:
+    """For a trainer's one optimiser, which can be meant for nothing but its models."""
+    trainable = {parameter for model in models for parameter in _trainable(model.parameters())}
+    if trainable and trainable.isdisjoint(parameters_of(optimizer)):
+        raise _refusal(optimizer, models[0])
+
+
 def check_idle(optimizer: Optimizer) -> None:
     """For a step whose gradient is zero or missing. No other step pays for this."""
     if not _trainable(parameters_of(optimizer)):

@@ -18,7 +18,7 @@ from torch import nn
 
 from mezzo._torch import hooks
 from mezzo._torch.compiler import on_import
-from mezzo._torch.modules import COMPILED_CHILD
+from mezzo._torch.modules import COMPILED_CHILD, uncompiled
 from mezzo.distributed import users_ddp
 from mezzo.engine import layers, step
 from mezzo.engine.names import plain_name
@@ -110,6 +110,11 @@ def _follow_copies(model: nn.Module) -> None:
             users_ddp.follow_copy(copy, module)
 
 
+def models_of(accelerator: Any) -> list[nn.Module]:
+    """Those that it has prepared, of which it shows no list."""
+    return list(getattr(accelerator, "_models", ()))
+
+
 def take_over(models: Sequence[nn.Module], device: torch.device) -> None:
     """Undo what Accelerate has done for these models' precision, and keep it from doing that later."""
     install()
@@ -117,7 +122,7 @@ def take_over(models: Sequence[nn.Module], device: torch.device) -> None:
         return
     modules = {module: name for model in models for name, module in model.named_modules()}
     for accelerator in list(_accelerators):
-        held = (module for model in getattr(accelerator, "_models", ()) for module in model.modules())
+        held = (module for model in models_of(accelerator) for module in model.modules())
         # A new `TrainingArguments` wipes the settings of every earlier `Accelerator`.
         if any(module in modules for module in held) and accelerator.state.initialized:
             refuse_unsupported(accelerator, device)
@@ -193,6 +198,7 @@ def _prepare_model(prepare: Callable[..., Any], accelerator: Any, model: nn.Modu
     """A model that carries a policy gets no autocast wrapper, so `unwrap_model` finds none to peel off."""
     _check(accelerator, model)
     is_ours = layers.record_in(users_ddp.unwrapped(model)) is not None
+    layers.enclose_forward(uncompiled(model))
     wraps = accelerator.native_amp
     accelerator.native_amp = wraps and not is_ours
     try:

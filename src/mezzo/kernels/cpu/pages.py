@@ -23,6 +23,13 @@ LARGE_BYTES = 2 * _HUGE_PAGE
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE") else None
 if _madvise is not None:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def trim_heap() -> None:
+    """Hand the heap's free pages back to the system. Only glibc needs asking."""
+    if _malloc_trim is not None:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def advised(fresh: Tensor) -> Tensor:
