@@ -70,5 +70,5 @@ $(OLDEST_VENV)/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet torch==2.13.0
 	$(OLDEST_VENV)/bin/python -m pip install --quiet --requirement constraints-oldest.txt \
-	  --editable '.[fp8]' pillow hypothesis pytest pytest-xdist
+	  --editable '.[fp8]' pillow requests hypothesis pytest pytest-xdist
 	touch $@

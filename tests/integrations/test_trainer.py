@@ -345,7 +345,14 @@ def test_a_trainer_of_an_unprepared_model_is_left_alone(folder, tmp_path):
     assert matmuls.dtypes == {torch.bfloat16}
 
 
+@functools.cache
+def allow_a_numbered_cpu():
+    """transformers 5.0 loads a CPU rank's optimiser to "cpu:0", which PyTorch does not know."""
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+
+
 def train_on_a_rank(folder, out, kind, precision, hands_model=False, resume=None):
+    allow_a_numbered_cpu()
     trainer = build(folder, out, kind, precision, hands_model=hands_model, **RESUMABLE, ddp_backend="gloo")
     change = train(trainer, resume)
     assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
