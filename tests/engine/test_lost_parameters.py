@@ -140,12 +140,11 @@ def test_a_step_may_come_before_any_gradient_while_frozen_and_after_its_model_is
     optimizer.step()
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_frozen_parts_optimiser_warns_only_if_nothing_trains_the_rest():
+def test_a_frozen_parts_optimiser_is_refused_only_if_nothing_trains_the_rest():
     model = cpu_runtime("bf16").prepare(network())
     optimizer = SGD(model[0].requires_grad_(False).parameters(), lr=0.1)
     loss_of(model).backward()
-    with pytest.warns(UserWarning, match="holds only frozen parameters"):
+    with refused():
         optimizer.step()
     for stepper in (optimizer, SGD(model[1].parameters(), lr=0.1)):
         stepper.step()

@@ -123,6 +123,17 @@ def test_a_model_that_was_never_prepared_keeps_accelerates_autocast():
     assert [product_dtype(model, model.lm_head) for model in (ours, theirs)] == [torch.float32, torch.bfloat16]
 
 
+def test_the_optimiser_of_a_copy_is_refused_unless_accelerate_runs_that_copy():
+    accelerator = Accelerator(cpu=True)
+    model, twin = Runtime("bf16", "cpu").prepare(small_network()), small_network()
+    optimizer = torch.optim.AdamW(twin.parameters())
+    with pytest.raises(UsageError, match="live parameters"):
+        accelerator.prepare(model, optimizer)
+    accelerator.prepare(small_network(), optimizer)  # Neither was ever prepared.
+    accelerator.prepare(twin)
+    accelerator.prepare(model, optimizer)
+
+
 def test_accelerate_may_be_imported_after_prepare():
     script = """
 import sys, torch, mezzo

@@ -391,6 +391,45 @@ def test_fabric_trains_as_in_fp32_and_resumes(precision, tmp_path):
     assert share(fabric_run(fabric_for(None), load=tmp_path / "state.ckpt"), unbroken) == pytest.approx(1, abs=0.03)
 
 
+def test_fabric_refuses_to_train_fp16_true_at_setup_before_it_rounds_anything():
+    fabric = fabric_for("fp16-true")
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(UsageError, match="fp16-true is for inference"):
+        fabric.setup(model, optimizer)
+    assert model[0].weight.dtype is torch.float32
+    assert fabric.setup(model).module[0].weight.dtype is torch.float16
+    with pytest.raises(UsageError, match="fp16-true is for inference"):
+        fabric.setup_optimizers(optimizer)
+
+
+def test_fabric_refuses_the_optimiser_of_a_copy():
+    fabric = fabric_for("bf16")
+    model = network()
+    optimizer = torch.optim.AdamW(copy.deepcopy(model).parameters())
+    with pytest.raises(UsageError, match="live parameters"):
+        fabric.setup(model, optimizer)
+    model, optimizer = fabric.setup_module(model), fabric.setup_optimizers(optimizer)
+    fabric.backward(model(torch.ones(2, 16)).sum())
+    with pytest.raises(UsageError, match="live parameters"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-split"])
+def test_fabric_may_set_up_the_optimiser_before_its_model(precision):
+    def run(fabric):
+        model = network()
+        optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), lr=1e-5))
+        model = fabric.setup_module(model)
+        for x, y in batches(4):
+            fabric.backward(F.mse_loss(model(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model) - weights(network())
+
+    assert distance(run(fabric_for(precision)), run(fabric_for(None))) < 2**-4
+
+
 def test_fabric_rounds_no_input_and_needs_no_backward_of_its_own():
     class Timestep(nn.Linear):
         def forward(self, steps):

@@ -183,3 +183,11 @@ def test_the_bases_optimiser_is_refused_after_an_adapter_is_added():
     model, optimizer = cpu_runtime("bf16").prepare(model, torch.optim.AdamW(model.parameters()))
     with pytest.raises(MezzoError, match="live parameters"):
         train(get_peft_model(model, ADAPTERS["lora"]()), optimizer)
+
+
+def test_the_bases_optimiser_is_refused_if_prepare_comes_after_the_adapter():
+    model = base()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer = cpu_runtime("bf16").prepare(get_peft_model(model, ADAPTERS["lora"]()), optimizer)
+    with pytest.raises(MezzoError, match="live parameters"):
+        train(model, optimizer)

@@ -17,15 +17,17 @@ from mezzo.engine import backward
 from mezzo.engine.layers import record_in
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.records import peek, peek_all
-from mezzo.errors import UsageError, warn
+from mezzo.errors import UsageError
 
 
-def check_prepared(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-    """For those that are given to one call of `prepare`."""
+def check_prepared(
+    models: Sequence[nn.Module], optimizers: Sequence[Optimizer], others: Sequence[nn.Module] = ()
+) -> None:
+    """For those that are given to one call of `prepare`. `others` are the host's models from its earlier calls."""
     held = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     untrained = [model for model in models if held.isdisjoint(_trainable(model.parameters()))]
     for optimizer in optimizers if untrained else ():
-        loose = _outside([*models, *_prepared_models()], optimizer)
+        loose = _outside([*models, *others, *_prepared_models()], optimizer)
         for model in untrained if loose else ():
             if _were_in(model, loose) or _are_copies(model, loose):
                 raise _refusal(optimizer, model)
@@ -56,18 +58,12 @@ def check_idle(optimizer: Optimizer) -> None:
 
 
 def _check_frozen(optimizer: Optimizer) -> None:
-    """That is a phase of the run, or else an adapter has frozen the model since the optimiser was built."""
+    """That is a phase of the run if another optimiser takes the gradients. If none does, nothing trains."""
     held = set(parameters_of(optimizer))
     for model in [model for model in _prepared_models() if not held.isdisjoint(model.parameters())]:
         reached = [parameter for parameter in _trainable(model.parameters()) if parameter.grad is not None]
-        if not reached or _has_optimizer(reached):
-            continue
-        if all(record.scope is None for record in peek_all(reached)):  # They were added after `prepare`.
+        if reached and not _has_optimizer(reached):
             raise _refusal(optimizer, model)
-        warn(
-            f"This {type(optimizer).__name__} holds only frozen parameters, and no optimiser holds those with a "
-            "gradient, so its step trains nothing. If you added an adapter, build the optimiser after that."
-        )
 
 
 def _prepared_models() -> list[nn.Module]:
@@ -111,7 +107,7 @@ def _has_optimizer(parameters: Sequence[Tensor]) -> bool:
 def _refusal(optimizer: Optimizer, model: nn.Module) -> UsageError:
     return UsageError(
         f"This {type(optimizer).__name__} holds none of the {type(uncompiled(model)).__name__}'s live parameters, so "
-        "it would train nothing. It was built on another model or a copy, or before the parameters were replaced, as "
-        "by load_state_dict(assign=True), to_empty, or adding or merging an adapter. Build it from model.parameters() "
-        "after that. If it is another model's, prepare that model with it."
+        "it would train nothing. It was built on another model or a copy, or before the parameters were replaced or "
+        "frozen, as by load_state_dict(assign=True), to_empty, or adding or merging an adapter. Build it from "
+        "model.parameters() after that. If it is another model's, prepare that model with it."
     )

@@ -20,7 +20,7 @@ from mezzo._torch import hooks
 from mezzo._torch.compiler import on_import
 from mezzo._torch.modules import COMPILED_CHILD, uncompiled
 from mezzo.distributed import users_ddp
-from mezzo.engine import layers, step
+from mezzo.engine import layers, lost_parameters, step
 from mezzo.engine.names import plain_name
 from mezzo.engine.optim.packed import with_values
 from mezzo.engine.records import peek_all
@@ -192,6 +192,9 @@ def _check(accelerator: Any, *objects: Any, **_: Any) -> None:
     records = peek_all(parameter for model in models for parameter in model.parameters())
     for device in {record.engine.device for record in records if record.engine is not None}:
         refuse_unsupported(accelerator, device)
+    optimizers = [unwrapped(item) for item in objects if isinstance(item, torch.optim.Optimizer)]
+    if optimizers and any(record.engine is not None for record in records):
+        lost_parameters.check_prepared(models, optimizers, models_of(accelerator))
 
 
 def _prepare_model(prepare: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

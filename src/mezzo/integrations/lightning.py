@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mezzo._torch import hooks
-from mezzo.engine import offloading, region
+from mezzo.engine import lost_parameters, offloading, region
 from mezzo.engine.core import Engine
 from mezzo.engine.optim import lean
 from mezzo.engine.optim.borrowing import steps_each_parameter_alone
@@ -223,6 +223,21 @@ def _after_loading_optimizers(strategy: Any) -> None:
             stepper.pack(optimizer)
 
 
+def _before_setup(fabric: Any, module: nn.Module, *optimizers: Optimizer, **_: Any) -> None:
+    """What cannot train is refused before the weights are rounded."""
+    plugin = fabric.strategy.precision
+    if isinstance(plugin, MezzoPrecision):
+        for optimizer in optimizers:
+            lean.check(optimizer, plugin.runtime.policy)
+        lost_parameters.check_prepared([module], optimizers)
+
+
+def _prepare_optimizer(strategy: Any, optimizer: Optimizer) -> None:
+    """Fabric shows a plug-in no optimiser until its first step."""
+    if isinstance(strategy.precision, MezzoPrecision):
+        strategy.precision.runtime.prepare(optimizer)
+
+
 def _clip_norm(clip: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
     """Fabric raises for a norm that is not finite. Under a loss scale that is routine, and the step skips."""
     if isinstance(strategy.precision, MezzoPrecision) and strategy.precision.runtime.policy.scale_loss:
@@ -246,6 +261,8 @@ def _install() -> None:
             hooks.before_method(host.strategies.Strategy, "load_model_state_dict", _before_loading)
             hooks.after_method(host.strategies.Strategy, "load_optimizer_state_dict", _after_loading_optimizers)
         else:
+            hooks.before_method(host.Fabric, "setup", _before_setup)
+            hooks.before_method(host.strategies.Strategy, "setup_optimizer", _prepare_optimizer)
             hooks.around_method(host.strategies.Strategy, "clip_gradients_norm", _clip_norm)
             hooks.around_method(host.strategies.Strategy, "get_optimizer_state", _optimizer_state)
 
