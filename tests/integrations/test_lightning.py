@@ -301,6 +301,34 @@ def test_averaging_callbacks_follow_fp32(kind, precision):
     assert share(averaged(precision), averaged(None)) == pytest.approx(1, abs=0.03)
 
 
+class Given(Model):
+    def __init__(self, net):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = net
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true"])
+def test_a_network_among_the_hyperparameters_is_saved_without_mezzo(precision, tmp_path):
+    model, host, path = Given(network()), trainer(precision), tmp_path / "last.ckpt"
+    host.fit(model, batches(2))
+    host.save_checkpoint(path)
+    assert b"mezzo." not in path.read_bytes()
+    assert model.hparams.net is model.net
+    saved = torch.load(path, weights_only=False)["hyper_parameters"]["net"]
+    assert saved[0].weight.dtype is torch.float32
+    assert torch.equal(weights(saved), weights(model))
+
+
+def test_a_module_from_an_earlier_run_takes_the_precision_of_the_one_that_holds_it():
+    model = Model()
+    model.pretrained = Model()
+    change(model.pretrained, "bf16", count=1)
+    model.by_hand = mezzo.Runtime("fp32", "cpu").prepare(network())
+    change(model, "bf16-true", count=1)
+    assert [net[0].weight.dtype for net in (model.pretrained.net, model.by_hand)] == [torch.bfloat16, torch.float32]
+
+
 def test_a_trained_module_can_be_copied_and_pickled():
     model = Model()
     change(model, "bf16-split")

@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from importlib import import_module
@@ -14,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mezzo._torch import hooks
-from mezzo.engine import lost_parameters, offloading, region
+from mezzo.engine import layers, lost_parameters, offloading, region
 from mezzo.engine.core import Engine
 from mezzo.engine.optim import lean
 from mezzo.engine.optim.borrowing import steps_each_parameter_alone
@@ -54,6 +55,7 @@ def _installed_hosts() -> dict[str, Any]:
 
 _HOSTS = _installed_hosts()
 _BASES: Any = tuple(import_module(f"{name}.plugins").Precision for name in _HOSTS)
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # Those of all plug-ins.
 
 
 class MezzoPrecision(*_BASES):  # type: ignore[misc]
@@ -86,6 +88,7 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         if self._runtime is None or device != self._device:
             self._runtime = Runtime(self._policy, device, "single")  # The host joins the ranks.
             self._device = device
+            _engines.add(self._runtime._engine)
         return self._runtime
 
     @property
@@ -103,6 +106,7 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         trainer = self._trainer()
+        self._take_over_parts(module)
         if trainer is None:
             # Fabric may have been told to leave it on the CPU.
             self.runtime.prepare(module, offload=all(parameter.is_cpu for parameter in module.parameters()))
@@ -117,6 +121,13 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
             self.runtime.prepare(module)
             self._converted = parts
         return module
+
+    def _take_over_parts(self, module: nn.Module) -> None:
+        """A part that the user prepared keeps its policy. One that only has an earlier run's gets this run's."""
+        own = self._engine
+        for record in filter(None, map(layers.record_in, module.modules())):
+            if record.module is not module and record.scope.engine is not own and record.scope.engine in _engines:
+                record.is_model = False
 
     def teardown(self) -> None:
         self._converted = []

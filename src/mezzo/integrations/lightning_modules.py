@@ -76,6 +76,7 @@ def _hook_into_plugins(plugins: ModuleType) -> None:
 
 def _hook_into_strategies(strategies: ModuleType) -> None:
     hooks.before_method(strategies.DDPStrategy, "pre_backward", _before_backward)
+    hooks.before_method(strategies.Strategy, "save_checkpoint", _before_saving)
 
 
 def _follow_host(plugin: Any, module: nn.Module) -> None:
@@ -96,3 +97,32 @@ def _before_backward(strategy: Any, *args: Any, **kwargs: Any) -> None:
     """In manual optimisation Lightning readies DDP for each backward pass, where DDP itself does so in forward."""
     if not strategy.lightning_module.automatic_optimization:
         users_ddp.see_forward(strategy.model)
+
+
+def _before_saving(strategy: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """`save_hyperparameters` keeps a network that the constructor was given, and its pickle would need mezzo."""
+    loop = strategy.lightning_module
+    saved: Any = {} if loop is None else checkpoint.get(loop.CHECKPOINT_HYPER_PARAMS_KEY)
+    names = [name for name, value in saved.items() if _carries_policy(value)] if isinstance(saved, dict) else []
+    initial = loop.hparams_initial if names else {}  # A copy from before it was prepared.
+    for name in names:
+        plain = initial.get(name)
+        if isinstance(plain, nn.Module) and not _carries_policy(plain) and _take_values(plain, saved[name]):
+            saved[name] = plain
+
+
+def _carries_policy(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(map(layers.record_in, value.modules()))
+
+
+def _take_values(plain: nn.Module, live: nn.Module) -> bool:
+    """Unless the layers have changed since. Weights that are stored in fp32 are shared, and so written once."""
+    targets, values = plain.state_dict(keep_vars=True), live.state_dict()
+    kinds = [[type(module) for module in model.modules()] for model in (plain, live)]
+    if kinds[0] != kinds[1] or targets.keys() != values.keys():
+        return False
+    for name, target in targets.items():
+        if not isinstance(target, torch.Tensor) or nn.parameter.is_lazy(target) or target.shape != values[name].shape:
+            return False
+        target.data = values[name].to(target.dtype)
+    return True
