@@ -362,6 +362,8 @@ def test_fabric_moves_a_model_only_if_it_is_asked_to(cuda):
     fabric = lightning.Fabric(accelerator="cuda", devices=1, plugins=MezzoPrecision("bf16-split"))
     source = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
     staying = fabric.setup_module(copy.deepcopy(source), move_to_device=False)
+    fabric.setup_optimizers(torch.optim.AdamW(staying.parameters()))
+    assert all(parameter.is_cpu for parameter in staying.parameters())
     moved = copy.deepcopy(source)
     moved, optimizer = fabric.setup(moved, torch.optim.AdamW(moved.parameters()))
     assert torch.equal(weights(moved), weights(source))

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mezzo._torch import hooks
-from mezzo.engine import layers, lost_parameters, offloading, region
+from mezzo.engine import layers, lost_parameters, offloading, region, step
 from mezzo.engine.core import Engine
 from mezzo.engine.optim import lean
 from mezzo.engine.optim.borrowing import steps_each_parameter_alone
@@ -244,9 +244,9 @@ def _before_setup(fabric: Any, module: nn.Module, *optimizers: Optimizer, **_: A
 
 
 def _prepare_optimizer(strategy: Any, optimizer: Optimizer) -> None:
-    """Fabric shows a plug-in no optimiser until its first step."""
-    if isinstance(strategy.precision, MezzoPrecision):
-        strategy.precision.runtime.prepare(optimizer)
+    """Fabric shows a plug-in no optimiser until its first step. Its parameters stay where Fabric has left them."""
+    if isinstance(strategy.precision, MezzoPrecision) and step.current_record(optimizer) is None:
+        step.adopt(optimizer, strategy.precision._engine)
 
 
 def _clip_norm(clip: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:

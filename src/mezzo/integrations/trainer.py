@@ -76,8 +76,8 @@ def _follow_model(trainer: Any, /, *_: Any, **__: Any) -> None:
 
 def _model_of(trainer: Any) -> nn.Module:
     """The trainer's model, or the prepared one around which it has put peft's."""
-    model = uncompiled(trainer.model)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model: Any = uncompiled(trainer.model)
+    base: nn.Module = model.get_base_model() if hasattr(model, "get_base_model") else model
     return base if layers.is_prepared(base) and not layers.is_prepared(model) else model
 
 
@@ -161,7 +161,7 @@ def _replace_flags(trainer: Any, engine: Engine) -> None:
 
 @functools.cache
 def _trimming_callback() -> type:
-    class TrimHeap(sys.modules[_HOST].TrainerCallback):  # type: ignore[misc, name-defined]
+    class TrimHeap(sys.modules[_HOST].TrainerCallback):  # type: ignore[misc, name-defined, unused-ignore]
         """The freed gradients would stay resident beside the next step's logits, which are too large for the heap."""
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
