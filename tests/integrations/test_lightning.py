@@ -251,6 +251,25 @@ def test_a_resumed_run_equals_an_unbroken_one(precision, tmp_path):
     assert bool(first.precision_plugin.state_dict()) == (precision == "fp16")
 
 
+def test_a_weight_that_was_unfrozen_during_the_run_resumes_with_its_remainder(tmp_path):
+    class Unfreezing(Model):
+        def __init__(self):
+            super().__init__(rate=1e-5)
+            self.net[0].requires_grad_(False)
+
+        def on_train_epoch_start(self):
+            self.net[0].weight.requires_grad_(self.current_epoch > 0)
+
+    unbroken, resumed = Unfreezing(), Unfreezing()
+    trainer("bf16-split", max_epochs=3).fit(unbroken, batches(2))
+    first = trainer("bf16-split", max_epochs=2)
+    first.fit(Unfreezing(), batches(2))
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    trainer("bf16-split", max_epochs=3).fit(resumed, batches(2), ckpt_path=tmp_path / "last.ckpt")
+    assert torch.equal(weights(resumed), weights(unbroken))
+    assert resumed.state_dict()["net.0.bias"].dtype is torch.bfloat16  # It never trained, and still takes two bytes.
+
+
 def test_a_resumed_run_starts_with_its_moments_in_8_bits(tmp_path):
     sizes = []
 
