@@ -166,6 +166,30 @@ def test_preparing_again_changes_the_references_precision_too(folder, tmp_path):
     assert matmuls.dtypes == {torch.float32}
 
 
+def test_preparing_again_reaches_a_reward_model_that_the_accelerator_has_forgotten(folder, tmp_path):
+    reward = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "reward")
+    trainer = build(folder, tmp_path, "grpo", "bf16-true", more={"rewards": [reward]}, max_steps=1)
+    trainer.train()
+    mezzo.Runtime("fp32", "cpu").prepare(trainer)
+    assert reward.dtype is torch.float32
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(("kind", "precision"), [("dpo", "fp16"), ("dpo_lora", "bf16-true")])
+def test_precomputed_log_probabilities_are_in_a_handed_models_precision(folder, tmp_path, kind, precision, bf16):
+    options = {"precompute_ref_log_probs": True, "max_steps": 1, "bf16": bf16}
+    trainer = build(folder, tmp_path, kind, precision, hands_model=True, **options)
+    trainer.train()
+    assert logged(trainer, "rewards/chosen")[0] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_new_accelerator_of_a_hyperparameter_trial_does_not_bring_back_the_flags(folder, tmp_path):
+    trainer = build(folder, tmp_path, "plain", "fp32")
+    trainer.create_accelerator_and_postprocess()
+    with trainer.accelerator.autocast():
+        assert not torch.is_autocast_enabled("cpu")
+
+
 @pytest.mark.parametrize("loss", ["classifier", "cached"])
 def test_a_loss_with_its_own_weights_or_its_own_backward_learns(folder, tmp_path, loss):
     def builder(folder, ready, dtype, arguments):
@@ -256,6 +280,12 @@ def test_each_model_from_model_init_is_prepared(folder, tmp_path, in_fp32):
     args = transformers.TrainingArguments(**tiny.settings(tmp_path, **RESUMABLE))
     trainer = transformers.Trainer(args=args, model_init=lambda: tiny.llama(folder), train_dataset=tiny.rows())
     assert 0.85 < projection(train(mezzo.Runtime("bf16-true", "cpu").prepare(trainer)), in_fp32("plain")[0]) < 1.15
+
+
+def test_a_model_that_replaces_the_trainers_is_prepared(folder, tmp_path, in_fp32):
+    trainer = build(folder, tmp_path, "plain", "bf16-true", **RESUMABLE)
+    trainer.model = trainer.model_wrapped = tiny.llama(folder)
+    assert 0.85 < projection(train(trainer), in_fp32("plain")[0]) < 1.15
 
 
 def test_an_optimiser_of_the_users_own_takes_lean_steps(folder, tmp_path, in_fp32):

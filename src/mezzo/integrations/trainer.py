@@ -6,6 +6,7 @@ and the optimiser that it makes follows its parameters. So its own mixed precisi
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,9 @@ from mezzo.kernels.cpu import pages
 
 _HOST = "transformers.trainer"
 _FLAGS = ("bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval")
+
+_others: weakref.WeakKeyDictionary[Any, weakref.WeakSet[nn.Module]] = weakref.WeakKeyDictionary()
+"""Each trainer's other models, which its accelerator forgets as training starts."""
 
 
 def is_trainer(value: object) -> bool:
@@ -63,15 +67,32 @@ def install() -> None:
 def _hook_into(host: ModuleType) -> None:
     for name in ("train", "evaluate", "predict"):
         hooks.before_method(host.Trainer, name, _follow_model)
+    hooks.after_method(host.Trainer, "__init__", lambda trainer: _hook_references(type(trainer)))
+    hooks.after_method(host.Trainer, "create_accelerator_and_postprocess", _keep_flags_off)
+
+
+@functools.cache
+def _hook_references(kind: type) -> None:
+    """TRL can run the reference over the whole dataset as it builds the trainer."""
+    if hasattr(kind, "compute_ref_log_probs"):
+        hooks.before_method(kind, "compute_ref_log_probs", _follow_model)
+
+
+def _keep_flags_off(trainer: Any) -> None:
+    """Each trial of a hyperparameter search gets a new accelerator."""
+    if RECORD in vars(trainer):
+        _turn_off_mixed_precision(trainer.accelerator)
 
 
 def _follow_model(trainer: Any, /, *_: Any, **__: Any) -> None:
     model = _model_of(trainer)
-    engine = _engine_of(model)
-    if engine is not None and vars(trainer).get(RECORD) is not engine:
+    earlier = vars(trainer).get(RECORD)
+    own = _engine_of(model)
+    engine = own or earlier  # A model that replaces a prepared one would otherwise run with the flags off.
+    if engine is not None and own is not earlier:
         _refuse_unsupported(trainer, engine)
         _prepare(model, engine)  # The trainer may have given it adapters, or another `forward`.
-        _take_over(trainer, engine, vars(trainer).get(RECORD))
+        _take_over(trainer, engine, earlier)
 
 
 def _model_of(trainer: Any) -> nn.Module:
@@ -100,7 +121,9 @@ def _refuse_unsupported(trainer: Any, engine: Engine) -> None:
 
 def _take_over(trainer: Any, engine: Engine, earlier: Engine | None) -> None:
     """Bring all but the trainer's own model under the engine. One that the user gave another precision keeps it."""
-    for other in dict.fromkeys(_other_models(trainer)):
+    others = _others.setdefault(trainer, weakref.WeakSet())
+    for other in dict.fromkeys([*_other_models(trainer), *others]):
+        others.add(other)
         if _engine_of(other) in (None, earlier, engine):
             _prepare(other, engine)
     _replace_flags(trainer, engine)
@@ -153,10 +176,14 @@ def _replace_flags(trainer: Any, engine: Engine) -> None:
         replaced.append(f"mixed_precision={accelerator.mixed_precision!r}")
     for flag in flags:
         setattr(args, flag, False)
-    accelerator.native_amp = False
-    accelerator.scaler = None
+    _turn_off_mixed_precision(accelerator)
     if replaced and trainer.is_world_process_zero():
         log.warning(f"mezzo's {engine.policy} replaces the trainer's {' and '.join(replaced)}.")
+
+
+def _turn_off_mixed_precision(accelerator: Any) -> None:
+    accelerator.native_amp = False
+    accelerator.scaler = None
 
 
 @functools.cache
