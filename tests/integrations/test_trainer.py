@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import logging
 import math
@@ -231,6 +232,16 @@ def test_a_compiled_model_trains(folder, tmp_path, in_fp32, kind, hands_model, m
     change = train(build(folder, tmp_path, kind, "bf16-true", hands_model=hands_model, **options))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     assert 0.85 < projection(change, in_fp32(kind)[0]) < 1.15
+
+
+def test_a_kept_layer_stays_in_fp32_when_transformers_chooses_its_kernels_anew(folder, tmp_path):
+    pytest.importorskip("kernels")
+    trainer = build(folder, tmp_path, "plain", None, max_steps=1)
+    policy = dataclasses.replace(PRESETS["bf16-true"], keep_fp32=("model.norm",))
+    mezzo.Runtime(policy, "cpu").prepare(trainer).train()
+    hidden = torch.randn(4, 32).bfloat16()
+    norm = trainer.model.model.norm
+    assert torch.equal(norm(hidden), type(norm).forward(norm, hidden.float()))
 
 
 def test_clipping_bounds_the_step(folder, tmp_path):

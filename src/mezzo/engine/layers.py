@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -392,6 +392,24 @@ def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The function that runs in place of the class's `forward`, beneath any rules that the module carries."""
     record = record_in(module)
     return (vars(module) if record is None else record.overrides).get("forward")
+
+
+@contextmanager
+def replacing_forwards(model: nn.Module) -> Iterator[None]:
+    """Let another library set or delete each layer's `forward`, and put the rules back around what it leaves."""
+    records = filter(None, map(record_in, model.modules()))
+    forwards = {record: record.module.forward for record in records}
+    shadows = {record: forward for record, forward in forwards.items() if getattr(forward, "__self__", None) is record}
+    for record in shadows:
+        override = vars(record.module)["forward"] = record.overrides["forward"]
+        if override is None:
+            del vars(record.module)["forward"]
+    try:
+        yield
+    finally:
+        for record, shadow in shadows.items():
+            record.overrides["forward"] = vars(record.module).get("forward")
+            vars(record.module)["forward"] = shadow
 
 
 def set_instance_forward(module: nn.Module, function: Callable[..., Any] | None) -> None:

@@ -1,7 +1,7 @@
-"""transformers' pipelines and `save_pretrained`, for prepared models.
+"""transformers' pipelines, `save_pretrained` and hub kernels, for prepared models.
 
-Both take a model's `dtype`, which is that of its first weight, for more than it is: a pipeline for the dtype of the
-inputs, and `save_pretrained` for the dtype of the whole file.
+The first two take a model's `dtype`, which is that of its first weight, for more than it is: a pipeline for the dtype
+of the inputs, and `save_pretrained` for the dtype of the whole file.
 """
 
 import sys
@@ -18,7 +18,7 @@ from mezzo._torch.modules import uncompiled
 from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.engine.core import Engine
-from mezzo.engine.layers import record_in
+from mezzo.engine.layers import record_in, replacing_forwards
 from mezzo.engine.optim.weights import remainder_of
 from mezzo.integrations.dtypes import answering_fp32
 from mezzo.kernels.operands import HALF
@@ -28,7 +28,7 @@ _PIPELINES = "transformers.pipelines.base"
 
 
 def install() -> None:
-    on_import(_MODELS, lambda module: hooks.around_method(module.PreTrainedModel, "save_pretrained", _save))
+    on_import(_MODELS, _hook_models)
     on_import(_PIPELINES, _hook_pipelines)
 
 
@@ -53,6 +53,19 @@ def _engine_of(model: object) -> Engine | None:
     kind = sys.modules[_MODELS].PreTrainedModel
     record = record_in(next((module for module in model.modules() if isinstance(module, kind)), model))
     return None if record is None else record.scope.engine
+
+
+def _hook_models(module: ModuleType) -> None:
+    hooks.around_method(module.PreTrainedModel, "save_pretrained", _save)
+    for name in ("set_use_kernels", "reset_kernels", "kernelize"):
+        if hasattr(module.PreTrainedModel, name):
+            hooks.around_method(module.PreTrainedModel, name, _choose_kernels)
+
+
+def _choose_kernels(plain: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """With `kernels` installed, `train()` and `eval()` replace the `forward` of norms, experts and more."""
+    with replacing_forwards(model):
+        return plain(model, *args, **kwargs)
 
 
 def _hook_pipelines(module: ModuleType) -> None:
