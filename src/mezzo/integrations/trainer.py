@@ -67,7 +67,7 @@ def install() -> None:
 def _hook_into(host: ModuleType) -> None:
     for name in ("train", "evaluate", "predict"):
         hooks.before_method(host.Trainer, name, _follow_model)
-    hooks.after_method(host.Trainer, "__init__", lambda trainer: _hook_references(type(trainer)))
+    hooks.after_method(host.Trainer, "__init__", lambda trainer: _hook_references(trainer.__class__))
     hooks.after_method(host.Trainer, "create_accelerator_and_postprocess", _keep_flags_off)
 
 
