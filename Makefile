@@ -61,7 +61,7 @@ $(TORCH_VENV)/installed: pyproject.toml constraints.txt
 	$(if $(TORCH),,$(error Name a release of torch, as in `make test-torch TORCH=2.11.0`))
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python -m pip install --quiet uv
-	grep -v '^torch==' constraints.txt > $(TORCH_VENV)/constraints.txt
+	grep -Ev '^(torch|triton)==' constraints.txt > $(TORCH_VENV)/constraints.txt
 	$(TORCH_VENV)/bin/uv pip install --quiet --python $(TORCH_VENV) --constraint $(TORCH_VENV)/constraints.txt \
 	  'torch==$(TORCH)' --editable '.[dev]'
 	touch $@

@@ -12,6 +12,9 @@ settings.load_profile("quick")
 # No test downloads, and TRL would report each trainer that is built.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+if pretend_cuda.is_active() or not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and OpenMP threads that wait for a busy core slow everything tenfold.
     os.environ["OMP_NUM_THREADS"] = "1"

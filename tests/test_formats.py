@@ -7,7 +7,7 @@ import torch
 from mezzo import formats
 from mezzo.formats import Format, Part
 from mezzo.kernels import steps
-from mezzo.kernels.steps import batched, dispatch
+from mezzo.kernels.steps import batched, plain
 from mezzo.kernels.steps.work import Variant, Work
 
 KEY = steps.Key(1, 2, 3)
@@ -32,7 +32,7 @@ def test_a_format_counts_decodes_and_encodes_what_the_kernel_stores(stored, size
     assert torch.equal(stored.decode(*stored.encode(decoded, *noise)), decoded)
 
 
-@pytest.mark.parametrize("run", [dispatch.run_reference, batched.run], ids=["reference", "batched"])
+@pytest.mark.parametrize("run", [plain.run, batched.run], ids=["reference", "batched"])
 def test_plain_pytorch_runs_a_new_format_with_two_values_to_a_byte(run):
     nibbles = Format(
         "nibbles",

@@ -1,7 +1,7 @@
 """The ways to store an fp32 tensor. Each is a `Format`, whose encoder and decoder are plain PyTorch.
 
 They define the bits that the fast kernels must read and write. A new format is one more value here, which the
-reference kernel runs on any device as it is, and an entry in `kernels.cpu.steps.BLOCKS` for the CPU.
+reference kernel runs on any device as it is, and a case in `kernels.cpu.steps` and in `kernels.triton.formats`.
 """
 
 import dataclasses

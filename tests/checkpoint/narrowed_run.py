@@ -18,7 +18,7 @@ def build(precision):
     runtime = mezzo.Runtime(precision, device="cpu")
     model = nn.Linear(16, 4)
     model.temperature = nn.Parameter(torch.tensor([1.37]))
-    model.last = nn.LayerNorm(16, bias=False)  # Its rounding noise depends on how many parameters come before it.
+    model.last = nn.LayerNorm(16, bias=False)
     model, optimizer = runtime.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
     return runtime, {"model": model, "optimizer": optimizer, "update": runtime.updater(optimizer, accumulate=2)}
 

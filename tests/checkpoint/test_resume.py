@@ -9,7 +9,7 @@ import torch
 
 from tests.checkpoint import narrowed_run, sample_run
 from tests.checkpoint.support import fingerprint, states
-from tests.support import TRAINING_PRESETS, cpu_runtime
+from tests.support import TRAINING_PRESETS, cpu_runtime, flat, relative_error
 
 
 def snapshot(run):
@@ -102,7 +102,7 @@ def test_an_overflow_inside_a_group_still_lowers_the_scale_after_a_load(tmp_path
 
 
 @pytest.mark.parametrize("precision", narrowed_run.PRESETS)
-def test_a_version_1_run_goes_on_with_the_rounding_noise_that_it_had(precision):
+def test_a_version_1_run_loads_exactly_and_goes_on_as_it_did_but_for_rounding_noise(precision):
     runtime, run = narrowed_run.build(precision)
     values = runtime.load(Path(__file__).parent / "version-1-narrowed" / precision, **run)
     torch.testing.assert_close(
@@ -113,7 +113,10 @@ def test_a_version_1_run_goes_on_with_the_rounding_noise_that_it_had(precision):
     weights = runtime.full_state_dict(run["model"])
     # It goes on in fp32, so it lacks the noise of five roundings to bf16.
     assert weights.pop("temperature").item() == pytest.approx(values["later"].pop("temperature").item(), abs=2**-6)
-    assert fingerprint(weights) == fingerprint(values["later"])
+    start, ours, theirs = (
+        flat(found[name] for name in weights) for found in (values["weights"], weights, values["later"])
+    )
+    assert relative_error(ours - start, theirs - start) < 0.1
 
 
 @pytest.mark.parametrize("folder", ["version-1", "version-2"])

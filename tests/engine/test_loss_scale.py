@@ -6,7 +6,7 @@ from torch import nn
 
 from mezzo import MezzoError
 from mezzo.engine import loss_scale
-from mezzo.engine.step import SKIP_LIMIT
+from mezzo.engine.guard import SKIP_LIMIT
 from tests.support import cpu_runtime, small_network
 
 

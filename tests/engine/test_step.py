@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import LBFGS, SGD, AdamW, RMSprop
 
 from mezzo import MezzoError, Runtime
+from mezzo.engine.guard import SKIP_LIMIT
 from mezzo.engine.records import peek
-from mezzo.engine.step import SKIP_LIMIT
 from tests.pretend_cuda.counters import waits
 from tests.support import LEAN_PRESETS, TRAINING_PRESETS, Call, flat, relative_error, small_network
 

@@ -17,7 +17,7 @@ from mezzo import MezzoError, hardware
 from mezzo.buckets import as_bytes
 from mezzo.kernels import steps
 from mezzo.kernels.cpu import steps as cpu_steps
-from mezzo.kernels.steps import Key, Packed, Slot, batched, dispatch
+from mezzo.kernels.steps import Key, Packed, Slot, batched, plain
 from tests.pretend_cuda import counters
 from tests.support import relative_error
 
@@ -48,11 +48,11 @@ def make_slot(stored, values, moments=2, parameter=0):
         zeros = tuple(steps.packed_zeros(values.shape, values.device, index == 0) for index in range(moments))
     else:
         zeros = tuple(torch.zeros_like(values if stored == "split" else weight) for _ in range(moments))
-    return Slot(weight, remainder if stored == "split" else None, weight.clone(), zeros, Key(7, 1, parameter))
+    return Slot(weight, remainder if stored == "split" else None, weight.clone(), zeros, Key(7, 1, parameter), 1)
 
 
 def at_step(slot, step, grad):
-    return slot._replace(grad=grad, key=slot.key._replace(step=step))
+    return slot._replace(grad=grad, key=slot.key._replace(step=step), step=step)
 
 
 def widened(slot):
@@ -150,7 +150,7 @@ def test_a_rounded_step_is_the_fp32_step_rounded(rule, stored):
     step([slot])
     slot = at_step(slot, 2, torch.randn(70, 301).bfloat16())
     weight, *moments = widened(slot)
-    exact = Slot(*steps.split(weight), slot.grad, tuple(moments), slot.key)
+    exact = Slot(*steps.split(weight), slot.grad, tuple(moments), slot.key, slot.step)
     step([slot, exact], weight_decay=0.1)
 
     def rounded(values, stream):
@@ -166,7 +166,7 @@ def test_a_rounded_step_is_the_fp32_step_rounded(rule, stored):
 def test_the_kernel_agrees_with_the_reference(rule, stored, monkeypatch):
     shapes = [(), (0, 4), (128,), (3, 43), (16385,)]
     results = train(rule, stored, shapes)
-    use_route(monkeypatch, dispatch.run_reference)
+    use_route(monkeypatch, plain.run)
     # `torch.sqrt` is not always correctly rounded.
     assert_same_values(results, train(rule, stored, shapes), exact=False)
 
@@ -186,7 +186,7 @@ def test_the_batched_route_stores_the_bits_of_the_reference(rule, stored, bucket
     shapes = [(), (0, 4), (5,), (128,), (3, 43), (384,), (7,), (9, 131), (2, 384), (1,), (31,)]
     monkeypatch.setattr(batched, "BUCKET_BLOCKS", bucket_blocks)
     results = []
-    for run in (batched.run, dispatch.run_reference):
+    for run in (batched.run, plain.run):
         use_route(monkeypatch, run)
         draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
         slots = [make_slot(stored, draw(shape).to(device), moments, index) for index, shape in enumerate(shapes)]
@@ -319,7 +319,7 @@ def test_rarely_touched_rows_beside_busy_ones_step_as_far_as_in_float64():
         ({"grad": torch.ones(4, 4).t()}, "not contiguous"),
         ({"moments": (Packed(torch.zeros(16).byte(), torch.zeros(0).short()),) * 2}, "Expected 2 values"),
         ({"moments": ()}, "2 or 3 moments"),
-        ({"key": Key(0, 0, 0)}, "from 1"),
+        ({"step": 0}, "from 1"),
     ],
 )
 def test_a_wrong_slot_is_refused_before_anything_is_written(change, message):

@@ -1,7 +1,8 @@
 """What an optimiser keeps to itself."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +40,22 @@ def pending_grad_scale(optimizer: Optimizer) -> Tensor | None:
     """The factor that a `GradScaler` has left on the gradients, for a fused step to divide by."""
     scale: Tensor | None = vars(optimizer).get("grad_scale")
     return scale
+
+
+def is_under_scaler(optimizer: Optimizer) -> bool:
+    """Whether a `GradScaler` has left the skipping of this step to it."""
+    return "found_inf" in vars(optimizer)
+
+
+@contextmanager
+def scaling_on_device(optimizer: Optimizer, grad_factor: float | Tensor, found_inf: Tensor) -> Iterator[None]:
+    """Have a fused step multiply its gradients, and skip itself, in the way that a `GradScaler` does."""
+    if isinstance(grad_factor, Tensor):
+        grad_scale = grad_factor.reciprocal()
+    else:
+        grad_scale = None if grad_factor == 1 else torch.full_like(found_inf, 1 / grad_factor)
+    vars(optimizer).update(grad_scale=grad_scale, found_inf=found_inf)
+    try:
+        yield
+    finally:
+        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]

@@ -8,7 +8,7 @@ from torch import Tensor, optim
 from torch.nn.parameter import is_lazy
 
 from mezzo.checkpoint import settings
-from mezzo.engine.optim import fused_route, general_route, lean, moments
+from mezzo.engine.optim import borrowing, general_route, lean, moments
 from mezzo.engine.optim.loaded import is_count, is_floating_like, is_number, require
 from mezzo.formats import count_blocks
 
@@ -56,7 +56,9 @@ def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Te
     shapes = _factors(param) if type(optimizer) is optim.Adafactor else {}
     added = [name for setting, name in _ADDED.get(type(optimizer), {}).items() if group.get(setting)]
     own = (*_STATE[type(optimizer)], *added, *shapes)
-    fills_gaps = lean.of(optimizer) is not None and param.dtype is torch.bfloat16 and fused_route.covers(optimizer)
+    fills_gaps = (
+        lean.of(optimizer) is not None and param.dtype is torch.bfloat16 and borrowing.is_adam_or_sgd(optimizer)
+    )
     needed = own if any(name in state for name in own) and not fills_gaps else ()
     for name in dict.fromkeys((*own, *_COUNTS, "momentum_buffer")):
         value = state.get(name)

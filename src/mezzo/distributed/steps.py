@@ -50,6 +50,7 @@ class RankSteps:
     def __init__(self, engine: Engine, world: World, is_sharding: bool) -> None:
         self.world = world
         self.gather = world.gather
+        self.sum = world.sum
         self._policy = engine.policy
         self._is_sharding = is_sharding
         self._owners = replicas.Owners(engine.models)

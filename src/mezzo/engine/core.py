@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mezzo.engine import backward, lean_weights, region, rules, step
+from mezzo.engine.guard import Peers
 from mezzo.engine.kept_matrices import KeptMatrices
 from mezzo.engine.loss_scale import LossScale
 from mezzo.engine.rules import Rules, Scope
@@ -50,7 +51,7 @@ class Engine:
         self.models = Models()
         self.statistics = RunningStatistics(self.models)
         self.kept_matrices: KeptMatrices | None = None
-        self.peers: step.Peers | None = None
+        self.peers: Peers | None = None
         backward.watch(self)
 
     def watch_kept_matrices(self) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from mezzo._torch.tensors import local_part, put_grad, sparse_values
+from mezzo._torch.tensors import has_storage, local_part, put_grad, sparse_values
+from mezzo.kernels import triton
 from mezzo.kernels.cpu import norms
-from mezzo.kernels.operands import HALF
+from mezzo.kernels.operands import HALF, in_memory_order
+from mezzo.kernels.steps import checks
 
 # The CPU's fp32 norm is one running sum, which ends 0.3% short over 40M elements.
 _NORM_CHUNK = 2**20
@@ -28,14 +30,29 @@ def _dense_parts(gradients: Iterable[Tensor]) -> list[Tensor]:
 def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """The L2 norm over all of `tensors`, not finite if any element is not. It is exact if sparse ones are coalesced."""
     values = _dense_parts(tensors)
+    norm = _norm_in_triton(values, device) if values and triton.is_usable(device) else None
+    if norm is not None:
+        return norm
     narrow = [value for value in values if value.dtype in HALF]
     wide = [value for value in values if value.dtype not in HALF]
     parts = [*(_norms_in_fp32(narrow) if narrow else ()), *(torch._foreach_norm(_chunks(wide)) if wide else ())]
     if not parts:
         return torch.zeros((), dtype=torch.float32, device=device)
     stacked = torch.stack([part if part.device == device else part.to(device) for part in parts])
-    norm: Tensor = torch.linalg.vector_norm(stacked).float()
-    return norm
+    total: Tensor = torch.linalg.vector_norm(stacked).float()
+    return total
+
+
+def _norm_in_triton(tensors: Sequence[Tensor], device: torch.device) -> Tensor | None:
+    from mezzo.kernels.triton import norms as kernel
+
+    kinds = {(type(tensor), tensor.device, tensor.dtype) for tensor in tensors}
+    if not kinds <= {(Tensor, device, dtype) for dtype in kernel.DTYPES} or not all(map(has_storage, tensors)):
+        return None
+    dense = [tensor if tensor.is_contiguous() else in_memory_order(tensor).contiguous() for tensor in tensors]
+    for _, _, dtype in kinds:
+        checks.require(checks.compare_norm, kernel.run, dtype, device)
+    return kernel.run(dense)
 
 
 def _chunks(tensors: Iterable[Tensor]) -> list[Tensor]:

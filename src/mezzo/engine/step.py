@@ -1,7 +1,7 @@
 """What happens around every step of an optimiser that holds a prepared parameter, whether or not it was prepared.
 
 The step changes nothing if a gradient is not finite. Otherwise it is the lean step on 16-bit weights, and the
-optimiser's own on the rest, with no op lowered.
+optimiser's own on the rest, with no op lowered. On CUDA, a fused step is queued before the host knows which.
 """
 
 import collections
@@ -12,152 +12,31 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
-from mezzo._torch.optimizers import has_load_pre_hook, pending_grad_scale, takes_hooks
-from mezzo._torch.tensors import is_dtensor, set_grad
+from mezzo._torch.optimizers import has_load_pre_hook, pending_grad_scale, scaling_on_device, takes_hooks
+from mezzo._torch.tensors import set_grad
 from mezzo.engine import gradients, lost_parameters, region, weight_cache
-from mezzo.engine.names import parameter_names, unique_labels
+from mezzo.engine.guard import Guard, Measured, Pending, found_inf
 from mezzo.engine.optim import fusing, lean, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.optim.lean import Lean
 from mezzo.engine.records import RECORD, claim, peek, peek_all, peek_memory, record_of
-from mezzo.engine.shards import has_unknown_peers
-from mezzo.engine.statistics import Buffer
-from mezzo.errors import MezzoError, UsageError, log, warn
+from mezzo.errors import UsageError, warn
+from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, Args, Kwargs, widen
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
 
-# Long enough for the loss scale to fall from its ceiling to its floor, and for a burst of bad data to pass.
-SKIP_LIMIT = 100
 # A key beside "state" and "param_groups" in an optimiser's state dict, where plain PyTorch passes over it.
 LOSS_SCALE = "mezzo_loss_scale"
-
-
-class Peers(Protocol):
-    """The other ranks, as far as a step needs them."""
-
-    def adopt(self, optimizer: Optimizer) -> None: ...
-
-    def localised(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        """Have the optimiser hold this rank's shards in place of sharded parameters."""
-
-    def on_shards(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        """As `localised`, for gradients that the model's own parameters show."""
-
-    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        """As `on_shards`, with every gradient reduced and the replicas' buffers alike."""
-
-    def watched(self, optimizer: Optimizer, own_step: Callable[..., Any]) -> Callable[..., Any]:
-        """`own_step`, which raises if it needs more of a weight than this rank's shard."""
-
-    def part_of_norm(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Those whose gradients this rank measures."""
-
-    def gather(self, *numbers: float) -> list[tuple[float, ...]]: ...
-
-
-class Check(NamedTuple):
-    """What a step's one wait for the device has shown."""
-
-    norm: float
-    """Over all ranks. It is not finite if the step must be skipped."""
-    overflowed: bool
-    others: list[float]
-    buffers: list[Buffer]
-    buffers_norm: float
-
-
-class Guard:
-    """Decides whether a step is taken, and draws the consequences: for the loss scale, and for running statistics."""
-
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self.skips_in_a_row = 0
-
-    def own_norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        peers = self._engine.peers
-        grads = gradients.of(parameters if peers is None else peers.part_of_norm(parameters))
-        norm = gradients.total_norm(grads, self._engine.device)
-        if peers is None and True in [type(grad) is not Tensor and is_dtensor(grad) for grad in grads]:
-            dist.all_reduce(norm.square_())  # Under the user's own FSDP, each rank holds a part of every gradient.
-            norm.sqrt_()
-        return norm
-
-    def check(self, own_norm: Tensor | float, *others: Tensor | float) -> Check:
-        """`others` are read in the same wait."""
-        engine = self._engine
-        scale = engine.loss_scale
-        buffers = engine.statistics.buffers()
-        buffers_norm = gradients.total_norm([buffer.live for buffer in buffers], engine.device) if buffers else 0.0
-        numbers = gradients.read(engine.device, own_norm, buffers_norm, scale.overflow if scale else 0.0, *others)
-        norm, buffers_norm, overflow, *rest = numbers
-        if engine.peers is not None:
-            norms, overflows, fitted = engine.peers.gather(norm, overflow, scale.fitted if scale else 0.0)
-            norm = math.sqrt(sum(part * part for part in norms))
-            overflow = sum(overflows)
-            if scale is not None:
-                scale.fitted = min(fitted)
-        if scale is not None:
-            scale.overflow = 0.0
-        # Clamping turns inf into a number. But ranks that mezzo does not join agree only on the reduced gradient.
-        if overflow and math.isfinite(norm) and (engine.peers is not None or not has_unknown_peers()):
-            norm = math.inf
-        return Check(norm, bool(overflow), rest, buffers, buffers_norm)
-
-    def drop(self, check: Check) -> None:
-        """For batches that count for nothing."""
-        self._engine.statistics.settle(check.buffers, check.buffers_norm, dropped=True)
-
-    def conclude(self, check: Check, faulty: Iterator[str], had_bad_batch: bool | None = None) -> None:
-        """Count a step or a skip. `faulty` names the parameters with a non-finite gradient, and is seldom read.
-
-        `had_bad_batch` says whether a loss was not finite, if that is known.
-        """
-        scale = self._engine.loss_scale
-        is_skipped = not math.isfinite(check.norm)
-        # An overflow of the gradient alone has spoilt nothing in forward.
-        is_harmless = check.overflowed and had_bad_batch is False
-        dropped = bool(had_bad_batch) or (is_skipped and not is_harmless)
-        self._engine.statistics.settle(check.buffers, check.buffers_norm, dropped)
-        if scale is not None and check.overflowed:
-            scale.overflowed()
-        elif scale is not None and not is_skipped:
-            scale.succeeded()
-        if not is_skipped:
-            self.skips_in_a_row = 0
-            return
-        cause = (
-            f"overflowed fp16. The loss scale is now {scale.value:g}" if scale and check.overflowed else "is not finite"
-        )
-        log.warning(f"Skipped a step, as its gradient {cause}.")
-        self.skips_in_a_row += 1
-        if self.skips_in_a_row >= SKIP_LIMIT:
-            self.skips_in_a_row = 0
-            first = next(faulty, None)
-            culprit = "Their norm overflows fp32" if first is None else f"The first parameter with one is {first}"
-            advice = "use bf16, or keep the layer that overflows in fp32" if scale else "lower the learning rate"
-            raise MezzoError(
-                f"{SKIP_LIMIT} steps in a row were skipped for non-finite gradients. {culprit}. "
-                f"Check the data for NaN, or {advice}. `mezzo doctor` names the line."
-            )
-
-    def labels(self, parameters: Sequence[Tensor]) -> dict[Tensor, str]:
-        return unique_labels(parameters, parameter_names(self._engine.models))
-
-    def faulty(self, parameters: Sequence[Tensor]) -> Iterator[str]:
-        for parameter, label in self.labels(parameters).items():
-            if parameter.grad is not None and not gradients.is_finite(parameter.grad):
-                yield label
 
 
 @dataclasses.dataclass(eq=False)
@@ -260,7 +139,7 @@ def rebuild(kind: type[Optimizer], state: dict[str, Any], engine: "Engine") -> O
 class _Stepping(threading.local):
     is_checked = False
     """The gradients have passed a guard, so a step that begins now is a part of the one under way."""
-    grad_factor = 1.0
+    grad_factor: float | Pending = 1.0
     optimizer: Optimizer | None = None
     around: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext
 
@@ -270,12 +149,12 @@ _stepping = _Stepping()
 
 @contextmanager
 def checked(
-    grad_factor: float = 1.0,
+    grad_factor: float | Pending = 1.0,
     optimizer: Optimizer | None = None,
     is_checked: bool = True,
     around: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext,
 ) -> Iterator[None]:
-    """Steps in this block ask no guard. A lean one multiplies the gradients by `grad_factor`, in fp32.
+    """Steps in this block ask no guard, and are on the gradients times `grad_factor`. A lean one multiplies in fp32.
 
     `around(optimizer)` encloses the step itself, and not its hooks.
     """
@@ -313,7 +192,7 @@ class _SkipError(Exception):
 def _guarded_step(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
     if _stepping.is_checked or is_tracing():
         with _stepping.around(optimizer):
-            return _apply(record, own_step, optimizer, args, kwargs)
+            return _apply(record, own_step, optimizer, args, kwargs, _stepping.grad_factor)
     closure = kwargs.get("closure", args[0] if args else None)
     if callable(closure) and not steps_each_parameter_alone(optimizer):
         return _step_with_closure(record, own_step, optimizer, args, kwargs, closure)
@@ -325,8 +204,29 @@ def _guarded_step(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, 
         kwargs = {}
     peers = record.engine.peers
     with region.outside_regions(), nullcontext() if peers is None else peers.stepping(optimizer):
-        result = _apply(record, own_step, optimizer, args, kwargs) if _may_step(record, optimizer) else None
+        result = _step_unless_skipped(record, own_step, optimizer, args, kwargs)
     return loss if callable(closure) else result
+
+
+def _step_unless_skipped(
+    record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs
+) -> Any:
+    measured = _measure(record, optimizer)
+    if not steps.counts_on_device(record.engine.device):
+        is_skipped = _decide(record, optimizer, measured) is None
+        return None if is_skipped else _apply(record, own_step, optimizer, args, kwargs, 1.0)
+    wait = functools.cache(functools.partial(_decide, record, optimizer, measured))
+    pending = Pending(found_inf(measured.norm), 1.0, wait)  # type: ignore[arg-type]
+    result = _apply(record, own_step, optimizer, args, kwargs, pending)
+    if not _is_capturing(record.engine):
+        wait()
+    elif record.engine.loss_scale is not None:
+        warn("A CUDA graph replays fp16's loss scale as it stands, so steps that overflow go on being skipped.")
+    return result
+
+
+def _is_capturing(engine: "Engine") -> bool:
+    return engine.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _step_with_closure(
@@ -345,32 +245,43 @@ def _step_with_closure(
         nonlocal is_first
         with region.outside_regions(), callers_region(), checked(is_checked=False):
             loss = closure(*args, **kwargs)
-        if is_first and not _may_step(record, optimizer):
+        if is_first and _decide(record, optimizer, _measure(record, optimizer)) is None:
             raise _SkipError(loss)
         is_first = False
         return loss
 
     args, kwargs = (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((evaluate, *args[1:]), kwargs)
     try:
-        return _apply(record, own_step, optimizer, args, kwargs)
+        return _apply(record, own_step, optimizer, args, kwargs, 1.0)
     except _SkipError as skip:
         return skip.args[0]
 
 
-def _may_step(record: OptimizerRecord, optimizer: Optimizer) -> bool:
-    if record.engine.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        warn("A step in a CUDA graph cannot be skipped for a non-finite gradient.")
-        return True
+def _measure(record: OptimizerRecord, optimizer: Optimizer) -> Measured:
     parameters = parameters_of(optimizer)
     for known in peek_all(parameters):
         known.has_updater = False  # The user steps it now.
-    check = record.guard.check(record.guard.own_norm(parameters))
+    return record.guard.measure(record.guard.own_norm(parameters))
+
+
+def _decide(record: OptimizerRecord, optimizer: Optimizer, measured: Measured) -> float | None:
+    """Wait for the device, and return the gradients' factor, or None to skip."""
+    if _is_capturing(record.engine):
+        if record.lean is not None:
+            raise UsageError(
+                "This step must wait for the device, which a CUDA graph cannot hold. On 16-bit weights, capture Adam, "
+                "AdamW or SGD, after a first step outside the graph."
+            )
+        warn("In a CUDA graph, only a fused Adam, AdamW or SGD can skip a step with a non-finite gradient.")
+        return 1.0
+    parameters = parameters_of(optimizer)
+    check = record.guard.read(measured)
     if check.norm == 0:
         lost_parameters.check_idle(optimizer)
     record.guard.conclude(check, record.guard.faulty(parameters))
     if check.overflowed:
         _spoil_others(record.engine, set(parameters))
-    return math.isfinite(check.norm)
+    return 1.0 if math.isfinite(check.norm) else None
 
 
 def _spoil_others(engine: "Engine", own: set[Tensor]) -> None:
@@ -379,9 +290,10 @@ def _spoil_others(engine: "Engine", own: set[Tensor]) -> None:
     gradients.multiply(gradients.of(others), math.nan)
 
 
-def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+def _apply(
+    record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs, factor: float | Pending
+) -> Any:
     engine = record.engine
-    factor = _stepping.grad_factor
     own_step = own_step if engine.peers is None else engine.peers.watched(optimizer, own_step)
     if tagging.is_registered() and not steps_each_parameter_alone(optimizer):
         own_step = tagging.heeding()(own_step)  # It may update a teacher too, or step through an alias.
@@ -389,15 +301,34 @@ def _apply(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: A
     _claim([p for p, known in zip(parameters, peek_all(parameters), strict=True) if not known.has_optimizer], engine)
     with tagging.suspended(), region.as_written(engine), checked(optimizer=optimizer):
         if record.lean is None:
-            storage.widen_unfrozen(optimizer, engine.policy)
-            with fusing.stepping(optimizer, record.fused_groups, has_closure=any((*args, *kwargs.values()))):
-                return own_step(optimizer, *args, **kwargs)
+            return _own_step(record, own_step, optimizer, args, kwargs, factor)
         user_scale = pending_grad_scale(optimizer)
         if user_scale is not None:
             # In place, as PyTorch's fused step does. A power of two rounds nothing.
-            gradients.multiply(gradients.of(parameters), 1 / user_scale.item())
+            gradients.multiply(gradients.of(parameters), user_scale.reciprocal().reshape(()))
             vars(optimizer)["grad_scale"] = None
-        return record.lean.step(optimizer, own_step, factor, args, kwargs)
+        if not isinstance(factor, Pending):
+            return record.lean.step(optimizer, own_step, factor, args, kwargs)
+        if record.lean.skips_itself(optimizer, factor.found_inf.device):
+            return record.lean.step_fused(optimizer, factor.grad_factor, factor.found_inf)
+        known = factor.wait()
+        return None if known is None else record.lean.step(optimizer, own_step, known, args, kwargs)
+
+
+def _own_step(
+    record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs, factor: float | Pending
+) -> Any:
+    storage.widen_unfrozen(optimizer, record.engine.policy)
+    with fusing.stepping(optimizer, record.fused_groups, has_closure=any((*args, *kwargs.values()))):
+        if isinstance(factor, Pending) and fusing.skips_itself(optimizer):
+            with scaling_on_device(optimizer, factor.grad_factor, factor.found_inf):
+                return own_step(optimizer, *args, **kwargs)
+        known = factor.wait() if isinstance(factor, Pending) else factor
+        if known is None:
+            return None
+        if known != 1:
+            gradients.multiply(gradients.of(parameters_of(optimizer)), known)
+        return own_step(optimizer, *args, **kwargs)
 
 
 def _widen_for_scaler(optimizer: Optimizer) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Op = Callable[..., Any]
@@ -45,3 +46,9 @@ def widen(tensor: Tensor) -> Tensor:
 def in_memory_order(tensor: Tensor) -> Tensor:
     """A view with the axes sorted by stride. It is contiguous if the tensor has no gaps or overlaps."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def upload(table: NDArray[Any], device: torch.device) -> Tensor:
+    """Only a copy from pinned memory is sure not to wait for the device. A CUDA graph keeps that memory."""
+    tensor = torch.tensor(table, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,21 +1,23 @@
 """An exponential moving average of a model's weights."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mezzo._torch import tagging
 from mezzo.engine.names import parameter_names
 from mezzo.engine.optim import weights
 from mezzo.engine.optim.loaded import is_count, is_floating_like, require
 from mezzo.engine.shards import local, shard_of, spread_like, whole_shape
 from mezzo.errors import UsageError
+from mezzo.kernels import steps
+from mezzo.kernels.operands import in_memory_order
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-_EXPONENT = 0x7F800000
 
 
 class Average:
@@ -70,16 +72,15 @@ class Average:
         # At a constant 0.9999, the initial weights are still 37% of the average after 10,000 steps.
         decay = min(self._decay, self._updates / (self._updates + 9)) if self._warmup else self._decay
         dither = self._updates * _GOLDEN_RATIO % 1 - 0.5
+        together: dict[Tensor, Sequence[Tensor]] = {}
         for parameter, average in self._averages.items():
-            # Not `decay * average + ...`: fp32 holds 0.9999 badly enough to bias the result.
-            move = (weights.best(parameter).to(average.device) - average).mul_(1 - decay)
-            move.masked_fill_(average.isinf(), 0)  # As in a learned mask, where inf - inf would give NaN.
-            if average.dtype is torch.float32:
-                # At 0.9999, a weight within 0.06% of its average would move it by less than half a gap, and so never.
-                # An offset that sweeps evenly over one gap makes the rounding right on average.
-                power_of_two = (average.view(torch.int32) & _EXPONENT).view(torch.float32)
-                move.add_(power_of_two.nan_to_num_(posinf=0), alpha=dither * torch.finfo(torch.float32).eps)
-            average.add_(move)
+            parts = _as_stored(parameter, average)
+            if parts is None:
+                _move_alone(weights.read(parameter).to(average.device), average, 1 - decay, dither)
+            else:
+                together[parts[-1]] = parts[:-1]
+        with tagging.suspended():
+            steps.average(together.values(), together, 1 - decay, dither)
 
     def check_not_applied(self) -> None:
         if self._applied:
@@ -157,3 +158,27 @@ class Average:
             shard = shard_of(parameters[name])
             self._averages[parameters[name]] = self._own(parameters[name], shard.cut(saved) if shard else saved)
         self._include_trainable()
+
+
+@tagging.as_stored
+def _as_stored(parameter: Tensor, average: Tensor) -> list[Tensor] | None:
+    """The weight's one or two tensors and then the average, as the kernel can walk them side by side with no copy."""
+    is_alike = (parameter.device, parameter.layout, average.dtype) == (average.device, torch.strided, torch.float32)
+    if not (is_alike and parameter.dtype in (torch.float32, torch.bfloat16) and parameter.stride() == average.stride()):
+        return None
+    remainder = weights.remainder_of(parameter)
+    parts = [parameter, average] if remainder is None else [parameter, remainder, average]
+    if not average.is_contiguous():
+        parts = [in_memory_order(part.detach()) for part in parts]
+    return parts if parts[-1].is_contiguous() else None
+
+
+@torch.no_grad()
+def _move_alone(weight: Tensor, average: Tensor, share: float, dither: float) -> None:
+    if average.dtype is not torch.float32:
+        average.add_(((weight - average) * share).masked_fill_(average.isinf(), 0))
+        return
+    dense = average.contiguous()
+    steps.average([[weight.float().contiguous()]], [dense], share, dither)
+    if dense is not average:
+        average.copy_(dense)

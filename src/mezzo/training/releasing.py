@@ -1,6 +1,6 @@
 """Stepping each parameter as its gradient arrives, so that the gradients never exist all at once."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,31 +9,30 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo._torch.optimizers import runs_users_code
 from mezzo.engine import gradients, step
+from mezzo.engine.guard import Pending, found_inf
 from mezzo.engine.optim import borrowing
 from mezzo.errors import MezzoError
+from mezzo.kernels import steps
+
+Norms = dict[Tensor, Tensor | float]
 
 
-@dataclasses.dataclass
-class Released:
-    """What one backward pass did."""
-
-    norms: dict[Tensor, float] = dataclasses.field(default_factory=dict)
-
-    @property
-    def norm(self) -> float:
-        return math.sqrt(sum(norm * norm for norm in self.norms.values()))
-
-    @property
-    def stepped(self) -> bool:
-        return any(map(math.isfinite, self.norms.values()))
-
-    def is_faulty(self, parameter: Tensor) -> bool:
-        return not math.isfinite(self.norms.get(parameter, 0.0))
+def total_norm(norms: Norms) -> Tensor | float:
+    values: list[Any] = list(norms.values())
+    if True not in [isinstance(value, Tensor) for value in values]:
+        return math.sqrt(sum(value * value for value in values))
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(values))
+    return norm
 
 
-def backward(run: Callable[[], None], optimizers: Sequence[Optimizer]) -> Released:
-    released = Released()
+def backward(
+    run: Callable[[], None], optimizers: Sequence[Optimizer], device: torch.device, counts: Tensor | None
+) -> Norms:
+    """Return the norm of each gradient. If only the device knows whether the batch `counts`, it says so."""
+    norms: Norms = {}
+    is_seen = any(map(runs_users_code, optimizers))
     owners: dict[Tensor, list[tuple[Optimizer, dict[str, Any]]]] = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -44,17 +43,20 @@ def backward(run: Callable[[], None], optimizers: Sequence[Optimizer]) -> Releas
     def arrive(parameter: Tensor) -> None:
         if parameter.grad is None:
             return
-        if parameter in released.norms:
+        if parameter in norms:
             raise MezzoError(
                 "A shared parameter got its gradient in parts, and was stepped on the first. With "
                 "release_gradients=True, checkpoint with use_reentrant=False."
             )
         if parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-        released.norms[parameter] = gradients.total_norm([parameter.grad], parameter.device).item()
-        for optimizer, group in () if released.is_faulty(parameter) else owners[parameter]:
-            with borrowing.only(optimizer, group, [parameter]), step.checked():
-                optimizer.step()
+        norm = gradients.total_norm([parameter.grad], device)
+        norms[parameter] = norm if steps.counts_on_device(device) else norm.item()
+        factor = _factor(norms[parameter], counts, is_seen)
+        if factor is not None:
+            for optimizer, group in owners[parameter]:
+                with borrowing.only(optimizer, group, [parameter]), step.checked(factor):
+                    optimizer.step()
         parameter.grad = None
 
     hooks = [p.register_post_accumulate_grad_hook(arrive) for p in owners if p.requires_grad]
@@ -66,4 +68,13 @@ def backward(run: Callable[[], None], optimizers: Sequence[Optimizer]) -> Releas
         gradients.clear(owners)
         for hook in hooks:
             hook.remove()
-    return released
+    return norms
+
+
+def _factor(norm: Tensor | float, counts: Tensor | None, is_seen: bool) -> float | Pending | None:
+    """None skips the step. One that `is_seen` by a hook must be known to be taken."""
+    if not isinstance(norm, Tensor):
+        return 1.0 if math.isfinite(norm) else None
+    skips = found_inf(norm if counts is None else torch.where(counts, norm, math.nan))
+    wait = functools.cache(lambda: None if skips.item() else 1.0)
+    return wait() if is_seen else Pending(skips, 1.0, wait)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mezzo.engine.core import Engine
-from mezzo.engine.step import Guard
+from mezzo.engine.guard import Guard
 from mezzo.errors import UsageError
 from mezzo.training import random_state
 from mezzo.training.average import Average

@@ -18,18 +18,23 @@ from mezzo.distributed import arrivals
 from mezzo.distributed.steps import local_parameter
 from mezzo.engine import backward, gradients, lost_parameters, step
 from mezzo.engine.core import Engine
+from mezzo.engine.guard import Check, Guard, Measured, Pending, found_inf
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.optim.storage import loses_updates
 from mezzo.engine.records import peek
 from mezzo.engine.region import outside_regions
 from mezzo.engine.shards import shards_of
 from mezzo.errors import UsageError, warn
+from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, widen
 from mezzo.training import arguments, releasing, resuming
 from mezzo.training.average import Average
 from mezzo.training.group import Group
 from mezzo.training.isolation import Isolation
 from mezzo.training.ranks import Ranks
+
+# That of `clip_grad_norm_`.
+_CLIP_EPSILON = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Updater:
         self._clip_norm = clip_norm
         self._before_step = before_step
         self._release_gradients = release_gradients
-        self._guard = step.Guard(engine)
+        self._guard = Guard(engine)
         self._group = Group()
         for optimizer in optimizers:
             record = step.record_in(optimizer)
@@ -111,10 +116,10 @@ class Updater:
         with self._updating() as parameters:
             self._check_parameters(parameters)
             weight = arguments.checked_weight(weight, device)
-            if self._release_gradients or self._ranks:
+            if self._ranks or (self._release_gradients and not steps.counts_on_device(device)):
                 weight = arguments.checked_weight(float(weight), device)
             if self._release_gradients:
-                return self._release(loss, float(weight), parameters, retain_graph)
+                return self._release(loss, weight, parameters, retain_graph)
             self._take_plain(parameters)
             add = functools.partial(self._add, loss, weight, parameters, retain_graph)
             is_last = self._group.calls + 1 >= self._accumulate
@@ -259,18 +264,46 @@ class Updater:
             # Clamping turns inf into a number, and must not hide it.
             own_norm = torch.where(own_norm.isfinite(), self._guard.own_norm(parameters), own_norm)
 
-        check = self._guard.check(own_norm, group.total, group.loss_sum)
+        measured = self._guard.measure(own_norm)
+        decide = functools.cache(functools.partial(self._decide, measured, group, parameters, factor))
+        if steps.counts_on_device(self._engine.device) and not self._shows_gradients(parameters):
+            self._apply(self._pending(measured, group, factor, lambda: decide()[1]))
+        elif (known := decide()[1]) is not None:
+            self._apply_known(parameters, known)
+        result = decide()[0]
+        if result.stepped:
+            self._follow_step()
+        return result
+
+    def _pending(self, measured: Measured, group: Group, factor: float, wait: Callable[[], float | None]) -> Pending:
+        """What `_decide` will find, worked out on the device."""
+        norm: Any = measured.norm
+        total = group.total
+        if isinstance(total, Tensor):
+            norm = torch.where((total > 0) & (total < math.inf), norm, math.nan)
+        elif not 0 < total < math.inf:
+            norm = norm * math.nan
+        if self._clip_norm is None:
+            return Pending(found_inf(norm), factor, wait)
+        clipping = (self._clip_norm / (norm.double() * factor + _CLIP_EPSILON)).clamp_(max=1.0)
+        return Pending(found_inf(norm), (clipping * factor).float(), wait)
+
+    def _decide(
+        self, measured: Measured, group: Group, parameters: Sequence[Tensor], factor: float
+    ) -> tuple[Step, float | None]:
+        """Wait for the device. Return what becomes of the group, and the gradients' factor if it steps."""
+        check = self._guard.read(measured, group.total, group.loss_sum)
         total, loss_sum = check.others
         if not 0 < total < math.inf:
             self._guard.drop(check)
             if total != 0:
                 raise arguments.bad_weight(total)
             self._group.plain = group.plain
-            return Step()
+            return Step(), None
         norm = check.norm * factor
         self._guard.conclude(check, self._guard.faulty(parameters), had_bad_batch=not math.isfinite(loss_sum))
         if not math.isfinite(norm):
-            return Step(skipped=True, grad_norm=norm)
+            return Step(skipped=True, grad_norm=norm), None
 
         self._check_if_idle(check)
         if not gradients.of(parameters):
@@ -279,44 +312,55 @@ class Updater:
                 "computes the loss."
             )
         if self._clip_norm is not None:
-            factor *= min(1.0, self._clip_norm / (norm + 1e-6))  # The epsilon of clip_grad_norm_.
-        self._apply(parameters, factor)
-        self._follow_step()
-        return Step(stepped=True, grad_norm=norm)
+            factor *= min(1.0, self._clip_norm / (norm + _CLIP_EPSILON))
+        return Step(stepped=True, grad_norm=norm), factor
 
-    def _apply(self, parameters: Sequence[Tensor], factor: float) -> None:
-        """A lean step multiplies by `factor` as it goes, unless other code is to see the gradients first."""
-        is_seen = any(map(runs_users_code, self._optimizers))
+    def _shows_gradients(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether a hook or a second optimiser reads them too, so that a step cannot multiply them as it goes."""
         is_shared = len(parameters) < sum(len(parameters_of(optimizer)) for optimizer in self._optimizers)
-        if factor != 1 and (is_seen or is_shared or not self._engine.is_lean):
+        return is_shared or any(map(runs_users_code, self._optimizers))
+
+    def _apply_known(self, parameters: Sequence[Tensor], factor: float) -> None:
+        if factor != 1 and self._shows_gradients(parameters):
             for parameter in parameters if self._engine.is_lean else ():
                 _widen_grad(parameter)
             gradients.multiply(gradients.of(parameters), factor)
             factor = 1.0
+        if not (self._ranks and any(map(runs_users_code, self._optimizers))):
+            self._apply(factor)
+            return
         for optimizer in self._optimizers:
-            if is_seen and self._ranks:
-                with arrivals.showing(shards_of(parameters)), step.checked(around=self._ranks.steps.on_shards):
-                    optimizer.step()
-            else:
-                with step.checked(factor), step.localised(optimizer, self._engine):
-                    optimizer.step()
+            with arrivals.showing(shards_of(parameters)), step.checked(around=self._ranks.steps.on_shards):
+                optimizer.step()
 
-    def _release(self, loss: Tensor, weight: float, parameters: Sequence[Tensor], retain_graph: bool) -> Step:
-        if weight == 0:
-            self._guard.drop(self._guard.check(0.0))
+    def _apply(self, factor: float | Pending) -> None:
+        for optimizer in self._optimizers:
+            with step.checked(factor), step.localised(optimizer, self._engine):
+                optimizer.step()
+
+    def _release(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain_graph: bool) -> Step:
+        if not isinstance(weight, Tensor) and weight == 0:
+            self._guard.drop(self._guard.read(self._guard.measure(0.0)))
             return Step()
+        counts = (weight > 0) & (weight < math.inf) if isinstance(weight, Tensor) else None
         with torch.enable_grad():
             run = functools.partial(self._backward, arguments.checked_loss(loss) * 1, retain_graph)
-            released = releasing.backward(run, self._optimizers)
-        if released.stepped:
+            norms = releasing.backward(run, self._optimizers, self._engine.device, counts)
+        check = self._guard.read(self._guard.measure(releasing.total_norm(norms)), weight, *norms.values())
+        known_weight, *known_norms = check.others
+        if not 0 < known_weight < math.inf:
+            self._guard.drop(check)
+            arguments.checked_weight(known_weight, self._engine.device)
+            return Step()
+        stepped = any(map(math.isfinite, known_norms))
+        if stepped:
             self._follow_step()
-        check = self._guard.check(released.norm)
         self._check_if_idle(check)
-        faulty = (self._guard.labels(parameters)[p] for p in parameters if released.is_faulty(p))
-        self._guard.conclude(check, faulty)
-        return Step(released.stepped, not math.isfinite(check.norm), check.norm)
+        spoilt = {parameter for parameter, norm in zip(norms, known_norms, strict=True) if not math.isfinite(norm)}
+        self._guard.conclude(check, (self._guard.labels(parameters)[p] for p in parameters if p in spoilt))
+        return Step(stepped, not math.isfinite(check.norm), check.norm)
 
-    def _check_if_idle(self, check: step.Check) -> None:
+    def _check_if_idle(self, check: Check) -> None:
         for optimizer in self._optimizers if check.norm == 0 else ():
             lost_parameters.check_idle(optimizer)
 

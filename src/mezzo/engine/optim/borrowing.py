@@ -1,12 +1,13 @@
 """Using an optimiser's own code on other terms: on some of its parameters, or without casting its state."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 
@@ -24,6 +25,11 @@ def steps_each_parameter_alone(optimizer: Optimizer) -> bool:
     """Known only of PyTorch's own. Others may share a count or a statistic among their parameters."""
     owner = next(kind for kind in type(optimizer).__mro__ if _defines_step(kind))
     return owner.__module__.startswith("torch.optim.") and owner is not torch.optim.LBFGS
+
+
+def is_adam_or_sgd(optimizer: Optimizer) -> bool:
+    """AdamW counts, and a subclass with a step of its own does not."""
+    return inspect.unwrap(type(optimizer).step) in (inspect.unwrap(Adam.step), inspect.unwrap(SGD.step))
 
 
 def _defines_step(kind: type) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from mezzo._torch.optimizers import is_under_scaler
+from mezzo.engine.optim.borrowing import is_adam_or_sgd
 from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
 from mezzo.kernels.operands import in_memory_order
 
@@ -35,10 +37,26 @@ def stepping(optimizer: Optimizer, chosen: Sequence[int], has_closure: bool) -> 
     torch.autograd.graph.increment_version([parameter for parameter in fused if parameter.grad is not None])
 
 
+def skips_itself(optimizer: Optimizer) -> bool:
+    """Whether PyTorch's step, as it is now set, changes nothing when the device says to skip."""
+    if not is_adam_or_sgd(optimizer) or is_under_scaler(optimizer):
+        return False
+    for group in optimizer.param_groups:
+        stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+        # A skipped first step would leave state behind, and SGD's would be uninitialised memory.
+        has_state = group.get("momentum") == 0 or all(map(optimizer.state.get, stepped))
+        if not (group.get("fused") and has_state):
+            return False
+    return True
+
+
 def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     if group.get("fused", False) is not None or group.get("foreach") is not None or group.get("differentiable"):
         return False
-    if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
+    lr = group["lr"]
+    # A CUDA graph needs its rate in a tensor, which the fused kernel reads if it is fp32.
+    is_read = isinstance(optimizer, Adam) and isinstance(lr, Tensor) and lr.is_cuda and lr.dtype is torch.float32
+    if any(isinstance(value, Tensor) for value in (None if is_read else lr, *group.get("betas", ()))):
         return False
     devices = ("cpu",) if isinstance(optimizer, Adagrad) else ("cpu", "cuda", "mps")
     return all(

@@ -17,7 +17,8 @@ from mezzo.policy import Policy
 
 # Enough to keep the cost of a call small, and the fp32 copies to a few hundred megabytes.
 _BATCH_ELEMENTS = 2**23
-# Seeds the rounding. It is hidden during the step, since optimisers take an empty state for a new one.
+# Tells a state that has been cleared from one that is always empty. It is hidden during the step, since optimisers
+# take an empty state for a new one.
 COUNT = "rounding_step"
 
 
@@ -30,7 +31,7 @@ def widened(
     optimizer: Optimizer,
     parameters: Sequence[Tensor],
     policy: Policy,
-    key_of: Callable[[Tensor, int], steps.Key],
+    key_of: Callable[[Tensor], steps.Key],
     grad_factor: float,
 ) -> Iterator[Callable[..., Any]]:
     """The block gets `evaluate(closure, ...)`, which calls a closure on the weights as they are stored."""
@@ -51,7 +52,7 @@ def _widened(
     optimizer: Optimizer,
     parameter: Tensor,
     policy: Policy,
-    key_of: Callable[[Tensor, int], steps.Key],
+    key_of: Callable[[Tensor], steps.Key],
     grad_factor: float,
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     grad = parameter.grad
@@ -91,7 +92,7 @@ def _widened(
     finally:
         if memory.writes != writes:  # The optimiser steps through an alias that it took earlier.
             wide = weights.read(parameter)
-        key = key_of(parameter, count)
+        key = key_of(parameter)
         if not policy.remainder:
             wide = steps.round_stochastically(wide, key, 0)
             weights.set_remainder(parameter, None)

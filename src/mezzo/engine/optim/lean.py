@@ -5,6 +5,7 @@ and schedulers work as before.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from mezzo.engine.optim import borrowing, fused_route, fusing, general_route, mo
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
 from mezzo.engine.optim.packed import PackedState
-from mezzo.engine.records import RECORD, peek_all
+from mezzo.engine.records import RECORD, memories_of, peek_all
 from mezzo.engine.shards import local
 from mezzo.errors import UsageError
 from mezzo.kernels import steps
@@ -59,7 +60,7 @@ class Lean:
         states = {local(p): optimizer.state.get(p, {}) for p in borrowing.parameters_of(optimizer)}
         narrow = {parameter: state for parameter, state in states.items() if parameter.dtype is torch.bfloat16}
         if self._rounds:
-            self._noise.load(narrow, self.policy.moments is torch.float32)
+            self._noise.load(narrow)
         for parameter, state in states.items():
             _leave_saved_form(state)
             if parameter in narrow:
@@ -103,6 +104,42 @@ class Lean:
                 self._step_group(optimizer, group, own_step, grad_factor)
         return loss
 
+    def skips_itself(self, optimizer: Optimizer, device: torch.device) -> bool:
+        """Whether `step_fused` can take this step, and would leave no trace if it skipped."""
+        stepped = [parameter for parameter in borrowing.parameters_of(optimizer) if parameter.grad is not None]
+        if not (borrowing.is_adam_or_sgd(optimizer) and all(map(optimizer.state.get, stepped))):
+            return False
+        if not {(p.dtype, p.device) for p in stepped} <= {(torch.bfloat16, device), (torch.float32, device)}:
+            return False
+        if not _take_kernel([parameter for parameter in stepped if parameter.dtype is torch.float32]):
+            return False
+        narrow = [parameter for parameter in stepped if parameter.dtype is torch.bfloat16]
+        return self.policy.remainder or False not in [memory.remainder is None for memory in memories_of(narrow)]
+
+    @torch.no_grad()
+    def step_fused(self, optimizer: Optimizer, grad_factor: float | Tensor, found_inf: Tensor) -> None:
+        """As `step`, but the device may yet decide against it."""
+        parameters = borrowing.parameters_of(optimizer)
+        _ready_wide(optimizer, parameters, 1.0)
+        with self._stepping(optimizer, [p for p in parameters if p.dtype is torch.bfloat16 and p.grad is not None]):
+            for group, dtype in itertools.product(optimizer.param_groups, (torch.float32, torch.bfloat16)):
+                alike = [p for p in group["params"] if p.dtype is dtype and p.grad is not None]
+                self._step_in_kernels(optimizer, group, alike, grad_factor, found_inf)
+
+    def _step_in_kernels(
+        self,
+        optimizer: Optimizer,
+        group: dict[str, Any],
+        parameters: Sequence[Tensor],
+        grad_factor: float | Tensor,
+        found_inf: float | Tensor = 0.0,
+    ) -> None:
+        """A weight in another layout, such as channels-last, is stepped on a copy, so few of those go at once."""
+        contiguous = list(filter(Tensor.is_contiguous, parameters))
+        others = list(itertools.filterfalse(Tensor.is_contiguous, parameters))
+        for batch in filter(None, [contiguous, *general_route.batches(others)]):
+            fused_route.step(optimizer, group, batch, self.policy, self._noise.next_keys, grad_factor, found_inf)
+
     @contextmanager
     def _stepping(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
         if self._rounds:
@@ -119,12 +156,15 @@ class Lean:
 
     def _step_group(self, optimizer: Optimizer, group: dict[str, Any], own_step: Any, grad_factor: float) -> None:
         wide = _ready_wide(optimizer, group["params"], grad_factor)
-        if wide:
+        is_fused = borrowing.is_adam_or_sgd(optimizer)
+        if wide and is_fused and steps.counts_on_device(wide[0].device) and _take_kernel(wide):
+            self._step_in_kernels(optimizer, group, wide, 1.0)
+        elif wide:
             with borrowing.only(optimizer, group, wide):
                 own_step(optimizer)
         parameters = [p for p in group["params"] if p.dtype is torch.bfloat16 and p.grad is not None]
-        if parameters and fused_route.covers(optimizer):
-            fused_route.step(optimizer, group, parameters, self.policy, self._noise.next_keys, grad_factor)
+        if is_fused:
+            self._step_in_kernels(optimizer, group, parameters, grad_factor)
             return
         for batch in general_route.batches(parameters):
             with (
@@ -132,6 +172,11 @@ class Lean:
                 borrowing.only(optimizer, group, batch),
             ):
                 own_step(optimizer)
+
+
+def _take_kernel(wide: Sequence[Tensor]) -> bool:
+    """Whether these, which are not bf16, can be stepped as the bf16 ones are."""
+    return all(p.dtype is torch.float32 and type(p.grad) is Tensor and not p.grad.is_sparse for p in wide)
 
 
 def _with_closure_in(evaluate: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -171,13 +216,13 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
     check_trains(policy)
     if policy.weights is torch.float32:
         return
-    if policy.moments is moments.PACKED and not fused_route.covers(optimizer):
+    if policy.moments is moments.PACKED and not borrowing.is_adam_or_sgd(optimizer):
         raise UsageError(
             f"{policy.name} has 8-bit moments for Adam, AdamW and SGD only, not {kind}. Use bf16-true or bf16-split."
         )
     if not takes_hooks(optimizer):
         raise UsageError(f"{kind} wraps another optimiser, which {policy.name} cannot reach. Prepare that one instead.")
-    for setting in ("differentiable", "capturable"):
+    for setting in ("differentiable",) if borrowing.is_adam_or_sgd(optimizer) else ("differentiable", "capturable"):
         if any(group.get(setting) for group in optimizer.param_groups):
             raise UsageError(f"{policy.name} cannot step {kind} with {setting}=True. Drop that setting, or use bf16.")
 

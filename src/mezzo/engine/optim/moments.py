@@ -126,11 +126,6 @@ def unpack_exactly(state: State) -> list[str]:
     return names
 
 
-def are_wide(state: State, parameter: Tensor) -> bool:
-    found = [value for name, value in dict.items(state) if _is_moment(name, value, parameter)]
-    return any(isinstance(value, Tensor) and value.dtype is torch.float32 for value in found)
-
-
 def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
     if type(value) is steps.Packed:
         return all(isinstance(part, Tensor) for part in value) and value.codes.shape == parameter.shape

@@ -8,6 +8,7 @@ that it has had before goes on from the count that it had reached.
 import dataclasses
 import hashlib
 import struct
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,13 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo._torch.tensors import is_dtensor, version
-from mezzo.engine.optim import general_route, moments
-from mezzo.engine.optim.loaded import is_count
+from mezzo.engine.optim import moments
 from mezzo.engine.records import ParameterRecord, peek, peek_all, record_of
 from mezzo.engine.shards import has_unknown_peers, shard_of
 from mezzo.kernels import steps
 
-# Of state that was saved without a seed.
+# For rounding that belongs to no stream.
 _FIXED_SEED = 0x6D657A7A
 # As bytes, which keep their values when an optimiser that is not yet prepared casts them to a floating dtype.
 _SAVED = struct.Struct("<4Q")
@@ -34,7 +34,7 @@ _MOST_REMEMBERED = 16
 @dataclasses.dataclass(eq=False)
 class Stream:
     seed: int
-    count: int
+    count: int | Tensor
 
 
 class Noise:
@@ -43,6 +43,8 @@ class Noise:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._numbers = {parameter: number for number, parameter in enumerate(parameters)}
         self._streams: dict[ParameterRecord, Stream] = {}
+        # Of parameters whose steps round nothing, unless the user narrows a moment.
+        self._unseeded: defaultdict[ParameterRecord, Stream] = defaultdict(lambda: Stream(_FIXED_SEED, 0))
         # A digest of all the weights, since a small one may not have moved since the last process started from it.
         self._salt: int | None = None
         # The seed, count and digest of each parameter, from a load until the next step.
@@ -57,7 +59,7 @@ class Noise:
         if fresh and (self._salt is None or not any(states.values())):
             self._salt = _salt_of([p for p in self._numbers if p.dtype is torch.bfloat16])
         for parameter, digest in zip(fresh, _common_digests(fresh), strict=True):
-            self._take(parameter, _FIXED_SEED if self._salt == _FIXED_SEED else _hash(self._salt, digest), 0)
+            self._take(parameter, _hash(self._salt, digest), 0)
 
     def end_step(self, parameters: Sequence[Tensor]) -> None:
         for record, stepped in zip(peek_all(parameters), _versions(parameters), strict=True):
@@ -66,24 +68,26 @@ class Noise:
     def _take(self, parameter: Tensor, seed: int, count: int) -> None:
         record = record_of(parameter)
         stream = record.streams.pop(seed, None) or Stream(seed, count)
-        stream.count = max(stream.count, count)
+        stream.count = max(int(stream.count), count)
         self._streams[record] = record.streams[seed] = stream
         if len(record.streams) > _MOST_REMEMBERED:
             del record.streams[next(iter(record.streams))]
 
-    def next_keys(self, parameters: Sequence[Tensor], counts: Sequence[int]) -> list[steps.Key]:
-        """What seeds the rounding of each parameter, in the step that the optimiser's state counts as this one."""
+    def next_keys(self, parameters: Sequence[Tensor], on_device: bool = False) -> list[steps.Key]:
+        """What seeds the rounding of each parameter in this step. A count `on_device` is left for the step to move."""
         keys = []
-        for parameter, record, count in zip(parameters, peek_all(parameters), counts, strict=True):
-            stream = self._streams.get(record) or Stream(_FIXED_SEED, count - 1)
-            stream.count += 1
-            # The user may have set the state's count back. The shards of a weight get different bits.
-            seed = stream.seed + ((stream.count - count) << 64) + (record.shard.rows.start if record.shard else 0)
-            keys.append(steps.Key(seed, count, self._numbers.setdefault(parameter, len(self._numbers))))
+        for parameter, record in zip(parameters, peek_all(parameters), strict=True):
+            stream = self._streams.get(record) or self._unseeded[record]
+            if not on_device:
+                stream.count = int(stream.count) + 1
+            elif not (isinstance(stream.count, Tensor) and stream.count.device == parameter.device):
+                stream.count = parameter.new_full((), int(stream.count), dtype=torch.int32)
+            seed = stream.seed + (record.shard.rows.start if record.shard else 0)  # Shards get different bits.
+            keys.append(steps.Key(seed, stream.count, self._numbers.setdefault(parameter, len(self._numbers))))
         return keys
 
-    def next_key(self, parameter: Tensor, count: int) -> steps.Key:
-        return self.next_keys([parameter], [count])[0]
+    def next_key(self, parameter: Tensor) -> steps.Key:
+        return self.next_keys([parameter])[0]
 
     def conversion_key(self, parameter: Tensor, count: int = 0) -> steps.Key:
         """For moments that are narrowed between steps. It leaves the stream where it is."""
@@ -98,11 +102,11 @@ class Noise:
         found = {}
         for parameter, digest in zip(drawn, _common_digests(drawn), strict=True):
             stream = self._streams[peek(parameter)]
-            numbers = _SAVED.pack(self._salt or 0, stream.seed, stream.count, digest)
+            numbers = _SAVED.pack(self._salt or 0, stream.seed, int(stream.count), digest)
             found[parameter] = torch.tensor(list(numbers), dtype=torch.uint8, device="cpu")
         return found
 
-    def load(self, states: Mapping[Tensor, moments.State], has_wide_moments: bool) -> None:
+    def load(self, states: Mapping[Tensor, moments.State]) -> None:
         """Take what `saved` returned out of each parameter's state."""
         self._streams = {}
         self._salt = None
@@ -111,9 +115,6 @@ class Noise:
             saved = state.pop(moments.SEED, None)
             if isinstance(saved, Tensor) and saved.shape == (_SAVED.size,):
                 self._salt, *self._loaded[parameter] = _SAVED.unpack(bytes(saved.to(torch.uint8).tolist()))
-            elif _unseeded_count(state) and (has_wide_moments or not moments.are_wide(state, parameter)):
-                self._salt = _FIXED_SEED
-                self._loaded[parameter] = (_FIXED_SEED, _unseeded_count(state), 0)
             else:
                 self._loaded[parameter] = None
         self._follow_load()
@@ -134,11 +135,6 @@ class Noise:
                 record.streams.clear()
             if saved is not None:
                 self._take(parameter, saved[0], saved[1])
-
-
-def _unseeded_count(state: moments.State) -> int:
-    count: Any = state.get(general_route.COUNT, state.get("step"))
-    return int(count) if is_count(count) else 0
 
 
 def _versions(parameters: Sequence[Tensor]) -> list[int]:

@@ -168,6 +168,7 @@ def round_remainders(weights: Sequence[Tensor], keys: Sequence[steps.Key]) -> No
     """Before a step that rounds stochastically: round in the same way what the user's own code has left."""
     for weight, memory, key in zip(weights, memories_of(weights), keys, strict=True):
         if memory.remainder is not None:
+            key = key._replace(step=int(key.step) + 1) if isinstance(key.step, Tensor) else key
             rounded = steps.round_stochastically(read(weight), key, _REMAINDER_STREAM)
             set_remainder(weight, None)
             write(weight, rounded)

@@ -24,6 +24,9 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F16 = ir.HalfType()
 F32 = ir.FloatType()
 Type = Any
+# As `torch` names them, for the rules that run on either.
+int32 = I32
+float32 = F32
 
 
 def vector_width() -> int:

@@ -1,14 +1,11 @@
-"""Adam, AdamW and SGD on 16-bit and 8-bit formats in one pass, and conversions between those formats and fp32.
+"""Adam, AdamW and SGD on 16-bit and 8-bit formats in one pass, the moving average, and conversions to and from fp32.
 
-The results of conversions are contiguous, and outside autograd. The CPU kernel needs numba, and loads with the first
-call.
+The results of conversions are contiguous, and outside autograd. numba or Triton loads with the first call.
 """
 
-import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,15 +13,17 @@ from torch import Tensor
 
 from mezzo.errors import UsageError
 from mezzo.formats import BF16, FP32, SIGNED, SPLIT, UNSIGNED, Format, Packed, count_blocks
-from mezzo.kernels.reference.steps import AdamCoefficients, Key, SgdCoefficients, seeds_of
+from mezzo.kernels.reference.steps import AdamSettings, Key, Settings, SgdSettings, seeds_at, streams_of
 from mezzo.kernels.steps import dispatch
-from mezzo.kernels.steps.work import Variant, Work
+from mezzo.kernels.steps.work import Counters, Variant, Work
 
 __all__ = [
     "Key",
     "Packed",
     "Slot",
     "adam",
+    "average",
+    "counts_on_device",
     "join",
     "pack",
     "packed_zeros",
@@ -34,12 +33,16 @@ __all__ = [
     "unpack",
 ]
 
+Number = float | Tensor
+
+_WHOLE = {torch.bfloat16: BF16}
+
 
 class Slot(NamedTuple):
     """One parameter's tensors, contiguous and on one device. All but the gradient are updated in place.
 
     A bf16 weight without a remainder is rounded stochastically from stream 0 of the key. Moments in bf16 or 8 bits use
-    streams 1, 2 and 3. Of packed moments, only the first is signed. `key.step` counts this parameter's steps from 1.
+    streams 1, 2 and 3. Of packed moments, only the first is signed.
     """
 
     weight: Tensor
@@ -47,102 +50,120 @@ class Slot(NamedTuple):
     grad: Tensor
     moments: tuple[Tensor | Packed, ...]
     key: Key
+    step: int | Tensor
+    """This step's number, from 1. An fp32 tensor on the device holds that of the last, and the step moves it."""
+
+
+def counts_on_device(device: torch.device) -> bool:
+    """Whether steps there should be counted and skipped by the device, so that the host need not wait for it."""
+    return device.type == "cuda"
 
 
 def adam(
     slots: Iterable[Slot],
     *,
-    lr: float,
-    betas: tuple[float, float],
+    lr: Number,
+    betas: tuple[Number, Number],
     eps: float,
-    weight_decay: float,
+    weight_decay: Number,
     decoupled: bool,
     maximize: bool,
-    grad_factor: float,
+    grad_factor: Number,
+    found_inf: Number = 0.0,
 ) -> None:
-    """Step as `torch.optim.Adam` would on `grad * grad_factor`. A third moment turns AMSGrad on."""
-    beta1, beta2 = betas
+    """Step as `torch.optim.Adam` would on `grad * grad_factor`. A third moment turns AMSGrad on.
 
-    @functools.cache
-    def coefficients(step: int) -> AdamCoefficients:
-        if step < 1:
-            raise UsageError(f"Adam counts its steps from 1, but the key's step is {step}.")
-        return AdamCoefficients(
-            grad_factor=-grad_factor if maximize else grad_factor,
-            l2_penalty=0.0 if decoupled else weight_decay,
-            weight_factor=1 - lr * weight_decay if decoupled else 1.0,
-            one_minus_beta1=1 - beta1,
-            beta2=beta2,
-            one_minus_beta2=1 - beta2,
-            root_of_correction2=math.sqrt(1 - beta2**step),
-            eps=eps,
-            step_size=lr / (1 - beta1**step),
-        )
-
-    dispatch.run(_works("adam", slots, coefficients, moment_counts=(2, 3)))
+    With counts on the device, a number may be an fp32 tensor there, and nothing changes unless `found_inf` is zero.
+    """
+    l2_penalty, decay = (0.0, weight_decay) if decoupled else (weight_decay, 0.0)
+    settings = AdamSettings(found_inf, grad_factor, -1.0 if maximize else 1.0, l2_penalty, lr, *betas, eps, decay)
+    dispatch.run(_works("adam", slots, settings, moment_counts=(2, 3)))
 
 
 def sgd(
     slots: Iterable[Slot],
     *,
-    lr: float,
+    lr: Number,
     momentum: float,
     dampening: float,
     nesterov: bool,
-    weight_decay: float,
+    weight_decay: Number,
     maximize: bool,
-    grad_factor: float,
+    grad_factor: Number,
+    found_inf: Number = 0.0,
 ) -> None:
     """Step as `torch.optim.SGD` would on `grad * grad_factor`. At step 1 the buffer starts as the gradient."""
-
-    @functools.cache
-    def coefficients(step: int) -> SgdCoefficients:
-        return SgdCoefficients(
-            grad_factor=-grad_factor if maximize else grad_factor,
-            l2_penalty=weight_decay,
-            momentum=momentum,
-            one_minus_dampening=1 - dampening,
-            is_first=float(step == 1),
-            is_nesterov=float(nesterov),
-            lr=lr,
-        )
-
+    sign = -1.0 if maximize else 1.0
+    settings = SgdSettings(found_inf, grad_factor, sign, weight_decay, lr, momentum, dampening, float(nesterov))
     if not momentum:
         # A schedule can take the momentum to zero, and PyTorch then leaves the buffer alone.
         slots = [slot._replace(moments=()) for slot in slots]
-    dispatch.run(_works("sgd", slots, coefficients, moment_counts=(1,) if momentum else (0,)))
+    dispatch.run(_works("sgd", slots, settings, moment_counts=(1,) if momentum else (0,)))
 
 
-def _works(
-    rule: str, slots: Iterable[Slot], coefficients: Callable[[int], Sequence[float]], moment_counts: tuple[int, ...]
-) -> list[Work]:
+def _works(rule: str, slots: Iterable[Slot], settings: Settings, moment_counts: tuple[int, ...]) -> list[Work]:
     """One for all the slots that have the same formats and device."""
-    alike: defaultdict[tuple[tuple[Format, ...], torch.device], list[tuple[list[Tensor], Key]]] = defaultdict(list)
-    for weight, remainder, grad, moments, key in slots:
+    alike: defaultdict[tuple[Any, ...], list[tuple[list[Tensor], Key, int | Tensor]]] = defaultdict(list)
+    for weight, remainder, grad, moments, key, step in slots:
         if len(moments) not in moment_counts:
             needed = " or ".join(map(str, moment_counts))
             raise UsageError(f"{rule} needs {needed} moments here, but got {len(moments)}.")
-        formats = [BF16 if grad.dtype is torch.bfloat16 else FP32, BF16 if remainder is None else SPLIT]
+        formats = [_WHOLE.get(grad.dtype, FP32), _WHOLE.get(weight.dtype, FP32) if remainder is None else SPLIT]
         tensors = [grad, weight] if remainder is None else [grad, weight, remainder]
         for index, moment in enumerate(moments):
             if isinstance(moment, Packed):
                 formats.append(UNSIGNED if index else SIGNED)
                 tensors += moment
             else:
-                formats.append(BF16 if moment.dtype is torch.bfloat16 else FP32)
+                formats.append(_WHOLE.get(moment.dtype, FP32))
                 tensors.append(moment)
-        alike[tuple(formats), grad.device].append((tensors, key))
+        alike[tuple(formats), grad.device].append((tensors, key, step))
+    return [
+        _work(Variant(rule, stored), settings, *zip(*alike[stored, device], strict=True)) for stored, device in alike
+    ]
+
+
+def _work(
+    variant: Variant, settings: Settings, rows: Sequence[Sequence[Tensor]], keys: Sequence[Key], steps: Sequence[Any]
+) -> Work:
+    seeds = np.zeros((len(keys), len(variant.formats) - 1, 2), np.int32)
+    for stream, target in enumerate(variant.formats[1:]):
+        if target.is_stochastic:
+            seeds[:, stream] = streams_of(keys, stream)
+    draws: list[Any] = [key.step for key in keys] if variant.is_stochastic else []
+    if isinstance(steps[0], Tensor):
+        device = rows[0][0].device
+        settings = type(settings)(*[_beside(value, device) for value in settings])
+        return Work(variant, rows, seeds, np.empty((len(rows), 0), np.float32), Counters(settings, steps, draws))
+    counts, places = np.unique(steps, return_inverse=True)
+    if counts[0] < 1:
+        raise UsageError(f"Steps are counted from 1, but this one is {counts[0]}.")
+    settings = type(settings)(*map(float, settings))
+    table = np.array([settings.at(count) for count in counts.tolist()], np.float32)
+    return Work(variant, rows, seeds_at(np.array(draws).astype(np.int32), seeds) if draws else seeds, table[places])
+
+
+def _beside(number: Number, device: torch.device) -> Number:
+    """As a kernel on the device reads it."""
+    if isinstance(number, Tensor) and not (number.is_cpu and device.type != "cpu"):
+        return number.detach().to(device, torch.float32).reshape(())
+    return float(number)
+
+
+def average(weights: Iterable[Sequence[Tensor]], means: Iterable[Tensor], share: float, dither: float) -> None:
+    """Move each fp32 mean by `share` of its way to the weight, which is given as its one or two tensors.
+
+    `dither` is in gaps between fp32 numbers, from -0.5 to 0.5.
+    """
+    alike: defaultdict[tuple[Format, torch.device], list[list[Tensor]]] = defaultdict(list)
+    for parts, mean in zip(weights, means, strict=True):
+        alike[SPLIT if len(parts) == 2 else _WHOLE.get(parts[0].dtype, FP32), mean.device].append([*parts, mean])
+    coefficients = np.array([share, dither * torch.finfo(torch.float32).eps], np.float32)
     works = []
-    for (stored, _), members in alike.items():
-        rows, keys = zip(*members, strict=True)
-        seeds = np.zeros((len(keys), len(stored) - 1, 2), np.int32)
-        for stream, target in enumerate(stored[1:]):
-            if target.is_stochastic:
-                seeds[:, stream] = seeds_of(keys, stream)
-        counts, places = np.unique([key.step for key in keys], return_inverse=True)
-        table = np.array([coefficients(count) for count in counts.tolist()], np.float32)
-        works.append(Work(Variant(rule, stored), rows, seeds, table[places]))
-    return works
+    for (stored, _), rows in alike.items():
+        no_seeds = np.zeros((len(rows), 1, 2), np.int32)
+        works.append(Work(Variant("average", (stored, FP32)), rows, no_seeds, np.tile(coefficients, (len(rows), 1))))
+    dispatch.run(works)
 
 
 def split(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -206,5 +227,7 @@ def _copy(
     stream: int = 0,
 ) -> None:
     tensors = [*(part.detach().contiguous() for part in source_parts), *target_parts]
-    seeds = np.zeros((1, 2), np.int32) if key is None else seeds_of([key], stream)
-    dispatch.run([Work(Variant("copy", (source, target)), [tensors], seeds[None], np.empty((1, 0), np.float32))])
+    seeds = np.zeros((1, 1, 2), np.int32)
+    if key is not None:
+        seeds = seeds_at(np.array([int(key.step)]).astype(np.int32), streams_of([key], stream)[None])
+    dispatch.run([Work(Variant("copy", (source, target)), [tensors], seeds, np.empty((1, 0), np.float32))])

@@ -1,4 +1,4 @@
-"""The reference's arithmetic on many parameters at once, in plain PyTorch, for a device that has no kernel.
+"""The reference's arithmetic on many parameters at once, in plain PyTorch, for a device with no kernel or no Triton.
 
 Small parameters are concatenated and large ones are sliced, into buckets of whole blocks. So the launches follow the
 number of values and not of parameters, and the temporaries are bounded.
@@ -6,17 +6,18 @@ number of values and not of parameters, and the temporaries are bounded.
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from mezzo._torch.tensors import concatenate_flat, copy_from_flat
 from mezzo.buckets import in_buckets
 from mezzo.formats import BLOCK, Part
+from mezzo.kernels.operands import upload
 from mezzo.kernels.reference.steps import RULES, operands_of, scramble
+from mezzo.kernels.steps import plain
 from mezzo.kernels.steps.work import Work
 
 # 4M values: an op on them takes a GPU about as long as its launch takes Python.
@@ -36,8 +37,9 @@ class _Slice(NamedTuple):
 
 @torch.no_grad()
 def run(work: Work) -> None:
+    seeds, coefficients, is_taken = plain.begin(work)
     for bucket in in_buckets(_slices(work), operator.attrgetter("blocks"), BUCKET_BLOCKS):
-        _run_bucket(work, bucket)
+        _run_bucket(work, bucket, *_for_each_block(bucket, seeds, coefficients), is_taken)
 
 
 def _slices(work: Work) -> list[_Slice]:
@@ -54,18 +56,19 @@ def _slices(work: Work) -> list[_Slice]:
     return slices
 
 
-def _run_bucket(work: Work, bucket: Sequence[_Slice]) -> None:
+def _run_bucket(
+    work: Work, bucket: Sequence[_Slice], seeds: Tensor, coefficients: Tensor, is_taken: Tensor | None
+) -> None:
     variant = work.variant
     columns = zip(*[member.tensors for member in bucket], strict=True)
     padded = [_padded(column, part) for column, part in zip(columns, variant.parts, strict=True)]
     flats = [tensors[0] if len(tensors) == 1 else concatenate_flat(tensors) for tensors in padded]
-    seeds, coefficients = _for_each_block(work, bucket, flats[0].device)
 
     source, *targets = operands_of(variant.formats, flats)
     values = [operand.read().view(-1, BLOCK) for operand in (source, *targets)]
     values = list(RULES[variant.rule](torch, coefficients[:, :, None].unbind(1), *values))
     for target, own_seeds in zip(targets, seeds.unbind(1), strict=True):
-        target.write(values.pop(0).view(-1), _noise(own_seeds) if target.stored.is_stochastic else None)
+        target.write(values.pop(0).view(-1), _noise(own_seeds) if target.stored.is_stochastic else None, is_taken)
 
     for tensors, flat in list(zip(padded, flats, strict=True))[variant.source_parts :]:
         if len(tensors) > 1:
@@ -85,22 +88,17 @@ def _padded(column: Sequence[Tensor], part: Part) -> list[Tensor]:
     return padded
 
 
-def _for_each_block(work: Work, bucket: Sequence[_Slice], device: torch.device) -> list[Tensor]:
+def _for_each_block(bucket: Sequence[_Slice], seeds: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
     """The seeds and the coefficients, with a row for each block of the bucket."""
     rows, first_blocks, blocks = np.array([member[:3] for member in bucket]).T
     # `scramble` begins by adding its first seed to the counter, so that seed can turn a place in the bucket into the
     # place in the parameter. Both sums wrap.
-    places = blocks.cumsum() - blocks
-    seeds = work.seeds[rows]
-    seeds[:, :, 0] += ((first_blocks - places) * _WORDS_PER_BLOCK).astype(np.int32)[:, None]
-    owners = torch.repeat_interleave(_upload(blocks, device), output_size=int(blocks.sum()))
-    return [_upload(table, device)[owners] for table in (seeds, work.coefficients[rows])]
-
-
-def _upload(table: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.tensor(table, device="cpu")
-    # Only a copy from pinned memory is sure not to wait for the device.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    shifts = (first_blocks - (blocks.cumsum() - blocks)) * _WORDS_PER_BLOCK
+    table = upload(np.stack([rows, shifts, blocks], axis=1), seeds.device)
+    owners = table[torch.repeat_interleave(table[:, 2].contiguous(), output_size=int(blocks.sum()))]
+    seeds = seeds[owners[:, 0]]
+    seeds[:, :, 0].add_(owners[:, 1:2].int())
+    return seeds, coefficients[owners[:, 0]]
 
 
 def _noise(seeds: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
-"""Check a step's tensors, and send them to the CPU kernel, to the batched route or to the reference."""
+"""Check a step's tensors, and send them to a kernel, to the batched route or to the reference."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from mezzo.errors import UsageError
+from mezzo.kernels import triton
 from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
-from mezzo.kernels.reference import steps as reference
-from mezzo.kernels.steps import batched
+from mezzo.kernels.steps import batched, checks, plain
 from mezzo.kernels.steps.work import Work
 
 
@@ -16,17 +16,9 @@ def run(works: Iterable[Work]) -> None:
     works = list(works)
     for work in works:
         _check(work)
-    for work in works:
-        first = work.tensors[0][0]
-        types = {type(tensor) for tensors in work.tensors for tensor in tensors}
-        if first.is_meta or not types.issubset(PLAIN_TYPES):
-            run_reference(work)
-        elif first.is_cpu:
-            from mezzo.kernels.cpu import steps as cpu_steps
-
-            cpu_steps.run(work)
-        else:
-            batched.run(work)
+    routes = list(map(_route, works))
+    for work, route in zip(works, routes, strict=True):
+        route(work)
         # Autograd and caches of weights learn of a write from the version, which the kernel does not move.
         first_target = work.variant.source_parts
         torch.autograd.graph.increment_version([part for tensors in work.tensors for part in tensors[first_target:]])
@@ -35,6 +27,10 @@ def run(works: Iterable[Work]) -> None:
 def _check(work: Work) -> None:
     """The kernel works on bare addresses, so a wrong tensor would not fail but overwrite stray memory."""
     device = work.tensors[0][0].device
+    if work.counters is not None:
+        for counters, dtype in ((work.counters.steps, torch.float32), (work.counters.draws, torch.int32)):
+            if False in [c.dtype is dtype and c.device == device and c.ndim == 0 for c in counters]:
+                raise UsageError(f"A step's count must be one {dtype} number on {device}.")
     sizes = [tensors[0].numel() for tensors in work.tensors]
     for (dtype, span, width), column in zip(work.variant.parts, zip(*work.tensors, strict=True), strict=True):
         for tensor, size in zip(column, sizes, strict=True):
@@ -49,10 +45,18 @@ def _check(work: Work) -> None:
                 raise UsageError(f"A tensor of shape {shape} is not contiguous. Call `.contiguous()` on it.")
 
 
-@torch.no_grad()
-def run_reference(work: Work) -> None:
-    """One whole parameter at a time, on any device and on any subclass."""
-    for tensors, seeds, coefficients in zip(work.tensors, work.seeds, work.coefficients, strict=True):
-        if tensors[0].numel():
-            tables = [torch.tensor(table, device=tensors[0].device) for table in (seeds, coefficients)]
-            reference.apply(work.variant.rule, work.variant.formats, tensors, *tables)
+def _route(work: Work) -> Callable[[Work], None]:
+    first = work.tensors[0][0]
+    types = {type(tensor) for tensors in work.tensors for tensor in tensors}
+    if first.is_meta or not types.issubset(PLAIN_TYPES):
+        return plain.run
+    if triton.is_usable(first.device):
+        from mezzo.kernels.triton import steps as triton_steps
+
+        checks.require(checks.compare, triton_steps.run, work.variant, first.device)
+        return triton_steps.run
+    if first.is_cpu and work.counters is None:
+        from mezzo.kernels.cpu import steps as cpu_steps
+
+        return cpu_steps.run
+    return batched.run

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mezzo.formats import Format, Part
+from mezzo.kernels.reference.steps import Settings
 
 
 class Variant(NamedTuple):
@@ -27,6 +28,20 @@ class Variant(NamedTuple):
     def source_parts(self) -> int:
         return len(self.formats[0].parts)
 
+    @property
+    def is_stochastic(self) -> bool:
+        return True in [stored.is_stochastic for stored in self.formats[1:]]
+
+
+class Counters(NamedTuple):
+    """A step whose coefficients and seeds are worked out on the device, which also moves these counters."""
+
+    settings: Settings
+    steps: Sequence[Tensor]
+    """For each parameter, in fp32."""
+    draws: Sequence[Tensor]
+    """For each parameter, in int32. A variant that draws no noise has none."""
+
 
 class Work(NamedTuple):
     """The arguments of a variant for some parameters on one device. Each field has a row for each parameter."""
@@ -35,5 +50,6 @@ class Work(NamedTuple):
     tensors: Sequence[Sequence[Tensor]]
     """A column for each of the variant's parts."""
     seeds: NDArray[np.int32]
-    """Of shape [parameters, targets, 2]."""
+    """Of shape [parameters, targets, 2]. With counters, these are the streams that seeds are drawn from."""
     coefficients: NDArray[np.float32]
+    counters: Counters | None = None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mezzo import hardware
 from mezzo._torch.compiler import load_compiler, never_traced
-from mezzo.engine.step import SKIP_LIMIT
+from mezzo.engine.guard import SKIP_LIMIT
 from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 from mezzo.hardware import Format
 from mezzo.kernels.cpu.attention import dropout_as_in_fp32

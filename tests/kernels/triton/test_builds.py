@@ -1,0 +1,43 @@
+"""What the compiler makes of each kernel, for three generations of GPU. None is needed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mezzo.kernels.steps import checks
+
+pytest.importorskip("triton")
+from mezzo.kernels.triton import table
+from tests.kernels.triton import build
+
+pytestmark = pytest.mark.triton
+
+VALUES_PER_THREAD = table.TILE.value // (32 * table.WARPS)
+# Of 65,536 on a multiprocessor, so that 512 threads wait for memory at once.
+MOST_REGISTERS = 128
+
+
+def bytes_per_thread(formats):
+    return VALUES_PER_THREAD * sum(part.dtype.itemsize for f in formats for part in f.parts if part.span == 1)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_each_kernel_moves_memory_in_vectors_rounds_exactly_and_spills_nothing(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", build.__name__, str(architecture)]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    builds = {found["name"]: found for found in map(json.loads, lines)}
+    assert builds.keys() == build.kernels().keys()
+    for found in builds.values():
+        assert (found["spilled"], found["approximations"]) == (0, []), found
+        assert found["registers"] <= MOST_REGISTERS, found
+    for variant in checks.variants():
+        found = builds[str(variant)]
+        read = variant.formats[:1] if variant.rule == "copy" else variant.formats
+        assert found["vector_bytes_loaded"] >= bytes_per_thread(read), found
+        assert found["vector_bytes_stored"] >= bytes_per_thread(variant.formats[1:]), found
+    for name in ("bf16", "fp16", "fp32"):
+        assert builds[f"norm_{name}"]["vector_bytes_loaded"] >= 64
