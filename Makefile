@@ -5,8 +5,10 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TORCH_VENV := .venv-torch-$(TORCH)
 OLDEST_VENV := .venv-oldest
+GPU_PATH := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
+GPU := -m benchmarks.gpu $(if $(OUT),--out "$(OUT)") $(ARGS)
 
-.PHONY: demo test test-torch test-oldest checks pytest constraints
+.PHONY: demo test test-torch test-oldest checks pytest constraints gpu gpu-rehearsal
 
 demo: $(VENV)/installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/mezzo train gpt --out $$run && $(BIN)/mezzo sample $$run
@@ -26,6 +28,14 @@ pytest: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python $(PYTEST) -m 'not gpu'
 	$(BIN)/python -m tests.pretend_cuda python $(PYTEST) -m gpu
+
+# Needs no install and no network: it runs the checkout on whichever packages $(PYTHON) has.
+gpu:
+	$(GPU_PATH) $(PYTHON) $(GPU)
+
+# The same on the pretend CUDA device, at toy sizes. A CPU takes longer over the tests.
+gpu-rehearsal: $(VENV)/installed-dev
+	$(GPU_PATH) $(BIN)/python -m tests.pretend_cuda python $(GPU) --seconds 1800
 
 # Tests on another release of torch, as in `make test-torch TORCH=2.11.0 ARGS='tests/engine -x'`.
 test-torch: $(TORCH_VENV)/installed

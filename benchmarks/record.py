@@ -23,7 +23,16 @@ BENCHMARKS = Path(__file__).parent
 
 
 def git(*arguments):
-    return subprocess.check_output(["git", *arguments], cwd=BENCHMARKS.parent, text=True).strip()
+    command = ["git", *arguments]
+    return subprocess.check_output(command, cwd=BENCHMARKS.parent, stderr=subprocess.DEVNULL, text=True).strip()
+
+
+def commit():
+    try:
+        name = git("rev-parse", "--short", "HEAD")
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown, as this is no git checkout"
+    return f"{name}, with uncommitted changes" if git("status", "--porcelain", "--", "src", "benchmarks/*.py") else name
 
 
 def header(command):
@@ -33,9 +42,7 @@ def header(command):
         fields[str(device)] = f"{hardware.device_name(device)}, with native {native}"
     fields["cpu"] += f"; {os.cpu_count()} cores"
     fields["torch"] = torch.__version__
-    fields["commit"] = git("rev-parse", "--short", "HEAD")
-    if git("status", "--porcelain", "--", "src", "benchmarks/*.py"):
-        fields["commit"] += ", with uncommitted changes"
+    fields["commit"] = commit()
     return "".join(f"{name}: {value}\n" for name, value in fields.items())
 
 
@@ -63,6 +70,8 @@ def main():
     script = re.search(r"-m benchmarks\.(\w+)\.(\w+)", " ".join(options.command))
     if not (script and re.fullmatch(r"[\w-]+", options.machine)):
         parser.error("Give a machine's name, then a command that holds -m benchmarks.FOLDER.SCRIPT.")
+    if "--rehearse" in options.command:
+        parser.error("A rehearsal measures nothing, so it is never stored.")
 
     result = f"{header(options.command)}\n{run(options.command)}\n"
     file = BENCHMARKS / script[1] / "results" / f"{script[2]}.{options.machine}.txt"

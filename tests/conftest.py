@@ -1,13 +1,16 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests import pretend_cuda
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+with contextlib.suppress(ModuleNotFoundError):  # `make gpu` runs the tests that do without it.
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("quick")
 
 # No test downloads, and TRL would report each trainer that is built.
 os.environ["HF_HUB_OFFLINE"] = "1"

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mezzo import Runtime, hardware
-from tests.integrations.tiny_diffusers import sdxl
 from tests.pretend_cuda.counters import waits
 from tests.support import TRAINING_PRESETS, Call, flat, output_dtypes, relative_error
 
@@ -87,6 +86,8 @@ def test_resuming_inside_a_group_restores_the_devices_random_stream(tmp_path, pr
 
 @pytest.mark.parametrize("precision", ["bf16-true", "fp16-true"])
 def test_an_offloaded_pipeline_draws_the_cpus_images(precision):
+    from tests.integrations.tiny_diffusers import sdxl  # Here, so that the other tests run without diffusers.
+
     (original, arguments), images = sdxl(), []
     for device in ("cpu", GPU):
         rt, generator = Runtime(precision, device), torch.Generator().manual_seed(0)

@@ -10,7 +10,6 @@ from mezzo import MezzoError, Policy, Runtime
 from mezzo.engine import weight_cache
 from mezzo.engine.optim.weights import remainder_of
 from mezzo.integrations.diffusers import models_of
-from tests.integrations.tiny_diffusers import stable_diffusion
 from tests.support import cpu_runtime
 
 CPU = torch.device("cpu")
@@ -109,6 +108,8 @@ def test_what_a_stage_wrote_comes_back_and_can_still_be_trained(device):
 
 
 def test_a_pipeline_comes_whole_or_by_model(device):
+    from tests.integrations.tiny_diffusers import stable_diffusion  # Here, so that the others run without diffusers.
+
     rt = Runtime("fp16-true", device)
     pipeline = rt.prepare(stable_diffusion()[0], offload=True)
     with rt.on_device(pipeline.vae):

@@ -1,12 +1,17 @@
 """Each trainer on a tiny model, which is saved in bf16 as most on the hub are."""
 
-import datasets
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = [f"w{index}" for index in range(61)]
-datasets.disable_progress_bars()
+
+
+def dataset(columns):
+    import datasets  # Here, so that tests of the models alone run without it.
+
+    datasets.disable_progress_bars()
+    return datasets.Dataset.from_dict(columns)
 
 
 def tokenizer():
@@ -89,7 +94,7 @@ def seq2seq(folder, ready, dtype, arguments):
 def sft(folder, ready, dtype, arguments, **more):
     import trl
 
-    data = datasets.Dataset.from_dict({"text": texts(0)})
+    data = dataset({"text": texts(0)})
     model = ready(llama(folder, dtype))
     return trl.SFTTrainer(
         model, trl.SFTConfig(**arguments), train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **more
@@ -105,7 +110,7 @@ def dpo(folder, ready, dtype, arguments, **more):
     import trl
 
     answers = {name: [f" {text}" for text in texts(seed)] for seed, name in enumerate(["chosen", "rejected"], 1)}
-    data = datasets.Dataset.from_dict({"prompt": texts(0), **answers})
+    data = dataset({"prompt": texts(0), **answers})
     args = trl.DPOConfig(**arguments)
     model = ready(llama(folder, dtype))
     return trl.DPOTrainer(model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **more)
@@ -123,7 +128,7 @@ def share_of_low_words(completions, **_):
 def grpo(folder, ready, dtype, arguments, rewards=(share_of_low_words,)):
     import trl
 
-    data = datasets.Dataset.from_dict({"prompt": texts(0)})
+    data = dataset({"prompt": texts(0)})
     args = trl.GRPOConfig(**arguments, num_generations=4, max_completion_length=4, beta=0.01)
     model = ready(llama(folder, dtype))
     return trl.GRPOTrainer(
@@ -135,7 +140,7 @@ def sentences(folder, ready, dtype, arguments, loss="MultipleNegativesRankingLos
     import sentence_transformers as st
 
     model = ready(st.SentenceTransformer(str(folder / "bert"), device="cpu", model_kwargs={"dtype": dtype}))
-    data = datasets.Dataset.from_dict({"anchor": texts(0), "positive": texts(1), **columns})
+    data = dataset({"anchor": texts(0), "positive": texts(1), **columns})
     args = st.SentenceTransformerTrainingArguments(**arguments)
     loss = getattr(sentence_losses(), loss)(model) if isinstance(loss, str) else loss(model)
     return st.SentenceTransformerTrainer(model, args, train_dataset=data, eval_dataset=data.take(8), loss=loss)

@@ -64,6 +64,24 @@ def info() -> None:
 
 
 @app.command()
+def check(
+    device: Device = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the rows there.")] = None,
+) -> None:
+    """Test every preset and fast route on this machine, and time the presets. Exits with 1 on a mismatch."""
+    _check_report_path(json)
+
+    from mezzo.tools.check import command
+
+    raise typer.Exit(command.check(device or "auto", json, say))
+
+
+def _check_report_path(json: Path | None) -> None:
+    if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
+        raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
+
+
+@app.command()
 def train(
     recipe: RecipeName,
     data: Data = None,
@@ -201,8 +219,7 @@ def doctor(
 
     target = Script(script, arguments or (), module, owns_process=context.obj)
     target.check()
-    if json is not None and (json.is_dir() or json.suffix.lower() == ".py"):
-        raise UsageError(f"--json takes the file to write the report to, not {json}. Try --json report.json.")
+    _check_report_path(json)
 
     from mezzo.tools.doctor.command import examine
     from mezzo.tools.run.table import Launch
