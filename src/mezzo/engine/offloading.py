@@ -13,6 +13,7 @@ from mezzo._torch import hooks, tagging
 from mezzo._torch.modules import convert_tensors
 from mezzo.engine import weight_cache
 from mezzo.engine.layers import record_in
+from mezzo.engine.records import RECORD
 from mezzo.engine.rules import Rules, Scope
 from mezzo.errors import UsageError
 
@@ -42,6 +43,7 @@ def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = (
     gradients = [p.grad for p in model.parameters() if p in staying and p.grad is not None]
     places = {tensor: tensor for tensor in (*staying, *gradients)}
     buffers = set(model.buffers())
+    records = {p: vars(p)[RECORD] for p in model.parameters() if RECORD in vars(p)}
 
     def place(tensor: Tensor) -> Tensor:
         moved = places[tensor] if tensor in places else tensor.to(device)
@@ -53,6 +55,8 @@ def move(model: nn.Module, device: torch.device, staying: Collection[Tensor] = (
     # Weights that were moved under inference mode could never be trained again.
     with torch.inference_mode(False), tagging.heeding():  # A remainder moves with its weight.
         convert_tensors(model, place)
+    for parameter, record in records.items():  # PyTorch moves a quantised weight by swapping all its attributes.
+        vars(parameter)[RECORD] = record
 
 
 def follow_moves(model: nn.Module) -> None:

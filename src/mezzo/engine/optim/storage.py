@@ -31,11 +31,15 @@ def is_small_state(name: str, parameter: Tensor) -> bool:
     return not is_layers and parameter.dtype is torch.float32 and parameter.numel() <= _MOST_SMALL
 
 
+def _is_ordinary(parameter: Tensor) -> bool:
+    """Quantised weights are frozen subclasses, or wrap other tensors."""
+    return type(parameter) in (nn.Parameter, Tensor) or (parameter.requires_grad and type(parameter.data) is Tensor)
+
+
 def stored_dtype(parameter: Tensor, policy: Policy, kept: bool = False) -> torch.dtype:
     """The dtype in which `policy` holds `parameter`."""
-    # Quantised weights are frozen subclasses or integers, and float64 is the user's own choice.
-    ordinary = type(parameter) in (nn.Parameter, Tensor) or (parameter.requires_grad and type(parameter.data) is Tensor)
-    if parameter.dtype not in (torch.float32, *HALF) or not ordinary:
+    # Integers are quantised, and float64 is the user's own choice.
+    if parameter.dtype not in (torch.float32, *HALF) or not _is_ordinary(parameter):
         return parameter.dtype
     if kept:
         return torch.float32
@@ -65,12 +69,15 @@ def _has_values(parameter: Tensor) -> bool:
 
 
 def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: Collection[Tensor]) -> None:
-    """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held."""
+    """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held.
+
+    A quantised weight stays where it is, since only its own `to` brings its codes and scales along.
+    """
     for name, parameter in module.named_parameters(recurse=False):
         is_wide = parameter in kept or (policy.weights in HALF and is_small_state(name, parameter))
         dtype = stored_dtype(parameter, policy, is_wide)
         split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
-        _store(parameter, device, dtype, split)
+        _store(parameter, device if _is_ordinary(parameter) else parameter.device, dtype, split)
     if policy.weights is torch.bfloat16 and parameter_table(module):
         state_dicts.hook_into(module)
 
