@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from mezzo.policy import PRESETS
 from tests import pretend_cuda
 
 with contextlib.suppress(ModuleNotFoundError):  # `make gpu` runs the tests that do without it.
@@ -51,6 +52,14 @@ def cuda():
 def device(request):
     """The CPU, then a CUDA device."""
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def fp8_at_any_width(monkeypatch):
+    """For a test that gives an fp8 preset by name to a model whose layers it would find too small."""
+    for name, policy in PRESETS.items():
+        if policy.fp8:
+            monkeypatch.setitem(PRESETS, name, policy.replace(fp8_min_width=0))
 
 
 @pytest.fixture(autouse=True)

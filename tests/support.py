@@ -12,8 +12,14 @@ TRAINING_PRESETS = (*PRESETS, *LEAN_PRESETS)
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def tiny_policy(precision, keep_fp32=()):
+    """For a test's model, whose layers an fp8 preset would find too small."""
+    policy = Policy.parse(precision).replace(keep_fp32=keep_fp32)
+    return policy.replace(fp8_min_width=0) if policy.fp8 else policy
+
+
 def cpu_runtime(precision, keep_fp32=()):
-    return Runtime(Policy.parse(precision).replace(keep_fp32=keep_fp32), device="cpu")
+    return Runtime(tiny_policy(precision, keep_fp32), device="cpu")
 
 
 def integers(*shape, dtype, most=9):

@@ -119,6 +119,7 @@ def test_the_compact_loop_follows_adamw_and_takes_over_torchaos_moments(model, d
         assert error(moments(plain, name), moments(old["optimizer"], name)) < 2**-3
 
 
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_the_float8_example_converts_all_but_the_head(model, data):
     new = run(["import mezzo, torch", blocks_of("torchao")[-1]], model, data)
     x = data[:][0]

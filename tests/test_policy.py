@@ -47,6 +47,21 @@ def test_a_policy_is_a_frozen_value():
         policy.replace(keep_fp32=[torch.nn.Linear])
 
 
+def test_version_3_opens_and_is_what_save_writes(tmp_path):
+    fixture = FIXTURE.with_name("policy-v3.json")
+    policy = Policy.parse(fixture)
+    assert policy == Policy.parse("fp8-rowwise").replace(keep_fp32="lm_head").replace(fp8_min_width=512)
+    assert (str(policy), eval(repr(policy))) == ("fp8-rowwise from width 512 with lm_head in fp32", policy)
+    policy.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == fixture.read_text()
+
+
+@pytest.mark.parametrize(("preset", "width"), [("bf16", 0), ("fp8", -1), ("fp8", "512"), ("fp8", None)])
+def test_a_width_that_means_nothing_is_refused(preset, width):
+    with pytest.raises(MezzoError, match="fp8_min_width is"):
+        Policy.parse(preset).replace(fp8_min_width=width)
+
+
 def test_version_2_opens_and_is_what_save_writes(tmp_path):
     policy = Policy.parse(TUNED)
     assert policy == Policy.parse("fp16-true").replace(keep_fp32="block.[267].layer.1.DenseReluDense.wo")
@@ -72,7 +87,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("content", "message"),
     [
         (b'{"preset": "bf16", "keep_fp23": []}', "Did you mean 'keep_fp32'"),
-        (b'{"version": 3, "preset": "bf16"}', "Upgrade mezzo"),
+        (b'{"version": 4, "preset": "bf16"}', "Upgrade mezzo"),
         (b'{"version": "1", "preset": "bf16"}', "with no quotes"),
         (b'{"preset": "bf16", "keep_fp32": ["head"], "keep_fp32": []}', "'keep_fp32' comes twice"),
         (b'{"preset": "bf16"', "not valid JSON"),

@@ -23,6 +23,10 @@ from mezzo.recipes.loop import adamw
 
 def run_preset(precision, settings, scratch):
     run = scratch / "run"
+    policy = mezzo.Policy.parse(precision)
+    if policy.fp8:  # It would leave layers this narrow in bf16.
+        precision = scratch / "policy.json"
+        policy.replace(fp8_min_width=0).save(precision)
     flags = {"data": settings.data, "seed": settings.seed, "steps": settings.steps, "precision": precision, "out": run}
     command = [sys.executable, "-m", "mezzo", "train", "gpt", "--device=cpu"]
     done = subprocess.run([*command, *(f"--{k}={v}" for k, v in flags.items())], capture_output=True, text=True)

@@ -38,9 +38,9 @@ class Plan:
         rows = {"weights": self._weights(), "matmuls": f"{self.matmul_format}, {self.route()}"}
         if policy.fp8:
             native = Format.FP8 in hardware.native_formats(self.device)
-            rows["linear"] = (
-                f"fp8 through torchao, {'native' if native else 'emulated, as the device has no fp8 tensor cores'}"
-            )
+            route = "native" if native else "emulated, as the device has no fp8 tensor cores"
+            rows["linear"] = f"fp8 through torchao, {'rowwise' if policy.fp8_rowwise else 'tensorwise'}, {route}"
+            rows["in fp8"] = fp8.describe_layers(policy)
         if policy.moments is not torch.float32:
             rows["moments"] = (
                 f"{'8-bit' if policy.moments.itemsize == 1 else Format.of(policy.moments)}, rounded stochastically"

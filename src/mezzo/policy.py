@@ -14,8 +14,9 @@ import torch
 from mezzo import files
 from mezzo.errors import UsageError, one_line, suggest
 
-# Version 2 adds "tuning". A policy with none is still written as version 1, which every release reads.
-FILE_VERSIONS = (1, 2)
+# Version 2 adds "tuning", and 3 "fp8_min_width". A policy is written in the lowest version that holds it.
+FILE_VERSIONS = (1, 2, 3)
+_UNCHANGED: Any = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +49,11 @@ class Tuning:
 class Policy:
     """How a model is stored, computed and updated.
 
-    Make one with `Policy.parse`. The constructor, and every field but `keep_fp32`, are internal.
+    Make one with `Policy.parse`. The constructor, and every field but these, are internal.
 
     Attributes:
         keep_fp32: The name globs of the modules and parameters that stay in fp32.
+        fp8_min_width: Under an fp8 preset, the width from which a linear layer runs in fp8.
 
     Example:
         >>> policy = mezzo.Policy.parse("bf16-true").replace(keep_fp32="lm_head")
@@ -68,6 +70,9 @@ class Policy:
     compute: torch.dtype = torch.float32
     tf32: bool = False
     fp8: bool = False
+    # A scale for each row, in place of one for each tensor.
+    fp8_rowwise: bool = False
+    fp8_min_width: int = 0
     reduce: torch.dtype = torch.float32
     scale_loss: bool = False
     trains: bool = True
@@ -96,12 +101,14 @@ class Policy:
         looks_like_file = text.lower().endswith(".json") or os.sep in text or os.path.isfile(text)  # noqa: PTH113
         return _read(Path(text)) if looks_like_file and _spelling(text) not in _NAMES else _preset(text)
 
-    def replace(self, *, keep_fp32: str | Iterable[str]) -> "Policy":
-        """Make a copy that keeps some modules and parameters in fp32.
+    def replace(self, *, keep_fp32: str | Iterable[str] = _UNCHANGED, fp8_min_width: int = _UNCHANGED) -> "Policy":
+        """Make a copy that keeps some modules and parameters in fp32, or runs other layers in fp8.
 
         Args:
             keep_fp32: One glob or several, in place of this policy's. Each matches a whole name or its dotted tail,
                 and with `^` in front only a whole name.
+            fp8_min_width: For an fp8 preset. A linear layer stays in bf16 if the harmonic mean of its two sizes is
+                below this. With 0, its size is no obstacle.
 
         Returns:
             The new policy, without any figures that `tune` measured for this one.
@@ -110,12 +117,20 @@ class Policy:
             >>> mezzo.Policy.parse("fp16").replace(keep_fp32=["lm_head", "blocks.*.mlp"]).keep_fp32
             ('lm_head', 'blocks.*.mlp')
         """
-        several = isinstance(keep_fp32, Iterable) and not isinstance(keep_fp32, str)
-        globs = tuple(keep_fp32) if several else (keep_fp32,)
-        names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
-        if len(names) != len(globs):
-            raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r:.200}.")
-        return dataclasses.replace(self, keep_fp32=names, tuning=None)
+        changes: dict[str, Any] = {}
+        if keep_fp32 is not _UNCHANGED:
+            changes["keep_fp32"] = _checked_globs(keep_fp32)
+        if fp8_min_width is not _UNCHANGED:
+            if not self.fp8:
+                raise UsageError(f"fp8_min_width is for the fp8 presets, not {self.name}. Leave it out.")
+            if type(fp8_min_width) is not int or fp8_min_width < 0:
+                raise UsageError(f"fp8_min_width is a whole number, 0 or more, not {reprlib.repr(fp8_min_width)}.")
+            changes["fp8_min_width"] = fp8_min_width
+        return dataclasses.replace(self, **changes, tuning=None)
+
+    @property
+    def _has_own_width(self) -> bool:
+        return self.fp8 and self.fp8_min_width != PRESETS[self.name].fp8_min_width
 
     def _bare(self) -> "Policy":
         """Without what `tune` measured, so that it prints on one line."""
@@ -139,17 +154,21 @@ class Policy:
                 key: value if math.isfinite(value) else None for key, value in list(vars(self.tuning).items())[1:]
             }
             fields |= {"version": 2, "tuning": {"reasons": dict(self.tuning.reasons), **figures}}
+        if self._has_own_width:
+            fields |= {"version": 3, "fp8_min_width": self.fp8_min_width}
         files.write_text(Path(path), json.dumps(fields, indent=2) + "\n")
 
     def __str__(self) -> str:
+        name = f"{self.name} from width {self.fp8_min_width}" if self._has_own_width else self.name
         if self.tuning is None:
-            return f"{self.name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else self.name
-        title = f"{self.name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
+            return f"{name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else name
+        title = f"{name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
         return "\n".join(map(one_line, [title, *self.tuning.lines()]))
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""
-        return f"Policy.parse({self.name!r}){kept}"
+        width = f".replace(fp8_min_width={self.fp8_min_width})" if self._has_own_width else ""
+        return f"Policy.parse({self.name!r}){kept}{width}"
 
 
 PRESETS = {
@@ -164,7 +183,9 @@ PRESETS = {
         Policy(name="bf16-true", weights=torch.bfloat16, moments=torch.bfloat16, compute=torch.bfloat16),
         Policy(name="bf16-compact", weights=torch.bfloat16, moments=torch.uint8, compute=torch.bfloat16),
         Policy(name="fp16-true", weights=torch.float16, compute=torch.float16, trains=False),
-        Policy(name="fp8", compute=torch.bfloat16, fp8=True),
+        # torchao's own filter finds no gain at 4096 by 1024, a width of 1638, nor rowwise at 2048 by 4096, one of 2731.
+        Policy(name="fp8", compute=torch.bfloat16, fp8=True, fp8_min_width=2048),
+        Policy(name="fp8-rowwise", compute=torch.bfloat16, fp8=True, fp8_rowwise=True, fp8_min_width=3072),
     )
 }
 
@@ -173,10 +194,19 @@ _OTHER_SPELLINGS = {
     "bf16": ("bfloat16", "bf16-mixed"),
     "fp16": ("float16", "half", "16", "16-mixed"),
     "fp16-true": ("16-true",),
-    "fp8": ("float8", "float8-e4m3fn"),
+    "fp8": ("float8", "float8-e4m3fn", "fp8-tensorwise"),
 }
 
 _NAMES = {spelling: name for name in PRESETS for spelling in (name, *_OTHER_SPELLINGS.get(name, ()))}
+
+
+def _checked_globs(keep_fp32: str | Iterable[str]) -> tuple[str, ...]:
+    several = isinstance(keep_fp32, Iterable) and not isinstance(keep_fp32, str)
+    globs = tuple(keep_fp32) if several else (keep_fp32,)
+    names = tuple(glob for glob in globs if isinstance(glob, str) and glob)
+    if len(names) != len(globs):
+        raise UsageError(f"keep_fp32 takes name globs such as ('lm_head', '*.norm'), not {keep_fp32!r:.200}.")
+    return names
 
 
 def _spelling(text: str) -> str:
@@ -207,14 +237,16 @@ def _from_fields(fields: object) -> Policy:
     version = fields.get("version", 1)
     if version not in FILE_VERSIONS:
         fix = "Upgrade mezzo" if type(version) is int else "Write it as a whole number, with no quotes"
-        raise UsageError(f"This release reads versions 1 and 2, not {reprlib.repr(version)}. {fix}.")
-    keys = ("version", "preset", "keep_fp32", "tuning")
+        raise UsageError(f"This release reads versions 1 to 3, not {reprlib.repr(version)}. {fix}.")
+    keys = ("version", "preset", "keep_fp32", "fp8_min_width", "tuning")
     for key in fields:
         if key not in keys:
             raise UsageError(f"Unknown key {reprlib.repr(key)}.{suggest(key, keys)} {example}")
     if not isinstance(fields.get("preset"), str) or isinstance(fields.get("keep_fp32"), dict):
         raise UsageError(f"'preset' must be a name, and 'keep_fp32' a list. {example}")
-    policy = _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()))
+    policy = _preset(fields["preset"]).replace(
+        keep_fp32=fields.get("keep_fp32", ()), fp8_min_width=fields.get("fp8_min_width", _UNCHANGED)
+    )
     return dataclasses.replace(policy, tuning=_tuning(fields["tuning"], policy)) if "tuning" in fields else policy
 
 

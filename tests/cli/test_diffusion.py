@@ -78,6 +78,7 @@ def samples(run):
 
 @pytest.mark.parametrize("precision", [*TRAINING_PRESETS, "fp8"])
 @pytest.mark.parametrize("recipe", FORMATS)
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_every_preset_trains_resumes_exactly_and_samples(cli, train, before_step, recipe, precision):
     assert train(recipe, out="straight", precision=precision, accumulate=2).code == 0
     before_step(None, 2, ctrl_c)

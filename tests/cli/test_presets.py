@@ -7,6 +7,7 @@ from tests.support import LEAN_PRESETS
 
 
 @pytest.mark.parametrize("precision", [*LEAN_PRESETS, "fp8"])
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_a_preset_learns_samples_and_hands_over_to_fp32(cli, train, resume, precision):
     assert train("--precision", precision).code == 0
     assert summary("run")["precision"] == precision

@@ -34,7 +34,8 @@ def crash():
     raise MezzoError("Crashed.")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", *LEAN_PRESETS, "fp8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", *LEAN_PRESETS, "fp8", "fp8-rowwise"])
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_ctrl_c_inside_a_group_saves_and_resumes_exactly(train, resume, configure, on_batch, precision):
     configure(precision=precision, dropout=0.2, accumulate=2)
     handler = signal.getsignal(signal.SIGINT)

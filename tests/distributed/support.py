@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mezzo import Policy, Runtime
+from mezzo import Runtime
 from mezzo.distributed import ddp
-from tests.support import TRAINING_PRESETS, flat, relative_error
+from tests.support import TRAINING_PRESETS, flat, relative_error, tiny_policy
 
 STRATEGIES = ("ddp", "fsdp")
 ALL_PRESETS = (*TRAINING_PRESETS, "fp8")
@@ -68,7 +68,7 @@ class Job:
         self, strategy, precision="fp32", keep=(), build=Network, stepper=adamw, seed=0, ema=False, **updating
     ):
         ddp._BUCKET_BYTES = 2000  # So that this small model, too, sends during backward.
-        self.rt = rt = Runtime(Policy.parse(precision).replace(keep_fp32=keep), "cpu", strategy)
+        self.rt = rt = Runtime(tiny_policy(precision, keep), "cpu", strategy)
         torch.manual_seed(seed + rt.rank)  # Rank 0's weights must win.
         model = build()
         optimizer = stepper(model.parameters())

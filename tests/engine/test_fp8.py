@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import functools
 import math
 import pickle
 import re
@@ -16,10 +18,12 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from mezzo import MezzoError, Runtime, hardware
-from mezzo.engine import fp8
-from tests.support import Call, cpu_runtime, flat, pretend_native, relative_error
+from mezzo.engine import fp8, fp8_linear
+from mezzo.kernels import triton
+from tests.support import Call, cpu_runtime, flat, pretend_native, relative_error, tiny_policy
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+RECIPES = {"fp8": "tensorwise", "fp8-rowwise": "rowwise"}
 BF16_ROUNDING = 2**-8  # Each product's result is rounded to bf16.
 
 
@@ -29,7 +33,7 @@ def rt(request, monkeypatch):
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
-        return Runtime("fp8", "cuda")
+        return Runtime(tiny_policy("fp8"), "cuda")
     if request.param == "scaled_mm":
         pretend_native(monkeypatch, "bf16", "fp8")
     return cpu_runtime("fp8")
@@ -87,21 +91,149 @@ def test_all_three_matmuls_are_those_of_the_rounded_operands(rt, tokens, magnitu
     assert BF16_ROUNDING < relative_error(y, x.double() @ layer.weight.double().T) < 2**-4
 
 
-def test_the_bits_are_those_of_torchaos_own_layers():
+@pytest.mark.parametrize("preset", RECIPES)
+def test_the_bits_are_those_of_torchaos_own_layers(preset):
     model, x = network(), torch.randn(5, 16).bfloat16()
-    theirs = convert_to_float8_training(copy.deepcopy(model), config=Float8LinearConfig(emulate=True))
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(RECIPES[preset]), emulate=True)
+    theirs = convert_to_float8_training(copy.deepcopy(model), config=config)
     theirs[1].inplace = False
-    rt = cpu_runtime("fp8")
+    rt = cpu_runtime(preset)
     with rt.autocast():  # Neither the op rules nor autocast may round inside, in forward or in backward.
         ours = output_and_gradients(rt.prepare(model), x)
     assert torch.equal(ours, output_and_gradients(Call(lambda self, x: self.inner(x).float(), inner=theirs), x))
+
+
+@pytest.mark.parametrize("preset", RECIPES)
+def test_a_unit_gets_the_calls_that_torchaos_own_layers_make(monkeypatch, preset):
+    def scaled_mm(a, b, scale_a, scale_b, **settings):
+        operands = [(tensor.dtype, tensor.float().tolist()) for tensor in (a, b, scale_a, scale_b)]
+        calls.append((operands, a.stride(), b.stride(), settings))
+        return (a.float() * scale_a @ (b.float() * scale_b)).to(settings["out_dtype"])
+
+    pretend_native(monkeypatch, "bf16", "fp8")
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    layer, x, calls = nn.Linear(16, 48), torch.randn(32, 16).bfloat16().requires_grad_(), []
+    theirs = convert_to_float8_training(
+        copy.deepcopy(layer), config=Float8LinearConfig.from_recipe_name(RECIPES[preset])
+    )
+    for each in (theirs, cpu_runtime(preset).prepare(layer)):
+        each(x).float().square().sum().backward()
+    assert (len(calls), calls[:3]) == (6, calls[3:])
+
+
+def test_rowwise_scales_keep_a_small_token_beside_a_large_one():
+    layer, x = nn.Linear(32, 16, bias=False), torch.randn(2, 32) * torch.tensor([[1e-4], [1e4]])
+    exact = layer(x)[0]
+    tensorwise, rowwise = (relative_error(cpu_runtime(preset).prepare(layer)(x)[0], exact) for preset in RECIPES)
+    assert BF16_ROUNDING < rowwise < 2**-4 < tensorwise
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+@pytest.mark.parametrize("where", ["input", "weight", "gradient"])
+def test_rowwise_scales_hide_no_overflow(where, value):
+    layer = cpu_runtime("fp8-rowwise").prepare(nn.Linear(16, 16, bias=False))
+    x, grad = torch.randn(2, 5, 16)
+    {"input": x, "weight": layer.weight.data, "gradient": grad}[where][2, 3] = value
+    y = layer(x)
+    y.backward(grad)
+    assert y.isfinite().all() == (where == "gradient")
+    assert layer.weight.grad.isfinite().all() == (where == "weight")
+
+
+@pytest.mark.parametrize(
+    ("preset", "sizes", "gains"),
+    [
+        ("fp8", (2048, 2048), True),
+        ("fp8", (2048, 2032), False),
+        ("fp8", (1280, 5120), True),
+        ("fp8", (16, 8192), False),
+        ("fp8-rowwise", (2048, 2048), False),
+        ("fp8-rowwise", (8192, 2048), True),
+    ],
+)
+def test_only_a_layer_that_is_large_enough_is_converted(caplog, device, preset, sizes, gains):
+    rt = Runtime(preset, device)
+    layer = rt.prepare(nn.utils.skip_init(nn.Linear, *sizes))
+    assert ("too small to gain" in summary(caplog)) == ("nothing here runs in fp8" in summary(caplog)) == (not gains)
+    assert f"harmonic mean of at least {rt.policy.fp8_min_width}" in str(rt)
+    with torch.no_grad():
+        assert fp8_products(layer, torch.ones(1, sizes[0], device=device)) == gains
+
+
+def test_the_compiler_has_torchaos_guard_against_tritons_fp8_stores():
+    script = (
+        "import torch, mezzo; from torch._inductor.codegen.triton import TritonOverrides as ops;"
+        "mezzo.Runtime('fp8', 'cpu').prepare(torch.nn.Linear(16, 16)); print(ops.minimum('a', 'b'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).startswith("tl.where(")
+
+
+@pytest.fixture
+def fusing(monkeypatch):
+    """Take the route of a GPU with fp8 and Triton, and count the graphs. Only the backend is another."""
+    pretend_native(monkeypatch, "bf16", "fp8")
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(triton, "is_usable", lambda device: True)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    monkeypatch.setattr(fp8_linear, "_fused", functools.cache(fp8_linear._Fused))
+    yield counter
+    torch.compiler.reset()
+
+
+def assert_as_unfused(model, x):
+    with Fp8Casts() as casts:
+        plain = output_and_gradients(model, x)
+    assert casts.count
+    assert torch.equal(output_and_gradients(model, x), plain)
+
+
+def test_layers_of_one_shape_share_their_graphs_at_any_number_of_tokens(fusing):
+    layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))
+    model = cpu_runtime("fp8").prepare(
+        Call(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=layers)
+    )
+    for tokens in range(5, 200, 16):
+        assert_as_unfused(model, torch.randn(tokens, 16, requires_grad=True))
+    assert fusing.frame_count == 4  # Forward and backward, for the first number of tokens and then for any.
+
+
+def test_each_shape_has_the_compilers_limit_to_itself_and_runs_on_past_it(fusing):
+    model = cpu_runtime("fp8").prepare(network())
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for tokens in (16, 32):
+            assert_as_unfused(model, torch.randn(tokens, 16))
+    assert fusing.frame_count == 4
+
+
+def test_casts_that_cannot_be_compiled_run_plainly_and_say_so_once(fusing, monkeypatch, caplog):
+    def fail(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    fp8_linear._notice_unfused.cache_clear()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=fail))
+    assert_as_unfused(cpu_runtime("fp8").prepare(network()), torch.randn(16, 16))
+    assert sum("casts could not be compiled" in message for message in caplog.messages) == 1
+
+
+def test_a_compiled_model_holds_the_casts_in_its_own_graph(fusing):
+    model, x = cpu_runtime("fp8").prepare(network()), torch.randn(16, 16)
+    assert output_and_gradients(torch.compile(model, fullgraph=True), x).isfinite().all()
+    assert fusing.frame_count == 1
+
+
+def test_a_frozen_weight_and_a_fixed_input_cost_no_matmul():
+    model = cpu_runtime("fp8").prepare(network())
+    model[2].requires_grad_(False)
+    with Fp8Casts() as casts:
+        model(torch.randn(4, 16)).sum().backward()
+    assert casts.count == 2 * 2 + 2  # In backward, one operand of each matmul is e5m2.
 
 
 def test_a_unit_gets_whole_tiles_whatever_the_number_of_tokens(monkeypatch):
     pretend_native(monkeypatch, "bf16", "fp8")
     shapes, scaled_mm = [], torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, **rest: shapes.append(b.shape) or scaled_mm(a, b, **rest))
-    cpu_runtime("fp8").prepare(nn.Linear(16, 48))(torch.randn(3, 7, 16)).sum().backward()
+    cpu_runtime("fp8").prepare(nn.Linear(16, 48))(torch.randn(3, 7, 16, requires_grad=True)).sum().backward()
     assert shapes == [(16, 48), (48, 16), (32, 16)]
 
 
@@ -255,14 +387,20 @@ def test_one_compiled_graph_gives_the_eager_result(rt):
 
 @pytest.mark.real_gpu("fp8 and Triton")
 @pytest.mark.skipif(hardware.Format.FP8 not in hardware.native_formats(hardware.devices()[0]), reason="no fp8 unit")
-def test_compiled_gpu_kernels_round_alike_and_hide_no_overflow():
+@pytest.mark.parametrize("preset", RECIPES)
+def test_compiled_gpu_kernels_round_alike_and_hide_no_overflow(preset):
     torch.compiler.reset()
-    layer, x = Runtime("fp8", "cuda").prepare(nn.Linear(64, 64)), torch.randn(37, 64, device="cuda").bfloat16()
-    eager = layer(x)
-    compiled = torch.compile(layer)
-    assert relative_error(compiled(x), eager) < 2 * BF16_ROUNDING
-    x[0, 0] = math.inf
-    assert not compiled(x)[0].isfinite().any()
+    layer, x = (
+        Runtime(tiny_policy(preset), "cuda").prepare(nn.Linear(64, 64)),
+        torch.randn(37, 64, device="cuda").bfloat16(),
+    )
+    with Fp8Casts():  # Under a mode, nothing is fused.
+        plain = output_and_gradients(layer, x)
+    overflowing = x.index_fill(1, x.new_zeros(1, dtype=torch.long), math.inf)
+    for model in (layer, torch.compile(layer, fullgraph=True)):
+        assert relative_error(output_and_gradients(model, x), plain) < 2**-4  # The gradient is rounded again.
+        assert relative_error(model(x), plain[: x.numel()].view_as(x)) < 2 * BF16_ROUNDING
+        assert not model(overflowing).isfinite().any()
 
 
 def test_second_derivatives_and_function_transforms_are_refused_by_name():

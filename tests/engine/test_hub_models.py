@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, T5Config, T5EncoderModel
 
 from mezzo.engine import rules
 from mezzo.policy import PRESETS
 from tests.integrations.tiny_diffusers import conditional_unet, mochi_transformer
-from tests.support import HALF_DTYPES, Call, cpu_runtime, flat, relative_error
+from tests.support import HALF_DTYPES, LEAN_PRESETS, Call, cpu_runtime, flat, output_dtypes, relative_error
 
 EVERY_PRESET = [name for name, policy in PRESETS.items() if not policy.candidates]
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")
@@ -28,6 +28,46 @@ def test_a_transformers_model_generates_and_saves(tmp_path, precision, dtype):
     assert model.generate(tokens, max_new_tokens=4)[0, 6] == output.logits[0, -1].argmax()
     model.save_pretrained(tmp_path)
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, exact)
+
+
+def t5():
+    return T5EncoderModel(
+        T5Config(vocab_size=16, d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=4, dropout_rate=0)
+    )
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize("precision", ["bf16-true", "fp16-true"])
+def test_the_lists_of_fp32_layers_mean_what_they_do_in_transformers(precision, is_strict):
+    model, rt = t5(), cpu_runtime(precision)
+    if is_strict:
+        model._keep_in_fp32_modules_strict = ["wo"]
+    seen = output_dtypes(rt.prepare(model))
+    model(torch.arange(4)[None])
+    name = "encoder.block.0.layer.1.DenseReluDense.wo"
+    expected = torch.float32 if is_strict or precision == "fp16-true" else torch.bfloat16
+    assert (model.get_submodule(name).weight.dtype, seen[name]) == (expected, expected)
+
+
+def test_the_one_list_of_diffusers_holds_under_bf16():
+    model = conditional_unet()
+    model._keep_in_fp32_modules = ["time_embedding"]
+    cpu_runtime("bf16-true").prepare(model)
+    assert (model.time_embedding.linear_1.weight.dtype, model.conv_in.weight.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_a_checkpoint_with_the_listed_layers_in_fp32_loads_and_trains_on(tmp_path, precision):
+    weights = []
+    for keep, move in (("wo", "save"), ((), "load")):
+        rt, model = cpu_runtime(precision, keep), t5()
+        model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+        for step in range(3):
+            if step == 2:
+                getattr(rt, move)(tmp_path / "saved", model=model, optimizer=optimizer)
+            rt.updater(optimizer)(model(torch.arange(4)[None]).last_hidden_state[..., 0].sum())
+        weights.append(model.encoder.block[0].layer[1].DenseReluDense.wo.weight.detach().float())
+    assert relative_error(*weights) < 2**-6
 
 
 def unet_case():

@@ -62,6 +62,7 @@ def product_dtype(model, layer):
 
 
 @in_turns(*TRAINING_PRESETS, "fp8")
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_the_loop_clips_and_learns_as_in_fp32(precision, order):
     exact_norms, exact = in_fp32(1e-3)
     run = build(precision, order, mixed="bf16", checkpointing=True)

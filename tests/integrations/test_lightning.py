@@ -51,6 +51,7 @@ def sgd_model(kind=Model):
 
 
 @pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_fit_accumulates_clips_and_schedules_as_in_fp32(precision):
     options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.2}
     low, exact = change(sgd_model(), precision, **options), change(sgd_model(), **options)
@@ -428,6 +429,7 @@ def fabric_for(precision, host=lightning, **options):
 
 
 @pytest.mark.parametrize("precision", PRESETS)
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_fabric_trains_as_in_fp32_and_resumes(precision, tmp_path):
     fabric = fabric_for(precision)
     low = fabric_run(fabric, save=tmp_path / "state.ckpt")

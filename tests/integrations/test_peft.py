@@ -75,6 +75,7 @@ def change_in_fp32(adapter):
         *((preset, adapter) for preset in ("fp16", "bf16-split") for adapter in ("dora", "tables", "prompt")),
     ],
 )
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_an_adapter_moves_as_in_fp32(preset, adapter, prepare_first):
     model = adapted(preset, adapter, prepare_first=prepare_first)
     if adapter == "lora":

@@ -88,6 +88,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "precision", "hands_model"), CASES)
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_a_run_learns_what_fp32_learns_and_resumes_exactly(folder, tmp_path, in_fp32, kind, precision, hands_model):
     exact, plain = in_fp32(kind)
     make = functools.partial(build, folder, tmp_path, kind, precision, hands_model=hands_model, **RESUMABLE)

@@ -2,10 +2,11 @@
 
 import importlib.util
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,20 @@ def never_traced(function: Function) -> Function:
     """Break the graph at this function and run it eagerly, as `torch.compiler.disable`."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return leave_uncompiled(function)
+
+
+def compile_apart(function: Callable[..., Result], kind: object) -> Callable[..., Result]:
+    """`torch.compile` on a copy. The compiler counts graphs, and notes which sizes vary, by a function's code and name.
+
+    Past its limit on graphs, the copy runs uncompiled.
+    """
+    code = function.__code__.replace(co_name=f"{function.__name__}_{zlib.crc32(repr(kind).encode()):08x}")
+    return torch.compile(FunctionType(code, function.__globals__))
+
+
+def compile_error() -> type[Exception]:
+    """The base of what a compiled function raises if it cannot be compiled."""
+    return torch._dynamo.exc.TorchDynamoException
 
 
 def is_tracing() -> bool:

@@ -13,6 +13,7 @@ from mezzo.engine.names import plain_name
 from mezzo.errors import UsageError, log
 from mezzo.extras import import_extra
 from mezzo.kernels.operands import HALF
+from mezzo.policy import Policy
 
 # fp8 tensor cores take matrices in tiles of this size. Emulation keeps to it too, so that a CPU run predicts a GPU run.
 TILE = 16
@@ -29,12 +30,17 @@ def check_available(device: torch.device) -> None:
         logging.disable(silenced)
 
 
-def apply(model: nn.Module, enabled: bool, kept: Kept, device: torch.device) -> None:
-    """Undo any earlier conversion of `model`'s own layers, and if `enabled`, convert those that allow it."""
+def describe_layers(policy: Policy) -> str:
+    wide = f", with a harmonic mean of at least {policy.fp8_min_width}" if policy.fp8_min_width else ""
+    return f"each nn.Linear whose two sizes are multiples of {TILE}{wide}"
+
+
+def apply(model: nn.Module, policy: Policy, kept: Kept, device: torch.device) -> None:
+    """Undo any earlier conversion of `model`'s own layers, and under an fp8 policy convert those that gain from it."""
     for module in own_modules(model):
         if type(getattr(instance_forward(module), "__self__", None)).__name__ == "Fp8Linear":
             set_instance_forward(module, None)
-    if not enabled:
+    if not policy.fp8:
         return
     from mezzo.engine.fp8_linear import Fp8Linear
 
@@ -42,11 +48,11 @@ def apply(model: nn.Module, enabled: bool, kept: Kept, device: torch.device) -> 
     layers = dict(_candidates(model, kept))
     left_out: dict[str, list[str]] = {}
     for name, layer in layers.items():
-        obstacle = _obstacle(layer)
+        obstacle = _obstacle(layer, policy.fp8_min_width)
         if obstacle:
             left_out.setdefault(obstacle, []).append(name)
         else:
-            set_instance_forward(layer, Fp8Linear(layer, row_multiple=TILE if native else 1, native=native).forward)
+            set_instance_forward(layer, Fp8Linear(layer, policy.fp8_rowwise, native).forward)
     if layers or set(own_modules(model)) == set(model.modules()):  # Or it only wraps a model that has had its say.
         log.warning(_summary(len(layers), left_out))
 
@@ -71,7 +77,7 @@ def _keeps_forward_of(cls: type[nn.Module], module: nn.Module) -> bool:
     return type(module).forward is cls.forward and instance_forward(module) is None
 
 
-def _obstacle(layer: nn.Linear) -> str | None:
+def _obstacle(layer: nn.Linear, min_width: int) -> str | None:
     parameters = list(layer.parameters())
     if any(map(nn.parameter.is_lazy, parameters)):
         return "bf16, being lazy and not yet run"
@@ -79,15 +85,19 @@ def _obstacle(layer: nn.Linear) -> str | None:
         return "unchanged, with quantised or float64 weights"
     if any(size == 0 or size % TILE for size in (layer.in_features, layer.out_features)):
         return f"bf16, with a size that is no multiple of {TILE}"
+    # A matmul's time goes with the product of the sizes, and that of its casts with their sum.
+    if 2 * layer.in_features * layer.out_features < min_width * (layer.in_features + layer.out_features):
+        return f"bf16, being too small to gain, below fp8_min_width={min_width}"
     return None
 
 
 def _summary(layers: int, left_out: dict[str, list[str]]) -> str:
-    count = f"fp8: converted {layers - sum(map(len, left_out.values()))} of {layers} linear layers"
+    converted = layers - sum(map(len, left_out.values()))
+    count = f"fp8: converted {converted} of {layers} linear layers"
     if not layers:
         return f"{count}. Only plain nn.Linear layers can be converted, so nothing here runs in fp8."
     reasons = (
         f"; {len(names)} stay {obstacle} ({names[0]}, ...)" if names[1:] else f"; 1 stays {obstacle} ({names[0]})"
         for obstacle, names in left_out.items()
     )
-    return f"{count}{''.join(reasons)}."
+    return f"{count}{''.join(reasons)}.{'' if converted else ' So nothing here runs in fp8.'}"

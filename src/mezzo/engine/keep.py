@@ -10,6 +10,9 @@ from torch import nn
 from mezzo.engine.autocast_off import weights_used_in_fp32
 from mezzo.engine.names import plain_name
 from mezzo.errors import suggest, warn
+from mezzo.policy import Policy
+
+_STRICT_LIST = "_keep_in_fp32_modules_strict"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,15 +29,15 @@ def _is_matrix(parameter: nn.Parameter) -> bool:
     return nn.parameter.is_lazy(parameter) or parameter.ndim > 1
 
 
-def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = ()) -> Kept:
-    """Match `globs`, and the model's own lists, against its modules and parameters. Keep the modules `whole` too."""
+def find_kept(model: nn.Module, policy: Policy, whole: Iterable[str] = ()) -> Kept:
+    """Match the policy's globs, and the model's own lists, against its names. Keep the modules `whole` too."""
     # A tied weight or a shared module answers to each of its names.
     modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     parameters = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     names = [*modules, *parameters]
 
     matched = set(whole)
-    for glob in globs:
+    for glob in policy.keep_fp32:
         hits = [name for name in names if matches(name, glob)]
         if not hits:
             warn(
@@ -43,7 +46,7 @@ def find_kept(model: nn.Module, globs: tuple[str, ...], whole: Iterable[str] = (
             )
         matched.update(hits)
     for prefix, module in modules.items():
-        for entry in own_list(module):
+        for entry in own_list(module, policy):
             inside = (name for name in names if not prefix or name.startswith(f"{prefix}."))
             matched.update(name for name in inside if matches(name, entry))
 
@@ -70,6 +73,12 @@ def matches(name: str, glob: str) -> bool:
     return fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 
 
-def own_list(module: nn.Module) -> list[str]:
-    lists = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
-    return [entry for entries in lists for entry in entries or ()]
+def own_list(module: nn.Module, policy: Policy) -> list[str]:
+    """A class with two lists, as in transformers, has the plain one for fp16's range alone.
+
+    One with no strict list, as in diffusers, means the plain one for every format.
+    """
+    plain = getattr(module, "_keep_in_fp32_modules", None) or ()
+    if not hasattr(module, _STRICT_LIST):
+        return list(plain)
+    return [*(plain if policy.compute is torch.float16 else ()), *(getattr(module, _STRICT_LIST) or ())]

@@ -25,7 +25,7 @@ from mezzo.policy import Policy
 def prepare_model(model: nn.Module, engine: Engine, offload: bool = False) -> None:
     model = uncompiled(model)
     _refuse_unusable(model)
-    kept = find_kept(model, engine.policy.keep_fp32)
+    kept = find_kept(model, engine.policy)
     _refuse_unstorable(model, engine.policy, kept)
     _convert(model, engine, kept, offload)
     _warn_of_surprises(model, kept)
@@ -36,7 +36,7 @@ def prepare_parts(parts: nn.Module, in_fp32: Collection[str], engine: Engine, of
     records = {name: record_in(model) for name, model in parts.named_children()}
     names = [name for name, record in records.items() if not (record and record.is_model) or record.follows_pipeline]
     models = {name: parts.get_submodule(name) for name in names}
-    kept = find_kept(parts, engine.policy.keep_fp32, whole=[name for name in names if name in in_fp32])
+    kept = find_kept(parts, engine.policy, whole=[name for name in names if name in in_fp32])
     for name, model in models.items():
         _refuse_unusable(model, name)
         _refuse_unstorable(model, engine.policy, kept, name)
@@ -55,14 +55,14 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
     for module in own_modules(model):
         storage.store_module(module, engine.policy, home, staying_wide)
     if elsewhere:
-        move(model, home)  # For the buffers, now that the weights have gone ahead in their smaller format.
+        move(model, home)  # For buffers and quantised weights. The others have gone ahead in their smaller format.
     for name, parameter in wide.items():
         record_of(parameter).rounded_as = glob_for(name) if parameter.dtype in HALF else None
     _widen_statistics(model)
     # A frozen table in bf16 gives bf16 activations under fp16 too, and the other way round.
     if engine.device.type == "cpu" and {engine.policy.compute, *(p.dtype for p in model.parameters())} >= set(HALF):
         dispatcher.let_cpu_autocast_join_any_dtypes()
-    fp8.apply(model, engine.policy.fp8, kept, engine.device)
+    fp8.apply(model, engine.policy, kept, engine.device)
     attach(model, engine, kept)
 
 

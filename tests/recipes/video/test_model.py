@@ -3,6 +3,7 @@ from importlib import resources
 import pytest
 import torch
 
+from mezzo import Policy
 from mezzo.engine.keep import find_kept
 from mezzo.errors import UsageError
 from mezzo.recipes.config import read_config
@@ -134,10 +135,11 @@ def test_the_original_has_mochis_size_and_few_fp32_weights():
     )
     with torch.device("meta"):
         model = VideoTransformer(settings)
-    total, kept = (sum(p.numel() for p in group) for group in (model.parameters(), find_kept(model, ()).parameters))
+    listed = find_kept(model, Policy.parse("bf16-true")).parameters
+    total, kept = (sum(p.numel() for p in group) for group in (model.parameters(), listed))
     assert settings.latent_shape == (12, 28, 60, 106)
     assert total == pytest.approx(10e9, rel=0.02)
-    assert kept < 0.02 * total
+    assert 0 < kept < 0.02 * total
 
 
 @pytest.mark.parametrize(

@@ -294,6 +294,7 @@ def test_with_no_precision_a_scripts_own_mismatch_is_still_an_error():
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp8"])
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_emulated_formats_give_what_a_runtime_gives(precision):
     if precision == "fp8":
         pytest.importorskip("torchao")

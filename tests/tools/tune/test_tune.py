@@ -75,7 +75,7 @@ def error_under(policy, model, run):
 
 
 def kept_matrices(policy, model):
-    kept = find_kept(model, policy.keep_fp32).parameters
+    kept = find_kept(model, policy).parameters
     return [name for name, weight in model.named_parameters() if weight in kept and weight.ndim > 1]
 
 
@@ -249,7 +249,8 @@ def test_the_globs_keep_exactly_the_chosen_layers(data):
     groups = find_layer_groups(model)
     chosen = data.draw(st.lists(st.sampled_from(groups), unique=True))
     wanted = {weight for group in chosen for weight in model.get_submodule(group.names[0]).parameters()}
-    assert find_kept(model, tuple(Globs(model, groups).of(chosen))).parameters == wanted
+    policy = mezzo.Policy.parse("fp16").replace(keep_fp32=tuple(Globs(model, groups).of(chosen)))
+    assert find_kept(model, policy).parameters == wanted
 
 
 def test_a_name_that_recurs_deeper_is_anchored():

@@ -167,7 +167,7 @@ class Models:
             self._known.update((id(module), module) for module in model.modules())
             names = [*dict(model.named_modules()), *dict(model.named_parameters())]
             globs = tuple(glob for glob in policy.keep_fp32 if any(matches(name, glob) for name in names))
-            kept = find_kept(model, globs)
+            kept = find_kept(model, policy.replace(keep_fp32=globs))
             # Beside a model in training, another may be its moving average, whose small steps 16 bits would lose.
             only_runs = not (self._run.has_optimizer or _may_train(model))
             if is_trained or only_runs or policy.compute is torch.float32:
@@ -179,7 +179,7 @@ class Models:
             if is_new and self._run.lowers:
                 self._keep(model, kept, engine)
             if is_new and policy.fp8 and any(isinstance(module, nn.Linear) for module in model.modules()):
-                fp8.apply(model, True, kept, self._run.device)
+                fp8.apply(model, policy, kept, self._run.device)
 
     def _store(self, model: nn.Module, policy: Policy, kept: Kept, is_trained: bool) -> None:
         stored = dataclasses.replace(policy, remainder=False) if torch.is_inference_mode_enabled() else policy

@@ -94,7 +94,7 @@ class Trials:
     def share_in_16_bits(self, policy: Policy) -> float:
         """Of all weights if the policy stores them in 16 bits, and otherwise of the matrices that matmuls read."""
         with _quietly():
-            kept = find_kept(self._model, policy.keep_fp32).parameters
+            kept = find_kept(self._model, policy).parameters
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
         if policy.weights is torch.float32:
             layers = (module for module in self._model.modules() if not isinstance(module, _TABLES))

@@ -63,7 +63,7 @@ def tune(
     model = uncompiled(model)
     trials = Trials(model, runs, gradients, error)
     base = _base_policy(precision, trials.device, gradients)
-    find_kept(model, base.keep_fp32)  # Warns of a glob that matches nothing.
+    find_kept(model, base)  # Warns of a glob that matches nothing.
     tolerance = float(tolerance)
     groups = find_layer_groups(model)
     globs = Globs(model, groups)
@@ -86,7 +86,7 @@ def tune(
         progress.clear()
     reasons = dict.fromkeys(base.keep_fp32, "you asked for it")
     reasons |= {glob: _reason(covered, subsets, tolerance) for glob, covered in globs.of(kept).items()}
-    listed = (entry for module in model.modules() for entry in own_list(module))
+    listed = (entry for module in model.modules() for entry in own_list(module, base))
     reasons |= {entry: Tuning.OWN_LIST for entry in listed if entry not in reasons}
     share = trials.share_in_16_bits(policy)
     tuning = Tuning(tuple(reasons.items()), found, tolerance, share, seconds, fp32_seconds, trials.count)
