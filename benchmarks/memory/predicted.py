@@ -35,9 +35,15 @@ def loss(model, batch_size):
     return next_token_loss(model, torch.randint(VOCABULARY, (batch_size, model.context + 1)))[0]
 
 
+def policy_of(precision):
+    """An fp8 preset would leave layers this narrow in bf16."""
+    policy = mezzo.Policy.parse(precision)
+    return policy.replace(fp8_min_width=0) if policy.fp8 else policy
+
+
 def set_up(precision, shape, batch_size):
     """A function that takes one step."""
-    rt, model = mezzo.Runtime(precision, device="cpu"), build(shape)
+    rt, model = mezzo.Runtime(policy_of(precision), device="cpu"), build(shape)
     if rt.policy.trains:
         update = rt.updater(rt.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4))[1])
     else:
@@ -66,7 +72,7 @@ def allocator_peak(precision, case):
 
 def resident_peak(precision, case):
     set_up(precision, *TINY)()
-    warm_up(mezzo.Policy.parse(precision), torch.device("cpu"))
+    warm_up(policy_of(precision), torch.device("cpu"))
     gc.collect()
     baseline = memory.start_watching()
     step = set_up(precision, *CASES[case])
@@ -92,12 +98,13 @@ def main():
 
     for case in options.cases:
         shape, batch_size = CASES[case]
+        policies = list(map(policy_of, options.precisions))
         prediction = mezzo.predict_memory(
-            functools.partial(build, shape), loss, batch_size=batch_size, precision=options.precisions
+            functools.partial(build, shape), loss, batch_size=batch_size, precision=policies, device="cpu"
         )
         print(f"\nWhere {case} dominate, in MiB")
         print(f"{'':14}{'predicted':>10}{'allocator':>11}{'error':>8}{'resident':>11}{'error':>8}")
-        for precision, footprint in prediction.items():
+        for precision, footprint in zip(options.precisions, prediction.values(), strict=True):
             measured = memory.in_new_process(measure, precision, case)
             cells = "".join(f"{peak / 2**20:11.1f}{footprint.peak / peak - 1:+8.1%}" for peak in measured)
             print(f"{precision:14}{footprint.peak / 2**20:10.1f}{cells}", flush=True)

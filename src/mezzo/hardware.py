@@ -4,6 +4,7 @@ import enum
 import functools
 import os
 import platform
+from contextvars import ContextVar
 
 import torch
 
@@ -22,6 +23,15 @@ class Format(enum.StrEnum):
     @classmethod
     def of(cls, dtype: torch.dtype, tf32: bool = False) -> "Format":
         return {torch.bfloat16: cls.BF16, torch.float16: cls.FP16}.get(dtype, cls.TF32 if tf32 else cls.FP32)
+
+
+sizing_for_cuda: ContextVar[bool] = ContextVar("sizing_for_cuda", default=False)
+"""While a prediction of memory sets this, CPU tensors that have no values stand for a CUDA device's."""
+
+
+def routes_of(device: torch.device) -> str:
+    """The type of device whose routes the tensors on this one take."""
+    return "cuda" if device.type == "cpu" and sizing_for_cuda.get() else device.type
 
 
 def devices() -> list[torch.device]:
@@ -64,6 +74,9 @@ def device_name(device: torch.device) -> str:
 
 def native_formats(device: torch.device) -> frozenset[Format]:
     """The formats that `device` multiplies natively."""
+    if routes_of(device) != device.type:
+        # With no GPU to ask, it is a recent one.
+        return native_formats(find_device("cuda")) if torch.cuda.is_available() else frozenset(Format)
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         ampere = capability >= (8, 0)

@@ -29,6 +29,13 @@ def test_the_flags_choose_the_rows_and_the_budget(memory):
     assert int(found["bf16-true"][-1]) > int(found["fp32"][-1]) > 100
 
 
+def test_a_run_is_sized_for_cuda_on_any_machine(memory, configure):
+    configure(dropout=0.1, context=512)
+    cpu, cuda = (memory("--precision", "fp32", "--device", device, "--fit", "1G") for device in ("cpu", "cuda"))
+    assert int(rows(cuda)["fp32"][-1]) > 3 * int(rows(cpu)["fp32"][-1])  # A CPU keeps every score for dropout.
+    assert "CUDA's routes" in cuda.out
+
+
 def test_the_data_sets_the_vocabulary(memory):
     Path("other.txt").write_text("".join(map(chr, range(0x400, 0x500))), encoding="utf-8")
     assert rows(memory("--precision", "fp32", "--data", "other.txt")) != rows(memory("--precision", "fp32"))
@@ -40,6 +47,7 @@ def test_the_data_sets_the_vocabulary(memory):
         (("--fit", "lots"), "such as 24GiB"),
         (("--fit", "-1G"), "such as 24GiB"),
         (("--precision", "bf61"), "Unknown precision"),
+        (("--device", "mps"), "Use auto, cpu or cuda"),
         (("--data", "nowhere"), "does not exist"),
         (("--data", "empty.txt"), "is empty"),
     ],

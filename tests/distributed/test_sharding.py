@@ -11,13 +11,13 @@ from safetensors.torch import save_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mezzo import MezzoError, Policy, Runtime, predict_memory
+from mezzo import MezzoError, Runtime, predict_memory
 from mezzo.distributed.layout import lay_out
 from mezzo.engine.shards import held, rows_of
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
 from tests.distributed.support import Block, Job, Network, adamw, assert_identical, change_error, sgd, train
-from tests.support import Call, relative_error
+from tests.support import Call, relative_error, tiny_policy
 
 
 @given(st.integers(1, 40), st.integers(1, 9))
@@ -76,14 +76,14 @@ def bytes_held(strategy, precision, accumulate):
 def test_a_rank_holds_its_share_as_predicted(on_ranks, size, precision, accumulate):
     most = max(on_ranks(size, bytes_held, "fsdp", precision, accumulate))
     assert most <= 1.15 / size * bytes_held("single", precision, accumulate)
-    row = predict_memory(gpt, gpt_loss, precision=precision, accumulate=accumulate, strategy="fsdp", ranks=size)[
-        precision
-    ]
+    row = predict_memory(
+        gpt, gpt_loss, device="cpu", precision=precision, accumulate=accumulate, strategy="fsdp", ranks=size
+    )[precision]
     assert row.weights + row.gradients + row.optimizer_state == pytest.approx(most, rel=0.03)
 
 
 def outputs(strategy, precision, offload=False):
-    rt, model = Runtime(Policy.parse(precision).replace(keep_fp32="blocks.1.up"), "cpu", strategy), Network()
+    rt, model = Runtime(tiny_policy(precision, "blocks.1.up"), "cpu", strategy), Network()
     keys = list(model.state_dict())
     assert rt.prepare(model, offload=offload) is rt.prepare(model) is model.to(rt.device)
     assert isinstance(model, Network)
@@ -95,7 +95,8 @@ def outputs(strategy, precision, offload=False):
 
 
 @pytest.mark.parametrize(
-    ("precision", "offload"), [("bf16", False), ("fp16", False), ("fp8", False), ("fp16-true", True)]
+    ("precision", "offload"),
+    [("bf16", False), ("fp16", False), ("fp8", False), ("fp8-rowwise", False), ("fp16-true", True)],
 )
 def test_a_sharded_model_its_methods_and_its_layers_give_the_same_bits(on_ranks, precision, offload):
     alone = outputs("single", precision)

@@ -8,6 +8,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload as OpOverload
 
 ITEM = torch.ops.aten._local_scalar_dense.default
+SCALED_MM = torch.ops.aten._scaled_mm.default
 TO_COPY = torch.ops.aten._to_copy.default
 UNIQUE = torch.ops.aten._unique2.default
 

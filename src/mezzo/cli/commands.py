@@ -167,6 +167,9 @@ def memory(
         list[str] | None, Option(metavar="P", help=f"{PRECISIONS} May be repeated. Default: every preset.")
     ] = None,
     config: Config = None,
+    device: Annotated[
+        str | None, Option(metavar="D", help="cpu or cuda, which need not be on this machine. Default: auto.")
+    ] = None,
     fit: Annotated[
         str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
     ] = None,
@@ -178,7 +181,7 @@ def memory(
     from mezzo.tools.memory.sizes import parse_size
 
     budget = None if fit is None else parse_size(fit)
-    say(runs.size(recipe, config, given(data=data, strategy=strategy), precision or (), budget, ranks))
+    say(runs.size(recipe, config, given(data=data, device=device, strategy=strategy), precision or (), budget, ranks))
 
 
 @app.command(context_settings=_REST_IS_THE_SCRIPTS)

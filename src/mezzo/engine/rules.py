@@ -61,13 +61,14 @@ class Rules:
         self.key: RulesKey = str(device), compute, tf32, in_model
         self.number = 4 * _COMPUTES.index(compute) + 2 * tf32 + in_model
         self.device_type = device.type
+        self.has_cpu_routes = hardware.routes_of(device) == "cpu"
         self.compute = compute
         self.lowers = compute in HALF
         self.tf32 = tf32
         self.in_model = in_model
         self.native = hardware.Format.of(compute or torch.float32, tf32) in hardware.native_formats(device)
         # A linear layer with at most this many multiplications goes straight to PyTorch's 16-bit kernel.
-        self.most_direct = matmul.MOST_UNROUTED if device.type == "cpu" else math.inf if self.native else 0
+        self.most_direct = matmul.MOST_UNROUTED if self.has_cpu_routes else math.inf if self.native else 0
         self._by_dtype = {dtype: _AutocastRules(device, dtype) for dtype in HALF} if compute is None else {}
 
     def is_lowering(self) -> bool:
@@ -136,7 +137,7 @@ class Rules:
 
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
-        if self.device_type == "cpu":
+        if self.has_cpu_routes:
             if op is _ATTENTION:
                 result = attention.attempt(self.native, *args, **kwargs)
             else:
@@ -156,11 +157,11 @@ class Rules:
         return op(*args, **kwargs)
 
     def _cross_entropy(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = cross_entropy.attempt(*args) if self.lowers and self.device_type == "cpu" else None
+        result = cross_entropy.attempt(*args) if self.lowers and self.has_cpu_routes else None
         return self._fp32(lowering, op, args, kwargs) if result is None else result
 
     def _gelu(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = gelu.attempt(*args, **kwargs) if self.device_type == "cpu" else None
+        result = gelu.attempt(*args, **kwargs) if self.has_cpu_routes else None
         return op(*args, **kwargs) if result is None else result
 
     def _widest(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -200,7 +201,7 @@ class Rules:
     def _look_up(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if args[0].grad_fn is not None and repeated_rows.are_read_often(op, args):
             return self._same_dtype(lowering, op, args, kwargs)
-        return lookups.look_up(op, args, kwargs) if self.device_type == "cpu" else op(*args, **kwargs)
+        return lookups.look_up(op, args, kwargs) if self.has_cpu_routes else op(*args, **kwargs)
 
     def _embedding_bag(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return (self._fp32 if lookups.sums_in_16_bits(args[0]) else self._widest)(lowering, op, args, kwargs)

@@ -186,6 +186,7 @@ def size(
         blueprint.loss,
         batch_size=settings.batch_size,
         precision=precisions,
+        device=settings.device,
         accumulate=settings.accumulate,
         ema=bool(settings.ema_decay),
         fit=fit,

@@ -51,7 +51,7 @@ def measured_peak(build, loss, precision, batch_size=1, optimizer=torch.optim.Ad
 
 
 def assert_predicted(build, loss, precision, **options):
-    predicted = predict_memory(build, loss, precision=precision, **options)[precision]
+    predicted = predict_memory(build, loss, precision=precision, device="cpu", **options)[precision]
     assert predicted.peak == pytest.approx(measured_peak(build, loss, precision, **options), rel=0.05)
     return predicted
 
@@ -73,6 +73,7 @@ def layers_loss(model, batch_size):
 
 
 @pytest.mark.parametrize("precision", NAMES)
+@pytest.mark.usefixtures("fp8_at_any_width")
 def test_where_activations_dominate(precision):
     measured_peak(gpt(32, 128), gpt_loss, precision, batch_size=8)  # A process makes GELU's table once.
     predicted = assert_predicted(gpt(32, 128), gpt_loss, precision, batch_size=8)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from mezzo import hardware
 from mezzo._torch.optimizers import is_under_scaler
 from mezzo.engine.optim.borrowing import is_adam_or_sgd
 from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
@@ -60,7 +61,7 @@ def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return False
     devices = ("cpu",) if isinstance(optimizer, Adagrad) else ("cpu", "cuda", "mps")
     return all(
-        type(p) is nn.Parameter and p.device.type in devices and p.is_floating_point() and _is_dense(p)
+        type(p) is nn.Parameter and hardware.routes_of(p.device) in devices and p.is_floating_point() and _is_dense(p)
         for p in group["params"]
     )
 

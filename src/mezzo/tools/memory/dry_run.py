@@ -45,6 +45,7 @@ class DryRun(tracing.DispatchMode):
         self._overwritten: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._from_forward: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._in_forward = False
+        self._is_fusing = False
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -55,6 +56,17 @@ class DryRun(tracing.DispatchMode):
                 yield
         finally:
             self._in_forward = False
+
+    @contextmanager
+    def fusing(self) -> Iterator[list[Tensor]]:
+        """For fp8's compiled casts, which hold only what they write in 8 bits. Put the block's results in the list."""
+        results: list[Tensor] = []
+        self._is_fusing = True
+        try:
+            yield results
+        finally:
+            self._is_fusing = False
+        self.tracker.record(ops.TO_COPY, [], results)
 
     def has_values(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
@@ -86,7 +98,10 @@ class DryRun(tracing.DispatchMode):
             if _touches_no_values(op) or _stays_on_meta(operands, kwargs):
                 return op(*args, **kwargs)
             returned = self._run(op, args, kwargs, operands)
-            self.tracker.record(op, operands, tensors_in((returned,), {}))
+            results = tensors_in((returned,), {})
+            if self._is_fusing and op is not ops.SCALED_MM:
+                results = [result for result in results if result.itemsize == 1]
+            self.tracker.record(op, operands, results)
             return returned
 
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
@@ -152,6 +167,11 @@ class DryRun(tracing.DispatchMode):
                 )
 
 
+def running() -> DryRun | None:
+    """The one that this thread is in."""
+    return next((mode for mode in tracing.dispatch_modes() if isinstance(mode, DryRun)), None)
+
+
 @contextmanager
 def dry_running() -> Iterator[DryRun]:
     dry_run = DryRun()
@@ -169,7 +189,7 @@ def _idle_step_kernels(_: None) -> Callable[[], None]:
     run = dispatch.run
 
     def run_unless_dry(works: Iterable[Work]) -> None:
-        if not any(isinstance(mode, DryRun) for mode in tracing.dispatch_modes()):
+        if running() is None:
             run(works)
 
     dispatch.run = run_unless_dry

@@ -3,7 +3,9 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from mezzo.distributed.joining import Strategy
 from mezzo.errors import UsageError
 from mezzo.policy import PRESETS, Policy
 from mezzo.runtime import Runtime
+from mezzo.tools.memory.cuda_routes import taking_cuda_routes
 from mezzo.tools.memory.dry_run import dry_running
 from mezzo.tools.memory.placeholders import CPU
 from mezzo.tools.memory.simulation import Footprint, Simulation, Workload
@@ -49,10 +52,11 @@ class Prediction(Mapping[str, Footprint]):
         ['fp32']
     """
 
-    def __init__(self, title: str, rows: Mapping[str, Footprint | str], budget: int | None) -> None:
+    def __init__(self, title: str, rows: Mapping[str, Footprint | str], budget: int | None, for_cuda: bool) -> None:
         self._title = title
         self._rows = rows
         self._budget = budget
+        self._for_cuda = for_cuda
         self._footprints = {name: row for name, row in rows.items() if isinstance(row, Footprint)}
 
     def __getitem__(self, name: str) -> Footprint:
@@ -80,7 +84,11 @@ class Prediction(Mapping[str, Footprint]):
             if self._budget is not None:
                 cells.append(str(found.largest_batch or "none"))
             rows.append((name, cells, "" if found.trains else "inference"))
-        caveat = "Tensors only, on this CPU's routes. Leave room for the allocator, the libraries and a GPU's context."
+        caveat = (
+            "Tensors only, on CUDA's routes. Leave room for the allocator, the kernels' workspaces and the context."
+            if self._for_cuda
+            else "Tensors only, on this CPU's routes. Leave room for the allocator and the libraries."
+        )
         return "\n".join([self._title, *format_table(rows), caveat])
 
 
@@ -96,6 +104,7 @@ def predict_memory(
     batch_size: int = 1,
     optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None = torch.optim.AdamW,
     precision: Precision | Sequence[Precision] | None = None,
+    device: str | torch.device = "auto",
     accumulate: int = 1,
     release_gradients: bool = False,
     ema: bool = False,
@@ -112,6 +121,7 @@ def predict_memory(
         batch_size: The examples in a micro-batch, on each rank.
         optimizer: A class or function that makes an optimiser from parameters, or None for inference.
         precision: One precision or a list, each as `Runtime` takes it. The default is every preset.
+        device: "cpu" or "cuda", on any machine. "auto" is CUDA if this machine has it. Batches stay on the CPU.
         accumulate: The micro-batches in a step, as for `Runtime.updater`.
         release_gradients: As for `Runtime.updater`.
         ema: Count a moving average of the weights too.
@@ -136,9 +146,15 @@ def predict_memory(
     if release_gradients:
         check_release([], accumulate, None, None, alone=chosen is Strategy.SINGLE)
     budget = None if fit is None else parse_size(fit)
-    asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
+    for_cuda = _is_for_cuda(device)
     rows: dict[str, Footprint | str] = {}
-    with random_state.preserved(CPU), torch.inference_mode(False), dry_running() as dry_run:
+    with (
+        random_state.preserved(CPU),
+        torch.inference_mode(False),
+        dry_running() as dry_run,
+        taking_cuda_routes() if for_cuda else nullcontext(),
+    ):
+        asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
         workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
@@ -150,7 +166,14 @@ def predict_memory(
                 rows[str(policy._bare())] = str(refusal)
     where = "" if chosen is Strategy.SINGLE else f" on each of {ranks} ranks under {chosen}, computed"
     parameters = sum(p.numel() for p in workload.model.parameters())
-    return Prediction(f"{parameters:,} parameters, a batch of {batch_size}{where}", rows, budget)
+    return Prediction(f"{parameters:,} parameters, a batch of {batch_size}{where}", rows, budget, for_cuda)
+
+
+def _is_for_cuda(request: str | torch.device) -> bool:
+    name = str(request).strip().lower()
+    if not re.fullmatch(r"auto|(cpu|cuda)(:\d+)?", name):
+        raise UsageError(f"Cannot predict memory for the device {name[:80]!r}. Use auto, cpu or cuda.")
+    return torch.cuda.is_available() if name == "auto" else name.startswith("cuda")
 
 
 def _footprint(simulation: Simulation, batch_size: int, budget: int | None) -> Footprint:

@@ -18,6 +18,7 @@ from mezzo.distributed.layout import gathered_narrow, lay_out
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
+from mezzo.tools.memory.cuda_routes import fusing_casts
 from mezzo.tools.memory.dry_run import DryRun
 from mezzo.tools.memory.placeholders import CPU
 from mezzo.tools.memory.tracker import MemoryTracker, Use
@@ -106,7 +107,8 @@ class Simulation:
     def measure(self, batch_size: int) -> Footprint:
         """The footprint of a step that begins with the optimiser's state. The peak is that of any step."""
         tracker = self._tracker
-        with self._dry_run, torch.set_grad_enabled(self._update is not None):
+        fusing = fusing_casts(self._rt.policy)
+        with fusing, self._dry_run, torch.set_grad_enabled(self._update is not None):
             if self._update is not None and not self._has_stepped:
                 self._step(batch_size)
                 self._has_stepped = True
