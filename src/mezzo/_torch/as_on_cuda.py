@@ -38,7 +38,7 @@ def _attention(
     is_regular = query.ndim == key.ndim == value.ndim == 4 and len(query) == len(key) == len(value)
     has_all_heads = is_regular and query.shape[1] == key.shape[1] == value.shape[1]
     is_flash = (
-        torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        torch.backends.cuda.flash_sdp_enabled()
         and (has_all_heads or (is_regular and enable_gqa))
         and query.itemsize == 2
         and mask is None
@@ -51,7 +51,7 @@ def _attention(
         output = aten._scaled_dot_product_flash_attention(*operands, dropout, is_causal, scale=scale)[0]
         return output[..., :width] if missing else output
     is_efficient = (
-        torch.backends.cuda.mem_efficient_sdp_enabled()  # type: ignore[no-untyped-call]
+        torch.backends.cuda.mem_efficient_sdp_enabled()
         and has_all_heads
         and query.itemsize <= 4
         and not any(operand.shape[-1] * operand.itemsize % _ALIGNMENT for operand in (query, value))

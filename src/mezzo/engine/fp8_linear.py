@@ -56,12 +56,14 @@ def _converted(rowwise: bool, native: bool) -> dict[str, nn.Module]:
 _LAYERS = {(rowwise, native): _converted(rowwise, native) for rowwise in (False, True) for native in (False, True)}
 
 
-@torch.compiler.allow_in_graph
 def _linear(input: Tensor, weight: Tensor, matmul: str, rowwise: bool, native: bool) -> Tensor:
     """`F.linear` in fp8. torchao's layer cannot hold the weight, since it would have to replace the user's module."""
     layer: Any = _LAYERS[rowwise, native][matmul]
     output: Tensor = type(layer).forward(SimpleNamespace(**vars(layer), weight=weight, bias=None), input)
     return output
+
+
+torch.compiler.allow_in_graph(_linear)
 
 
 def _forward(x_NI: Tensor, weight_OI: Tensor, rowwise: bool, native: bool) -> Tensor:
