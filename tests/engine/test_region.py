@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -268,3 +270,36 @@ def test_a_hand_written_checkpoint_repeats_the_dtypes_of_its_layers(precision):
 
     found = gradients_of(precision, lambda self, x: plain(self, x, HandWrittenCheckpoint.apply))
     assert torch.equal(found, gradients_of(precision, plain))
+
+
+SETTINGS = """
+import sys, torch
+from torch import backends
+from mezzo._torch import tf32_switches
+
+if sys.argv[1] == "regions":
+    with tf32_switches.setting.held(("cuda", False)), backends.cudnn.flags(enabled=False):
+        pass
+for owner, name, value in [
+    (backends, "fp32_precision", "ieee"),
+    (backends, "fp32_precision", "none"),
+    (backends.cudnn, "fp32_precision", "ieee"),
+    (backends.cudnn, "fp32_precision", "none"),
+    (backends.cudnn.conv, "fp32_precision", "tf32"),
+    (backends, "fp32_precision", "ieee"),
+    (backends, "fp32_precision", "none"),
+    (backends.cudnn, "allow_tf32", False),
+    (backends.cudnn, "fp32_precision", "none"),
+]:
+    for tf32 in (False, True) if sys.argv[1] == "regions" else ():
+        with tf32_switches.setting.held(("cuda", tf32)):
+            pass
+    setattr(owner, name, value)
+    print(backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision)
+"""
+
+
+def test_after_a_region_cudnn_follows_the_users_switches_as_it_did_before():
+    """In new processes, since nothing brings back the value that the switches start at."""
+    plain, after = (subprocess.check_output([sys.executable, "-c", SETTINGS, kind]) for kind in ("none", "regions"))
+    assert after == plain
