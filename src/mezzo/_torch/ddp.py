@@ -1,6 +1,16 @@
-"""The part of `DistributedDataParallel` that holds each parameter's dtype."""
+"""The part of `DistributedDataParallel` that holds each parameter's dtype, and a process group's timeout."""
 
+import datetime
 from typing import Any
+
+import torch.distributed as dist
+
+
+def default_timeout() -> datetime.timedelta | None:
+    """That of the default group, if its backend tells."""
+    group: Any = dist.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def rebuild_reducer(wrapper: Any) -> None:

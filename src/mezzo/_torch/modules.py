@@ -86,3 +86,14 @@ def replacing_values(model: nn.Module) -> Iterator[None]:
     finally:
         for module in recurrent:
             module._init_flat_weights()
+
+
+def never_flatten(model: nn.Module) -> None:
+    """On a GPU, a recurrent layer moves its weights into one buffer for cuDNN whenever they have been replaced."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_in_place
+
+
+def _leave_in_place() -> None:
+    pass

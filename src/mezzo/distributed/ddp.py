@@ -2,6 +2,9 @@
 
 DDP wraps stand-ins for the parameters, not the model. So the model stays the user's object, any of its methods may make
 the loss, the choice to communicate waits until backward, and the buckets are fp32 whatever the weights are.
+
+DDP waits for the device to learn whether another rank has used a parameter that this one has not. So every stand-in
+gets a gradient, if only zeros, and the ranks count the real ones on the CPU.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,7 +63,9 @@ class Reducer:
             stand_ins, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
         self._ddp.register_comm_hook(None, _add_up)
-        self._sent: set[Tensor] = set()
+        self._spare: Tensor = stand_ins.spare[0]
+        self._spare.grad = torch.zeros_like(self._spare)
+        self._sent: dict[Tensor, bool] = {}  # Whether each had a gradient.
         self._places: dict[Tensor, Tensor] = {}  # Each gradient's place in its bucket, once a round has shown it.
 
     @property
@@ -98,17 +103,19 @@ class Reducer:
         for parameter in reversed([p for p in self.parameters if p not in self._sent]):
             taken = parameter in gradients and self._takes(parameter, gradients[parameter])
             self._send({parameter: gradients.pop(parameter) if taken else None})
-        means = {}
-        for parameter, leaf in self._stand_ins.items():
-            if leaf.grad is not None:
-                self._places[parameter] = leaf.grad
-                leaf.grad = None
-                means[parameter] = _laid_out_as(parameter, self._places[parameter])
-        self._sent.clear()
         # DDP takes no sparse gradient, and no late part from a reentrant checkpoint.
         left = {p: gradients.pop(p) for p in self.parameters if p in gradients}
-        (left_on_each_rank,) = world.gather(len(left))
-        if any(left_on_each_rank):
+        counts = torch.tensor([len(left), *(self._sent[p] for p in self.parameters)], device="cpu")
+        all_left, *senders = world.sum(counts).tolist()
+        self._sent.clear()
+        means = {}
+        for (parameter, leaf), has_sender in zip(self._stand_ins.items(), senders, strict=True):
+            assert leaf.grad is not None
+            self._places[parameter] = leaf.grad
+            leaf.grad = None
+            if has_sender:
+                means[parameter] = _laid_out_as(parameter, self._places[parameter])
+        if all_left:
             for parameter, mean in replicas.average_by_hand(self.parameters, left, world).items():
                 means[parameter] = means[parameter] + mean if parameter in means else mean
         return means
@@ -119,12 +126,15 @@ class Reducer:
     @torch.enable_grad()
     def _send(self, gradients: Mapping[Tensor, Tensor | None], factor: float = 1.0) -> None:
         if not self._sent:
+            _Reach.apply(self._spare).backward()  # As under `no_sync`, this counts as a use.
             self._ddp()  # Its forward readies it for a backward.
-        self._sent.update(gradients)
         for parameter, gradient in gradients.items():
-            if gradient is not None:
-                leaf = self._stand_ins[parameter]
-                place = self._places[parameter] if parameter in self._places else leaf.new_empty(leaf.shape)
+            self._sent[parameter] = gradient is not None
+            leaf = self._stand_ins[parameter]
+            place = self._places[parameter] if parameter in self._places else leaf.new_empty(leaf.shape)
+            if gradient is None:
+                leaf.grad = place.zero_()
+            else:
                 # One pass over memory copies and scales, where DDP would take two.
                 leaf.grad = torch.mul(gradient.to(leaf.dtype), factor / dist.get_world_size(), out=place)
         _Reach.apply(*(self._stand_ins[parameter] for parameter in gradients)).backward()

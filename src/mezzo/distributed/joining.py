@@ -62,10 +62,9 @@ def join(device: torch.device) -> World:
     pause_at_exit()
     if not _joined():
         _make_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
-    has_cpu = "cpu" in dist.get_backend_config()
-    if device.type == "cpu" and not has_cpu:
+    if device.type == "cpu" and "cpu" not in dist.get_backend_config():
         raise UsageError(f"The process group's backend, {dist.get_backend()}, cannot serve the cpu. Use gloo.")
-    world = World(dist.get_rank(), dist.get_world_size(), torch.device("cpu") if has_cpu else device)
+    world = World(dist.get_rank(), dist.get_world_size())
     if world.rank:
         log.addFilter(_leave_to_rank_0)
     return world

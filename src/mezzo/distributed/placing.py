@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo._torch import tagging
-from mezzo._torch.modules import replacing_values
+from mezzo._torch.modules import never_flatten, replacing_values
 from mezzo.distributed import materialising, replicas, syncs, users_ddp
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import Blocks, Layout, lay_out
@@ -104,6 +104,10 @@ class Placement:
             replicas.check_alike(models, self.engine.policy, self.world)
         if self.strategy is not Strategy.FSDP:
             return {}
+        for model in models:
+            never_flatten(
+                model
+            )  # It would fail on a shard, and part a gathered weight from the memory that FSDP fills.
         users = Counter(parameter for model in models for parameter in model.parameters())
         shared = {parameter for parameter, count in users.items() if count > 1}
         return {model: lay_out(model, blocks, shared) for model in models}

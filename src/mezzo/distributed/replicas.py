@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo._torch.modules import buffer_table, unsaved_buffers
+from mezzo._torch.tensors import copy_from_flat
 from mezzo.distributed.world import World
 from mezzo.engine.optim import weights
 from mezzo.engine.records import peek, record_of
@@ -87,10 +88,10 @@ def merge_buffers(models: Iterable[nn.Module], share: float, world: World) -> No
     copy_from_rank_0((buffer for buffer in found if buffer not in running), world)
     if running:
         # In float64, a statistic that no rank changed comes back to the bit.
-        own = torch.cat([buffer.detach().flatten().to(world.host, torch.float64) for buffer in running])
+        values = [buffer.data for buffer in running]
+        own = torch.cat([value.flatten().to(values[0].device) for value in values]).double()
         means = world.sum(own * share if share else own.zero_())  # An empty batch's statistics are NaN.
-        for buffer, mean in zip(running, means.split([buffer.numel() for buffer in running]), strict=True):
-            buffer.data.copy_(mean.view(buffer.shape))
+        copy_from_flat(values, means)
 
 
 def average_by_hand(

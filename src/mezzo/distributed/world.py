@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,12 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mezzo._torch.ddp import default_timeout
 from mezzo.buckets import as_bytes, in_buckets
 from mezzo.errors import MezzoError, UsageError, is_shared, shared
 
 Value = TypeVar("Value")
 
 _BROADCAST_BYTES = 2**26
+
+_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +35,6 @@ class World:
 
     rank: int = 0
     size: int = 1
-    host: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
-    """Where small messages travel. On the CPU, reading one does not wait for the accelerator."""
 
     def exchange(self, value: Value) -> list[Value]:
         """Each rank's value. If another rank arrives here with an error instead, it is raised on all."""
@@ -70,9 +72,9 @@ class World:
         """Like `gather`, but only a call of the result waits for the other ranks."""
         if self.size == 1:
             return lambda: [(float(number),) for number in numbers]
-        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device=self.host)
-        table[self.rank] = torch.tensor(numbers, dtype=torch.float64, device=self.host)
-        work: Any = dist.all_reduce(table, async_op=True)
+        table = torch.zeros(self.size, len(numbers), dtype=torch.float64, device="cpu")
+        table[self.rank] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        work: Any = dist.all_reduce(table, group=_group_for(table), async_op=True)
 
         def finish() -> list[tuple[float, ...]]:
             work.wait()
@@ -84,25 +86,31 @@ class World:
         """The sum over ranks, which may take the place of `tensor`."""
         if self.size == 1:
             return tensor
-        total = self._sendable(tensor).contiguous()
-        dist.all_reduce(total)
-        return total.to(tensor.device)
+        total = tensor.contiguous()
+        dist.all_reduce(total, group=_group_for(total))
+        return total
 
     @torch.no_grad()
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's, as bytes, since the backends lack some dtypes."""
         for batch in _batches(tensors) if self.size > 1 else ():
-            message = self._sendable(torch.cat([as_bytes(tensor) for tensor in batch]))
-            dist.broadcast(message, 0)
+            message = torch.cat([as_bytes(tensor) for tensor in batch])
+            dist.broadcast(message, 0, _group_for(message))
             for tensor, part in zip(batch, message.split([tensor.nbytes for tensor in batch]), strict=True):
                 if self.rank:  # The clone aligns the bytes for the wider dtype.
                     tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
-    def _sendable(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.host) if tensor.is_cpu else tensor
-
 
 ALONE = World()
+
+
+def _group_for(tensor: Tensor) -> Any:
+    """A script's group may be NCCL's alone. To send a small message by the GPU is to wait for all the work before."""
+    if not tensor.is_cpu or "cpu" in dist.get_backend_config():
+        return None
+    if dist.group.WORLD not in _cpu_groups:
+        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=default_timeout())
+    return _cpu_groups[dist.group.WORLD]
 
 
 def seed_from(generator_state: Tensor, rank: int) -> int:
