@@ -64,23 +64,26 @@ _NAMES = {
         binary_cross_entropy ctc_loss quantile nanquantile affine_grid_generator _sparse_mm _sparse_addmm
         complex polar view_as_complex stft normal multinomial poisson binomial _standard_gamma _sample_dirichlet
         fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfft fft_irfft fft_rfft2 fft_irfft2
-        fft_rfftn fft_irfftn fft_hfft fft_ihfft
+        fft_rfftn fft_irfftn fft_hfft fft_ihfft fft_hfft2 fft_ihfft2 fft_hfftn fft_ihfftn
+        histogram histogramdd multilabel_margin_loss_forward special_ndtri special_log_ndtr special_erfcx special_zeta
         cholesky cholesky_inverse cholesky_solve geqrf inverse logdet lu_solve _lu_with_info orgqr ormqr pinverse qr
         svd triangular_solve linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig linalg_eigh
         linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_lstsq linalg_lu
         linalg_lu_factor linalg_lu_solve linalg_matrix_exp linalg_matrix_norm linalg_matrix_rank linalg_matrix_sqrth
         linalg_norm linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd
-        linalg_svdvals linalg_tensorinv linalg_tensorsolve
+        linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_ldl_factor linalg_ldl_factor_ex
+        linalg_ldl_solve linalg_lu_factor_ex linalg_solve_ex linalg_vander
     """,
     Rule.WIDEST: """
         addcdiv addcmul atan2 bilinear cross linalg_cross dot vdot tensordot grid_sampler _weight_norm
-        lerp index_copy index_put masked_scatter scatter
+        lerp index_copy index_put masked_scatter scatter scatter_reduce index_reduce put heaviside isclose allclose
+        grid_sampler_2d grid_sampler_3d
     """,
     Rule.SAME_DTYPE: """
         trace avg_pool3d adaptive_avg_pool3d max_pool3d max_unpool2d max_unpool3d
-        adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
+        adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d fake_quantize_per_tensor_affine
     """,
-    Rule.INTO_FIRST: "lerp_ index_copy_ index_put_ masked_scatter_ scatter_",
+    Rule.INTO_FIRST: "lerp_ index_copy_ index_put_ masked_scatter_ scatter_ scatter_reduce_ index_reduce_ put_",
     Rule.SCATTERED_SUM: "index_add index_add_ scatter_add scatter_add_",
     Rule.LOOKUP: "embedding index index_select gather",
     Rule.EMBEDDING_BAG: "embedding_bag",
@@ -90,7 +93,9 @@ _NAMES = {
     Rule.SIGMOID: "sigmoid",
     Rule.NEW: "rand randn randint rand_like randn_like randint_like arange linspace logspace",
     Rule.DRAW_IN_PLACE: "uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_",
-    Rule.UNCAST: "pad",
+    Rule.UNCAST: """
+        pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    """,
 }
 
 RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}

@@ -20,7 +20,7 @@ from mezzo._torch.autograd import is_func_transforming, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
-from mezzo.engine import draws, gates, repeated_rows, weight_cache
+from mezzo.engine import draws, gates, recurrent, repeated_rows, weight_cache
 from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
@@ -119,6 +119,8 @@ class Rules:
             return self._fp32(lowering, op, args, kwargs)
         if lowering and self.is_policy and not is_lowered(op, args, operands, self.in_model):
             return self._fp32(lowering, op, args, kwargs)
+        if len(operands) > 3 and self.device_type == "cuda" and op in recurrent.OPS:
+            args = recurrent.with_packed_weights(op, args, self.compute if lowering else torch.float32)
         if lowering:
             result = self._multiply(op, *self._cast(self.compute, args, kwargs))
             if self.compute is torch.float16:
@@ -153,7 +155,8 @@ class Rules:
         return widened.matmul(op, args, kwargs, self.compute)
 
     def _fp32(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = self._cast(torch.float32, args, kwargs)
+        if kwargs.get("dtype") not in HALF:  # CUDA's autocast heeds it too, and a norm would refuse to narrow.
+            args, kwargs = self._cast(torch.float32, args, kwargs)
         return op(*args, **kwargs)
 
     def _cross_entropy(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -4,14 +4,15 @@ Autocast's own cache is never dropped, so a region around a training loop would 
 through another tensor on the same memory leaves no trace, so while there is one, each use brings the copy up to date.
 """
 
+import collections
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mezzo._torch.autograd import is_func_transforming
 from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, has_memory, is_foreign, storage_address, storage_users, version
@@ -92,6 +93,34 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
         entry.had_alias = has_alias
     copy = entry.copy.detach() if entry.copy.requires_grad else entry.copy
     return _Reuse.apply(weight, copy) if weight.requires_grad and torch.is_grad_enabled() else copy
+
+
+def cast_together(weights: Sequence[Tensor], dtype: torch.dtype, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """As `cast`, for weights whose copies `make` puts into one buffer, outside autograd."""
+    entries = _current.entries
+    is_cached = all(type(weight) is nn.Parameter and not weight.is_inference() for weight in weights)
+    if entries is None or not is_cached or (weights[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        entries = {}
+        stamp: tuple[Any, ...] = ()
+    else:
+        stamp = (*map(version, weights), *map(Tensor.data_ptr, weights), dtype, torch.is_inference_mode_enabled())
+    has_alias = _have_alias(weights)
+    found = [entries.get(id(weight)) for weight in weights]
+    copies = [entry.copy for entry in found if entry and entry.stamp == stamp and not entry.had_alias]
+    if has_alias or len(copies) < len(weights):
+        copies = make()
+        for weight, copy in zip(weights, copies, strict=True):
+            entries[id(weight)] = _Entry(weight, stamp, copy, _current.model_call, has_alias)
+    pairs = zip(weights, copies, strict=True)
+    return [_Reuse.apply(w, copy) if w.requires_grad and torch.is_grad_enabled() else copy for w, copy in pairs]
+
+
+def _have_alias(weights: Sequence[Tensor]) -> bool:
+    """Beside each other, for they may lie in one buffer."""
+    storages = [weight.untyped_storage() for weight in weights]
+    were_aliased = [vars(storage).pop(_WAS_ALIASED, False) for storage in storages]
+    counts = collections.Counter(map(storage_address, storages))
+    return any(were_aliased) or any(storage_users(at) > USERS_WITH_NO_ALIAS + count - 1 for at, count in counts.items())
 
 
 def forget(weight: Tensor) -> None:
