@@ -158,3 +158,10 @@ def test_kernels_are_counted(cuda):
 def test_a_child_process_has_the_device(cuda, tmp_path):
     script = "import sys; assert 'torch' not in sys.modules; import torch; print(torch.ones(1).cuda().device)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == f"{cuda}\n"
+
+
+def test_a_matmul_of_16_bit_operands_can_write_fp32(cuda):
+    x = torch.ones(1, 257, dtype=torch.bfloat16, device=cuda)
+    total = torch.mm(x, x.T, out_dtype=torch.float32)
+    torch.addmm(total, x, x.T, alpha=2, out_dtype=torch.float32, out=total)
+    assert total.item() == 3 * 257

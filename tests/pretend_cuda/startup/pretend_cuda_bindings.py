@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -9,9 +10,12 @@ import torch
 # Capability 8.0 has bf16 and no fp8, so mezzo takes the routes of a GPU that the CPU's kernels can follow.
 PROPERTIES = SimpleNamespace(name="Pretend CUDA device", major=8, minor=0, total_memory=2**36, multi_processor_count=1)
 
+_aten = torch.library.Library("aten", "IMPL")
+
 
 def install(library: ctypes.CDLL) -> None:
     library.pretend_cuda_register_kernels()
+    _register_matmuls_with_out_dtype()
     _bind_device()
     _bind_streams()
     _bind_memory()
@@ -19,6 +23,20 @@ def install(library: ctypes.CDLL) -> None:
     _bind_sync_debug_mode(library)
     _bind_generator(library)
     atexit.register(library.pretend_cuda_wait_for_autograd)
+
+
+def _register_matmuls_with_out_dtype() -> None:
+    """Only CUDA has kernels that read 16-bit operands and write their fp32 sum."""
+
+    def multiply(op, *args, out=None, **factors):
+        *operands, dtype = args
+        with torch._C._DisableAutocast():
+            result = op(*(operand.float() for operand in operands), **factors).to(dtype)
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    for name in ("mm", "addmm", "bmm", "baddbmm"):
+        for overload in ("dtype", "dtype_out"):
+            _aten.impl(f"{name}.{overload}", functools.partial(multiply, getattr(torch, name)), "CUDA")
 
 
 def _bind_device() -> None:

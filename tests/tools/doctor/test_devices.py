@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import flat
+from mezzo import Runtime
+from tests.support import Call, flat, small_network
 from tests.tools.doctor.support import (
     BF16,
     FP16,
@@ -290,3 +291,26 @@ def test_a_healthy_loop_gives_no_alarm_and_the_same_weights(device, dtype):
 @both_checkpoints
 def test_a_healthy_loop_with_checkpoints_gives_no_alarm(device, reentrant):
     assert_silent(train, device, FP16, reentrant)
+
+
+@both_checkpoints
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("precision", [None, "fp32", "bf16", "fp16"])
+def test_the_regions_that_nested_checkpoints_restore_give_no_alarm(device, precision, reentrant):
+    def forward(self, x):
+        def block(x):
+            with torch.autocast(device.type, enabled=False):
+                x = x.float() @ torch.eye(8, device=device)
+            return checkpoint(self.layers, x, use_reentrant=reentrant)
+
+        return checkpoint(block, x, use_reentrant=reentrant)
+
+    def program():
+        model = Call(forward, layers=small_network()).to(device)
+        region = torch.autocast(device.type, BF16) if precision is None else contextlib.nullcontext()
+        model = model if precision is None else Runtime(precision, device).prepare(model)
+        with region:
+            loss = model(torch.randn(4, 8, device=device, requires_grad=True)).float().square().mean()
+        loss.backward()
+
+    assert_silent(program)
