@@ -147,12 +147,11 @@ def test_a_closure_trains_and_a_non_finite_one_changes_nothing(device, precision
 def test_a_plain_loop_waits_for_the_device_once_a_step(cuda, precision):
     model = small_network()
     model, optimizer = Runtime(precision, cuda).prepare(model, AdamW(model.parameters()))
-    batches = batches_on(cuda, 6)
-    train(model, optimizer, batches[:3], accumulate=3)
-    with waits() as places:
-        train(model, optimizer, batches[3:], accumulate=3)
-    # The first fp16 pass of a step may be for no step at all, so it waits to see whether it must be repeated.
-    assert len(places) == (2 if precision == "fp16" else 1), places
+    batches = batches_on(cuda, 3)
+    for _ in range(3):  # Under fp16 it takes two steps to learn that this is training.
+        with waits() as places:
+            train(model, optimizer, batches, accumulate=3)
+    assert len(places) == 1, places
 
 
 def test_a_clamped_overflow_reaches_neither_of_two_optimizers(device):

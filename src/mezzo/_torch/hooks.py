@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -321,9 +321,47 @@ class _Around:
 
 def around_property(owner: type, name: str, read: Callable[..., Any] | None, write: Callable[..., None]) -> None:
     """Have `read(getter, self)` and `write(setter, self, value)` stand for an attribute. No `read` costs nothing."""
-    plain = inspect.getattr_static(owner, name)
+    found = inspect.getattr_static(owner, name)
+    plain = found.plain if isinstance(found, _WatchedProperty) else found
     getter = plain.__get__ if read is None else functools.partial(read, plain.__get__)
-    setattr(owner, name, property(getter, functools.partial(write, plain.__set__), plain.__delete__))
+    hooked = property(getter, functools.partial(write, plain.__set__), plain.__delete__)
+    if isinstance(found, _WatchedProperty):
+        found.plain = hooked
+    else:
+        setattr(owner, name, hooked)
+
+
+class _WatchedProperty:
+    def __init__(self, plain: Any, hook: Callable[[Any, FrameType], None]) -> None:
+        self.plain = plain
+        self._hook = hook
+
+    @leave_uncompiled
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None and not torch.compiler.is_dynamo_compiling():
+            self._hook(instance, sys._getframe(1))
+        return self.plain.__get__(instance, owner)
+
+    @leave_uncompiled
+    def __set__(self, instance: object, value: object) -> None:
+        self.plain.__set__(instance, value)
+
+    @leave_uncompiled
+    def __delete__(self, instance: object) -> None:
+        self.plain.__delete__(instance)
+
+
+def watch_reads(owner: type, name: str, hook: Callable[[Any, FrameType], None]) -> Callable[[], None]:
+    """Call `hook(self, the reader's frame)` at each read of an attribute, until the result is called."""
+    watched = _WatchedProperty(inspect.getattr_static(owner, name), hook)
+    setattr(owner, name, watched)
+    return lambda: setattr(owner, name, watched.plain)
+
+
+def raises_on_non_finite_norm(frame: FrameType) -> bool:
+    """Whether this is `clip_grad_norm_(error_if_nonfinite=True)`, or in Python 3.11 a comprehension of it."""
+    frames = (frame, frame.f_back or frame)
+    return any(f.f_code.co_name == "clip_grad_norm_" and f.f_locals.get("error_if_nonfinite") for f in frames)
 
 
 def before_dtype_check_of_collectives(choose: Callable[[list[Tensor]], list[Tensor]]) -> None:

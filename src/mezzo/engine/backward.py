@@ -5,6 +5,7 @@ On CUDA its hooks and custom functions run on autograd's own thread. So they fin
 stand at, and never by their thread.
 """
 
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
@@ -18,7 +19,7 @@ from mezzo._torch.autograd import Graph, current_node, graph_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import set_grad, version
-from mezzo.engine import gradients, output_gradients, scaled_pass
+from mezzo.engine import call_sites, gradients, output_gradients, scaled_pass
 from mezzo.engine.gradient_sums import History, long_sums, summing_in_fp32
 from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.lean_weights.states import widen_written
@@ -90,6 +91,7 @@ def _widened_for_weights(inputs: Sequence[Any], grads: Sequence[Tensor | None]) 
 
 
 def _start(call: BackwardCall, ambient: "Engine | None") -> Any:
+    call_sites.before_pass()
     root = getattr(call.outputs[0], "grad_fn", None) if call.outputs else None
     caller = None if root is None else root.metadata.get(_UNREDUCED)
     fingerprint = _history.fingerprint(call.outputs)
@@ -213,11 +215,10 @@ def _sum_in_fp32(records: Iterable[ParameterRecord]) -> None:
         grad = None if record.narrow is None else record.narrow.grad
         if grad is not None and grad.dtype in HALF and (record.sync is None or record.sync.takes_fp32_sums):
             sums[record] = grad
-    # One that has been written to may have been zeroed, by a loop that does not accumulate.
-    written = [record for record, grad in sums.items() if version(grad)]
-    for record, has_values in zip(written, gradients.have_values([sums[r] for r in written]), strict=True):
-        if not has_values:
-            del sums[record]
+    # A loop that does not accumulate may zero them in place. By hand it writes to all, and only the device can tell.
+    sums = {record: grad for record, grad in sums.items() if record.zeroed != (id(grad), version(grad))}
+    if sums and all(map(version, sums.values())):
+        sums = dict(itertools.compress(sums.items(), gradients.have_values(list(sums.values()))))
     while sums:
         record, grad = sums.popitem()
         parameter: Any = record.narrow

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mezzo.engine import backward, lean_weights, region, rules, step
+from mezzo.engine.call_sites import CallSites
 from mezzo.engine.guard import Peers
 from mezzo.engine.kept_matrices import KeptMatrices
 from mezzo.engine.loss_scale import LossScale
@@ -48,6 +49,7 @@ class Engine:
         self.scope = Scope(Rules(device, policy.compute, policy.tf32), self)
         self.as_written = Scope(Rules(device, None))
         self.loss_scale = LossScale() if policy.scale_loss else None
+        self.call_sites = None if self.loss_scale is None else CallSites(self.loss_scale)
         self.models = Models()
         self.statistics = RunningStatistics(self.models)
         self.kept_matrices: KeptMatrices | None = None

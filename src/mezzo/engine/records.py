@@ -75,6 +75,8 @@ class ParameterRecord:
     """The latest that have rounded its steps, by seed."""
     stepped_version: int | None = None
     """As the last of those steps left it."""
+    zeroed: tuple[int, int] | None = None
+    """The identity and version of `narrow`'s gradient, as `zero_grad` last left it."""
     has_optimizer: bool = False
     """A step that skips on a non-finite gradient looks after it."""
     has_updater: bool = False
@@ -165,6 +167,8 @@ class Memory:
     writes: int = 0
     was_read: bool = False
     """The user's code has computed something from it since it was last given a new value."""
+    lost_change: bool = False
+    """Rounding would have lost a change that the user's arithmetic once made to it."""
     export: "weakref.ref[torch.UntypedStorage] | None" = None
     """Its fp32 copy in a state dict."""
     source: torch.UntypedStorage | None = None

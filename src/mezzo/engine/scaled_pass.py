@@ -6,7 +6,7 @@ are converted. Only a custom function that may compute in 16 bits, and whatever 
 
 An optimiser can skip a step that overflowed. A saliency map, a Fisher estimate or a hand-written step cannot, and a
 plain `backward()` does not say which it is for. So a pass keeps its graph, and is repeated at a lower scale, unless it
-is clearly a part of training.
+is clearly a part of training, or `call_sites` has seen that it is.
 """
 
 import functools
@@ -26,7 +26,7 @@ from mezzo._torch import autograd, compiler, hooks
 from mezzo._torch.autograd import Graph, Node
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_batched_gradient, put_grad, set_grad, unscale_and_check
-from mezzo.engine import gradients
+from mezzo.engine import call_sites, gradients
 from mezzo.engine.custom_functions import takes_true_units
 from mezzo.engine.loss_scale import FLOOR, INITIAL, LossScale
 from mezzo.engine.output_gradients import retained_in
@@ -70,12 +70,15 @@ def _adds_to_sums(graph: Graph) -> bool:
 class ScaledPass:
     def __init__(self, call: BackwardCall, graph: Graph, engine: "Engine", is_updaters: bool) -> None:
         assert engine.loss_scale is not None
+        assert engine.call_sites is not None
         self._call = call
         self._graph = graph
         self._nodes = set(graph.nodes)
         self._device = engine.device
         self._loss_scale: LossScale = engine.loss_scale
+        self._sites = engine.call_sites
         self._scale = self._loss_scale.value
+        self._may_wait = not gradients.is_capturing(engine.device)
         self.is_in_hook = False
         # Under `torch.func` and for a batch of gradients, no hook can write to a flag. Only the results are checked.
         is_batched = any(seed is not None and is_batched_gradient(seed) for seed in call.seeds)
@@ -89,7 +92,12 @@ class ScaledPass:
         is_watched = not is_updaters and (_Hooks.are_new or bool(retained_in(graph)))
         _Hooks.are_new = False
         # The first steps would be skipped one after another while the scale came down.
-        wants_repeats = not (self._can_skip and self._loss_scale.has_stepped and is_training) or is_watched
+        may_skip = self._can_skip and self._loss_scale.has_stepped and not is_watched
+        self._site = None
+        if may_skip and not (is_training or autograd.with_hooks(graph.leaves)):
+            self._site = call_sites.current_site(engine.models)
+            is_training = self._sites.is_training(self._site)
+        wants_repeats = self._may_wait and not (may_skip and is_training)
         self._may_give_up = False
         self.may_repeat = wants_repeats and _is_repeatable(call, graph, trusts_any_function=not self._can_skip)
         # What `.grad` held before this pass: of leaves in case it is repeated, and of tensors that get scaled units.
@@ -100,7 +108,7 @@ class ScaledPass:
         _running.append(self)
         try:
             if not self.may_repeat:
-                if not self._loss_scale.has_stepped:
+                if self._may_wait and not self._loss_scale.has_stepped:
                     self._fit_to_loss()
                 result = self._attempt(self._call)
                 self._report(self._overflow)
@@ -129,7 +137,7 @@ class ScaledPass:
         while True:
             (overflow,) = gradients.read(self._device, self._overflow)
             if not any([bool(overflow), *(sync.on_any_rank(bool(overflow)) for sync in syncs)]):
-                self._loss_scale.fitted = self._scale if self._has_step else self._loss_scale.fitted
+                self._report_fit()
                 break
             if self._scale <= FLOOR:  # No scale helps, so the gradient is not finite in fp32 either.
                 break
@@ -148,6 +156,12 @@ class ScaledPass:
         if not self._call.retain_graph:
             autograd.release_saved_tensors(self._graph.nodes)
         return result
+
+    def _report_fit(self) -> None:
+        if self._site is not None:
+            self._sites.watch(self._site, self._scale)
+        elif self._has_step:
+            self._loss_scale.fitted = self._scale
 
     def _try(self, call: BackwardCall, is_alone: bool) -> Any:
         """An attempt that another will follow if it overflows. Other ranks would wait for one that gave up."""
@@ -177,7 +191,7 @@ class ScaledPass:
         """Leave an overflow for the step to find. With no step to come, lower the scale for the next pass."""
         if self._has_step:
             self._loss_scale.note(overflow)
-        elif gradients.read(self._device, overflow) != [0]:
+        elif self._may_wait and gradients.read(self._device, overflow) != [0]:
             self._loss_scale.overflowed()
             log.warning("A gradient overflowed fp16 in a backward pass that cannot be repeated, and is not finite.")
 
@@ -202,7 +216,7 @@ class ScaledPass:
                 pairs = zip(call.inputs, result, strict=True)
                 result = tuple(g if g is None or self._is_leaf(w) else self._unscaled(widen(g)) for w, g in pairs)
         if self._is_transformed:
-            self._overflow = float(not autograd.is_finite_throughout(tensors_in((result,), {})))
+            self._overflow = float(self._may_wait and not autograd.is_finite_throughout(tensors_in((result,), {})))
             return result
         self._overflow *= self._has_finite_losses()
         return result

@@ -218,15 +218,11 @@ def _step_unless_skipped(
     wait = functools.cache(functools.partial(_decide, record, optimizer, measured))
     pending = Pending(found_inf(measured.norm), 1.0, wait)  # type: ignore[arg-type]
     result = _apply(record, own_step, optimizer, args, kwargs, pending)
-    if not _is_capturing(record.engine):
+    if not gradients.is_capturing(record.engine.device):
         wait()
     elif record.engine.loss_scale is not None:
         warn("A CUDA graph replays fp16's loss scale as it stands, so steps that overflow go on being skipped.")
     return result
-
-
-def _is_capturing(engine: "Engine") -> bool:
-    return engine.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _step_with_closure(
@@ -266,7 +262,7 @@ def _measure(record: OptimizerRecord, optimizer: Optimizer) -> Measured:
 
 def _decide(record: OptimizerRecord, optimizer: Optimizer, measured: Measured) -> float | None:
     """Wait for the device, and return the gradients' factor, or None to skip."""
-    if _is_capturing(record.engine):
+    if gradients.is_capturing(record.engine.device):
         if record.lean is not None:
             raise UsageError(
                 "This step must wait for the device, which a CUDA graph cannot hold. On 16-bit weights, capture Adam, "

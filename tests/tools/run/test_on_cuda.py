@@ -8,6 +8,7 @@ from torch import nn
 
 from mezzo.tools.run.table import Launch
 from tests.engine.test_backward import CHECKPOINTS, TINY, gradients, tolerance
+from tests.pretend_cuda.counters import waits
 from tests.support import Call, flat, output_dtypes, relative_error, small_network
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "bf16-split": torch.bfloat16}
@@ -60,3 +61,19 @@ def test_the_precision_overrides_a_scripts_autocast_and_scaler(cuda, precision, 
         found = script(model, uses_amp=True)
     assert dtypes["0"] is dtype
     assert relative_error(found, expected) < tolerance(precision)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_script_waits_for_the_device_once_a_step(cuda, precision, set_to_none):
+    with Launch("cuda", precision).applied():
+        model = nn.Sequential(small_network(), nn.BatchNorm1d(4)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        x = torch.randn(16, 8).cuda()
+        for _ in range(3):
+            with waits() as places:
+                model(x).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+    assert len(places) == 1, places

@@ -8,21 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.modules import parameter_table
-from mezzo._torch.tensors import local_part, set_grad
+from mezzo._torch.tensors import local_part, set_grad, version
 from mezzo.engine.lean_weights import states
 from mezzo.engine.lean_weights.arithmetic import is_lean
 from mezzo.engine.optim import sharing, weights
-from mezzo.engine.records import ParameterRecord, peek, peek_memory
+from mezzo.engine.optim.borrowing import parameters_of
+from mezzo.engine.records import ParameterRecord, peek, peek_all, peek_memory
 
 
 def install() -> None:
     hooks.around_property(nn.Parameter, "data", _get_data, _set_data)
     hooks.around_property(nn.Parameter, "grad", None, _set_grad)
+    hooks.around_method(nn.Module, "zero_grad", _zero_grad)
+    hooks.around_method(Optimizer, "zero_grad", _zero_grad)
     hooks.around_tensor_method("__deepcopy__", _deep_copy)
     hooks.around_tensor_method("__reduce_ex__", _pickle)
     hooks.around_method(nn.Parameter, "__reduce_ex__", _pickle_parameter)
@@ -104,6 +108,18 @@ def _set_grad(plain: Callable[[Tensor, Any], None], parameter: Tensor, grad: Any
         if grad.dtype is torch.bfloat16 and parameter.dtype is torch.float32:
             grad = grad.float()
     plain(parameter, grad)
+
+
+@leave_uncompiled
+def _zero_grad(plain: Callable[..., None], owner: nn.Module | Optimizer, /, set_to_none: bool = True) -> None:
+    """Note the gradients that are zeros, which the next pass need not widen before it adds to them."""
+    plain(owner, set_to_none)
+    if set_to_none:
+        return
+    parameters = parameters_of(owner) if isinstance(owner, Optimizer) else list(owner.parameters())
+    for parameter, record in zip(parameters, peek_all(parameters), strict=True):
+        if record.narrow is not None and parameter.grad is not None:
+            record.zeroed = id(parameter.grad), version(parameter.grad)
 
 
 def _keep_if_upcast(module: nn.Module, name: str, new: Tensor) -> Tensor | None:

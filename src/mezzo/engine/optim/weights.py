@@ -126,12 +126,15 @@ def make_room_for(weight: Tensor, value: Tensor, is_overwrite: bool) -> None:
     if memory.remainder is not None or not memory.was_read or value.dtype is torch.bfloat16:
         return
     # Ranks must agree on a shard's format, and each sees only its own values.
-    if is_dtensor(weight) or any(owner.shard for owner in memory.owners):
+    is_sharded = is_dtensor(weight) or any(owner.shard for owner in memory.owners)
+    # A loop that decays its weights by hand would otherwise wait for the device at each of them, in every step.
+    if is_sharded or (memory.lost_change and not is_overwrite):
         remainder_or_zeros(part)
         return
     value = value.to(part.device, torch.float32).expand(part.shape)
     lost, change = torch.stack([(value - other).norm() for other in (value.bfloat16(), part)]).tolist()
     if lost > (_MOST_LOST * change if is_overwrite else 0):
+        memory.lost_change |= not is_overwrite
         remainder_or_zeros(part)
     elif lost and part.nbytes == part.untyped_storage().nbytes():
         memory.was_read = False
