@@ -44,10 +44,9 @@ def counting():
 
 def calls_of(work, device):
     tokens = workload.tokens(device)
-    for _ in range(workload.WARM_UP):
-        work(tokens)
-    with counting() as calls:
-        work(tokens)
+    for _ in range(workload.WARM_UP + 1):  # From one line, since fp16 knows a training loop by its call stack.
+        with counting() as calls:
+            work(tokens)
     return calls
 
 

@@ -360,8 +360,8 @@ def watch_reads(owner: type, name: str, hook: Callable[[Any, FrameType], None]) 
 
 def raises_on_non_finite_norm(frame: FrameType) -> bool:
     """Whether this is `clip_grad_norm_(error_if_nonfinite=True)`, or in Python 3.11 a comprehension of it."""
-    frames = (frame, frame.f_back or frame)
-    return any(f.f_code.co_name == "clip_grad_norm_" and f.f_locals.get("error_if_nonfinite") for f in frames)
+    caller = frame.f_back if frame.f_code.co_name == "<listcomp>" and frame.f_back else frame
+    return caller.f_code.co_name == "clip_grad_norm_" and bool(caller.f_locals.get("error_if_nonfinite"))
 
 
 def before_dtype_check_of_collectives(choose: Callable[[list[Tensor]], list[Tensor]]) -> None:

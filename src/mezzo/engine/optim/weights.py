@@ -169,12 +169,15 @@ def mark_stepped(weights: Sequence[Tensor]) -> None:
 
 def round_remainders(weights: Sequence[Tensor], keys: Sequence[steps.Key]) -> None:
     """Before a step that rounds stochastically: round in the same way what the user's own code has left."""
-    for weight, memory, key in zip(weights, memories_of(weights), keys, strict=True):
-        if memory.remainder is not None:
-            key = key._replace(step=int(key.step) + 1) if isinstance(key.step, Tensor) else key
-            rounded = steps.round_stochastically(read(weight), key, _REMAINDER_STREAM)
-            set_remainder(weight, None)
-            write(weight, rounded)
+    parts = zip(weights, memories_of(weights), keys, strict=True)
+    left = [(weight, key) for weight, memory, key in parts if memory.remainder is not None]
+    counters = [key.step for _, key in left if isinstance(key.step, Tensor)]
+    last_draws = iter(torch.stack(counters).flatten().tolist() if counters else ())  # One wait for all.
+    for weight, key in left:
+        key = key._replace(step=next(last_draws) + 1) if isinstance(key.step, Tensor) else key
+        rounded = steps.round_stochastically(read(weight), key, _REMAINDER_STREAM)
+        set_remainder(weight, None)
+        write(weight, rounded)
 
 
 # A state dict's tensors are aliases of the weights. For a weight with a remainder, an fp32 copy is kept in step.
