@@ -80,7 +80,7 @@ def _at_default() -> set[Switch]:
     _set("cuda", "all", broad)
     _set("generic", "all", broadest)
     if found:
-        torch._C._set_fp32_precision_setter = _set_for_user
+        torch._C._set_fp32_precision_setter = _set_for_user  # type: ignore[assignment]
     return found
 
 
