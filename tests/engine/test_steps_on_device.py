@@ -1,6 +1,7 @@
 """On CUDA the device counts, clips and skips a step, and the host waits once, after the step is queued."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 
 from mezzo import MezzoError, Runtime
 from mezzo.engine import gradients
-from mezzo.kernels import steps
+from mezzo.kernels import steps, triton
 from tests.distributed.cluster import Cluster
 from tests.pretend_cuda.counters import kernels, waits
 from tests.support import LEAN_PRESETS, flat
@@ -209,3 +210,18 @@ def test_ranks_that_decide_on_the_device_decide_alike():
             assert torch.isclose(first, cluster.call(run_on_a_rank, precision, loop, False)[0]).float().mean() > 0.99
     finally:
         cluster.stop()
+
+
+@pytest.mark.parametrize("missing", ["triton", "compiler"])
+def test_with_no_triton_or_no_c_compiler_the_step_runs_in_plain_pytorch_and_says_so(cuda, missing, monkeypatch, caplog):
+    def fail(name):
+        raise ImportError(f"No module named {name!r}") if missing == "triton" else RuntimeError("Failed to find cc.")
+
+    monkeypatch.setattr(triton, "import_module", fail)
+    monkeypatch.setattr(triton, "why_unusable", functools.cache(triton.why_unusable.__wrapped__))
+    runs = [Run("bf16-compact", device, "plain") for device in (cuda, "cpu")]
+    for run in runs:
+        run.step(0.25)
+        run.step(0.5)
+    assert torch.isclose(*(flat(run.model.parameters()).cpu() for run in runs)).float().mean() > 0.99
+    assert len([message for message in caplog.messages if "Triton cannot run" in message]) == 1

@@ -50,6 +50,7 @@ def is_under_scaler(optimizer: Optimizer) -> bool:
 @contextmanager
 def scaling_on_device(optimizer: Optimizer, grad_factor: float | Tensor, found_inf: Tensor) -> Iterator[None]:
     """Have a fused step multiply its gradients, and skip itself, in the way that a `GradScaler` does."""
+    grad_scale: Tensor | None
     if isinstance(grad_factor, Tensor):
         grad_scale = grad_factor.reciprocal()
     else:

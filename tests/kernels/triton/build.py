@@ -9,32 +9,42 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from mezzo.kernels.steps import checks
-from mezzo.kernels.triton import norms, steps, table
+from mezzo.kernels.triton import norms, steps
+
+CPU = torch.device("cpu")
 
 
-def kernels():
-    """For each name: the function, its constants, and its options."""
-    options = {"num_warps": table.WARPS, **table.OPTIONS}
-    found = {str(variant): (steps.apply, steps.constants(variant), options) for variant in checks.variants()}
-    for rule in ("adam", "sgd"):
-        for has_draws in (False, True):
-            found[f"advance_{rule}_{has_draws}"] = steps.advance, (rule, has_draws), options | {"num_warps": 1}
-    for name in norms.DTYPES.values():
-        found[f"norm_{name}"] = norms.norm_of_each_chunk, (name,), options
-    return found
+def calls():
+    """Each kernel's own caller, on a small input."""
+    found = {str(variant): partial(steps.run, checks.sample(variant, CPU, (5,))) for variant in checks.variants()}
+    return found | {f"norm_{name}": partial(norms.run, [torch.ones(5, dtype=d)]) for d, name in norms.DTYPES.items()}
 
 
-def build(function, constants, options, architecture):
-    types = {"table": "*i64", "count": "i32", "norms": "*fp32"}
-    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
-    values = dict(zip([name for name in signature if name not in types], constants, strict=True))
-    return triton.compile(ASTSource(function, signature, values), GPUTarget("cuda", architecture, 32), options)
+def build(call, architecture):
+    """What the call would launch. It goes Triton's whole way from the arguments to the cubin."""
+    target = GPUTarget("cuda", architecture, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    builds = []
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **options):
+        builds.append(run(kernel, *args, warmup=True, **options))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        call()
+    return builds
 
 
 def describe(compiled):
@@ -58,6 +68,6 @@ def describe(compiled):
 
 
 if __name__ == "__main__":
-    every = kernels()
+    every = calls()
     for name in sys.argv[2:] or every:
-        print(json.dumps({"name": name, **describe(build(*every[name], int(sys.argv[1])))}), flush=True)
+        print(json.dumps([name, list(map(describe, build(every[name], int(sys.argv[1]))))]), flush=True)

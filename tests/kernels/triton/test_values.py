@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mezzo import MezzoError, Runtime
 from mezzo.buckets import as_bytes
@@ -151,6 +152,39 @@ def test_training_through_triton_follows_the_cpu(precision, options, request):
     expected = trained(precision, model, CPU, **options)
     found = trained(precision, model, request.getfixturevalue("through_triton"), **options)
     assert torch.isclose(found, expected, rtol=1e-5, atol=1e-7).float().mean() > 0.995
+
+
+@pytest.mark.parametrize("precision", LEAN_PRESETS)
+def test_a_step_and_an_average_take_four_launches_and_no_temporaries_for_any_number_of_shapes(
+    through_triton, precision, monkeypatch
+):
+    rt = Runtime(precision, through_triton)
+    model = rt.prepare(nn.ParameterList(torch.ones(size, 100) for size in (*range(1, 12), 50)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    ema = rt.ema(model, 0.9)
+    sum(parameter.sum() for parameter in model).backward()
+    optimizer.step()
+    ema.update()
+
+    before = flat(model.parameters())
+    launches = []
+    sizes = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and not op.is_view:
+                sizes.append(result.nbytes)
+            return result
+
+    for kernel in (norms.norm_of_each_chunk, steps.advance, steps.apply):
+        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, **__: launches.append(1)])
+    with Recording():
+        optimizer.step()
+        ema.update()
+    assert len(launches) == 4
+    assert max(sizes) < model[-1].nbytes / 3  # The table of addresses.
+    assert not torch.equal(flat(model.parameters()), before)
 
 
 @pytest.mark.parametrize("fault", ["noise", "rate", "tail", "counter"])

@@ -56,12 +56,15 @@ def norm_of_each_chunk(table: tl.tensor, count: tl.tensor, norms: tl.tensor, DTY
     address = tl.load(row + 2)
     whole = tl.where(address % ALIGNMENT == 0, size - size % _LONG_TILE, 0)
     squares = tl.zeros([_LONG_TILE], tl.float32)
-    for offset in range(0, whole, _LONG_TILE):
+    offset = 0
+    while offset < whole:
         squares += _squares(address, start + offset, tl.arange(0, _LONG_TILE), None, DTYPE)
+        offset += _LONG_TILE
     others = tl.zeros([TILE], tl.float32)
     places = tl.arange(0, TILE)
-    for offset in range(whole, size, TILE):
+    while offset < size:
         others += _squares(address, start + offset, places, places < size - offset, DTYPE)
+        offset += TILE
     tl.store(norms + tl.program_id(0), tl.sqrt_rn(tl.sum(squares) + tl.sum(others)))
 
 

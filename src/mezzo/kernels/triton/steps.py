@@ -12,6 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mezzo.formats import UNSIGNED
 from mezzo.kernels.operands import upload
 from mezzo.kernels.steps.work import Counters, Variant, Work
 from mezzo.kernels.triton.formats import INFINITY, NAN, read, scramble, write
@@ -31,6 +32,7 @@ from mezzo.kernels.triton.table import (
 # A source and up to four targets, each in up to two tensors.
 _MOST_OPERANDS = 5
 _MOST_SETTINGS = 10
+_ALL_REGISTERS = 255
 _ROW: Any = np.dtype(
     [
         *HEAD,
@@ -73,10 +75,12 @@ def run(work: Work) -> None:
         if work.counters is not None:
             grid = (-(-count // _ROWS_AT_ONCE.value),)
             advance[grid](on_device, count, variant.rule, bool(work.counters.draws), num_warps=1, **OPTIONS)
-        apply[(chunks,)](on_device, count, *constants(variant), num_warps=WARPS, **OPTIONS)
+        # With three packed moments, the assembler's own bound on registers would spill some.
+        bound = {"maxnreg": _ALL_REGISTERS} if variant.formats.count(UNSIGNED) > 1 else {}
+        apply[(chunks,)](on_device, count, *_constants(variant), num_warps=WARPS, **OPTIONS, **bound)
 
 
-def constants(variant: Variant) -> list[str]:
+def _constants(variant: Variant) -> list[str]:
     """Those of `apply`."""
     names = [stored.name for stored in variant.formats]
     return [variant.rule, *names, *[""] * (_MOST_OPERANDS - len(names))]
@@ -197,14 +201,17 @@ def apply(
         whole = tl.where(combined % ALIGNMENT == 0, size - size % TILE, 0)
         operands = parts, seeds, coefficients
         places = tl.arange(0, TILE_BLOCKS)[:, None] * BLOCK + tl.arange(0, BLOCK)
-        for offset in range(0, whole, TILE):
+        offset = 0
+        while offset < whole:
             _apply_to_tile(operands, start + offset, places, None, RULE, SOURCE, TARGET, FIRST, SECOND, THIRD)
+            offset += TILE
         # The end of a tensor, and all of a view that starts anywhere. Short tiles keep this loop from setting the
         # number of registers.
         few = tl.arange(0, 2)[:, None] * BLOCK + tl.arange(0, BLOCK)
-        for offset in range(whole, size, 2 * BLOCK):
+        while offset < size:
             mask = few < size - offset
             _apply_to_tile(operands, start + offset, few, mask, RULE, SOURCE, TARGET, FIRST, SECOND, THIRD)
+            offset += 2 * BLOCK
 
 
 @triton.jit

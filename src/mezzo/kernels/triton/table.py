@@ -1,6 +1,7 @@
 """How one launch reaches many tensors: a table on the device, with a row of int64 words for each.
 
 A row starts with the number of its first chunk and its size. Each program takes one chunk of one row.
+Loops over a chunk are `while` loops, since the interpreter of Triton 3.6 cannot take a `range` of a loaded number.
 """
 
 from contextlib import AbstractContextManager, nullcontext
