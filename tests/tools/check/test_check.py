@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from mezzo import hardware, policy
 from mezzo.cli import main
 from mezzo.engine import fp8, gradients, rules
-from mezzo.errors import UsageError
+from mezzo.errors import MezzoError, UsageError
 from mezzo.kernels import steps
 from mezzo.kernels.cpu import cross_entropy, eligibility, gelu, lookups
 from mezzo.kernels.cpu.matmul import operator
@@ -135,6 +136,18 @@ def test_without_triton_the_row_names_the_fallback_and_tests_it(monkeypatch, one
     assert ROUTES["Adam step"].check(cuda).detail.startswith("plain PyTorch, as Triton cannot run (no C compiler)")
     monkeypatch.setattr(batched, "run", lambda work: None)
     assert ROUTES["Adam step"].check(cuda).status is Status.MISMATCH
+
+
+def test_a_triton_kernel_that_writes_nothing_is_named_and_caught(monkeypatch, one_variant_of_each_rule, cuda):
+    kernels = pytest.importorskip("mezzo.kernels.triton.steps")
+    monkeypatch.setattr(routes.triton, "why_unusable", lambda device: None)
+    monkeypatch.setattr(kernels, "apply", mock.MagicMock())
+    monkeypatch.setattr(checks, "require", checks.require.__wrapped__)  # As at the kernel's first use.
+    with pytest.raises(MezzoError, match="disagrees with its reference"):
+        ROUTES["moving average"].check(cuda)
+    monkeypatch.setattr(checks, "require", lambda *arguments: None)
+    outcome = ROUTES["moving average"].check(cuda)
+    assert (outcome.status, outcome.detail.partition(":")[0]) == (Status.MISMATCH, "Triton kernel")
 
 
 def test_a_row_says_why_a_kernel_does_not_apply(monkeypatch):
