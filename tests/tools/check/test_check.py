@@ -173,10 +173,14 @@ def test_each_preset_passes(name, device):
     assert outcome.status is Status.OK, outcome.detail
 
 
-def test_an_fp8_preset_that_converts_nothing_is_caught(monkeypatch):
+@pytest.mark.parametrize("name", [name for name, row in policy.PRESETS.items() if row.fp8])
+def test_an_fp8_preset_passes_unless_it_converts_nothing(monkeypatch, name, device):
     pytest.importorskip("torchao")
-    monkeypatch.setattr(presets, "_FP8_WIDTH", 24)
-    outcome = presets.check(policy.PRESETS["fp8"], CPU)
+    narrow = policy.PRESETS[name].replace(fp8_min_width=512)
+    outcome = presets.check(narrow, device)
+    assert outcome.status is Status.OK, outcome.detail
+    monkeypatch.setattr(fp8, "apply", lambda *arguments: None)
+    outcome = presets.check(narrow, device)
     assert outcome.status is Status.MISMATCH
     assert "too exact to have been computed in fp8" in outcome.detail
 

@@ -17,19 +17,22 @@ class Size:
     layers: int
     batch: int
     tokens: int
+    mlp_ratio: int = 4
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, mlp_width: int) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(3))
         self.mix = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            nn.LayerNorm(width), nn.Linear(width, mlp_width), nn.GELU(), nn.Linear(mlp_width, width)
         )
 
     def forward(self, x_BTD: Tensor) -> Tensor:
-        parts_BTHK = self.qkv(x_BTD).unflatten(-1, (3, -1, _HEAD_SIZE)).unbind(2)
+        normed_BTD = self.norm(x_BTD)
+        parts_BTHK = [layer(normed_BTD).unflatten(-1, (-1, _HEAD_SIZE)) for layer in self.qkv]
         query_BHTK, key_BHTK, value_BHTK = (part.transpose(1, 2) for part in parts_BTHK)
         attended_BHTK = F.scaled_dot_product_attention(query_BHTK, key_BHTK, value_BHTK, is_causal=True)
         x_BTD = x_BTD + self.mix(attended_BHTK.transpose(1, 2).flatten(2))
@@ -39,7 +42,7 @@ class _Block(nn.Module):
 
 def transformer(size: Size) -> nn.Module:
     """From tokens to logits."""
-    blocks = [_Block(size.width) for _ in range(size.layers)]
+    blocks = [_Block(size.width, size.mlp_ratio * size.width) for _ in range(size.layers)]
     head = nn.Linear(size.width, VOCABULARY)
     return nn.Sequential(nn.Embedding(VOCABULARY, size.width), *blocks, nn.LayerNorm(size.width), head)
 

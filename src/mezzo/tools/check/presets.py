@@ -17,8 +17,6 @@ from mezzo.tools.check.model import Size, loss_of, random_tokens, transformer
 from mezzo.tools.check.rows import Outcome, Status, worst
 
 _SIZE = Size(width=256, layers=1, batch=2, tokens=128)
-# fp8 leaves smaller layers in bf16.
-_FP8_WIDTH = 4096
 _FP8_ROWS = 32
 # The second step reads the moments that the first has stored.
 _STEPS = 2
@@ -79,8 +77,9 @@ def _problem(policy: Policy) -> tuple[nn.Module, Tensor, Tensor]:
     """A model on the CPU, its inputs and their targets."""
     torch.manual_seed(0)
     if policy.fp8:
-        layer = nn.Linear(_FP8_WIDTH, _FP8_WIDTH)
-        return nn.Sequential(layer), torch.randn(1, _FP8_ROWS, _FP8_WIDTH), torch.randint(_FP8_WIDTH, (1, _FP8_ROWS))
+        width = max(policy.fp8_min_width, _SIZE.width)  # A narrower layer would stay in bf16.
+        layer = nn.Sequential(nn.Linear(width, width))
+        return layer, torch.randn(1, _FP8_ROWS, width), torch.randint(width, (1, _FP8_ROWS))
     return transformer(_SIZE), random_tokens(_SIZE), random_tokens(_SIZE)
 
 

@@ -22,9 +22,10 @@ from mezzo.tools.check.rows import Outcome, Status, failure
 Work = Callable[[], Tensor]
 
 _SMALL = Size(width=384, layers=2, batch=2, tokens=256)
-# For a GPU with at least so many multiprocessors and bytes. Only the first is wide enough for fp8.
+# For a GPU with at least so many multiprocessors and bytes. Only the first is wide enough for fp8, which
+# compiles its casts anew for each shape of layer. So that one's layers are all square.
 _GPU_SIZES = (
-    (64, 20 * 2**30, Size(width=4096, layers=1, batch=4, tokens=2048)),
+    (64, 20 * 2**30, Size(width=4096, layers=2, batch=4, tokens=2048, mlp_ratio=1)),
     (8, 3 * 2**30, Size(width=1024, layers=2, batch=4, tokens=1024)),
 )
 # Rounds go on until each preset has had this share of the time, which a slow autocast uses up in the fewest.
