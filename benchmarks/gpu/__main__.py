@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Leaves room within ten minutes for starting, and for the summary.
 SECONDS = 570
 # What an interrupted stage is given to report, before it is killed.
-GRACE_SECONDS = 5
+GRACE_SECONDS = 12
 # Each holds a CUDA context, and imports every test file.
 MOST_TEST_WORKERS = 8
 # `mezzo check --device cuda --json FILE`, on a machine whose typer may be missing or too old for the command line.
@@ -106,7 +106,7 @@ def _run(arguments, log, deadline, echo):
         return process.returncode
     finally:
         if process.poll() is None:
-            process.send_signal(signal.SIGINT)  # Python shows where it was, and pytest what has failed so far.
+            os.killpg(process.pid, signal.SIGINT)  # Python shows where it was, and pytest what has failed so far.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
         # Its workers too, which would hold the GPU's memory.
@@ -146,6 +146,8 @@ def main():
     chosen = [stage for stage in stages(out, is_rehearsal) if not options.only or stage.name in options.only]
     # A stage is in a process group of its own, so only this process can end it.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # A shell's background job ignores SIGINT, and its stages would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.exit(run(chosen, out, options.seconds, f"{REHEARSAL}\n" if is_rehearsal else ""))
 
 

@@ -29,7 +29,8 @@ from tests.pretend_cuda import counters
 
 # fp8 changes the layers, and steps as bf16 does.
 PRESET_NAMES = [name for name, policy in PRESETS.items() if policy.trains and not (policy.candidates or policy.fp8)]
-WARM_UP = 2
+# Enough for fp16's loss scale to settle.
+WARM_UP = 3
 # They write their first argument without reading it.
 OVERWRITING = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 # They read no values.
@@ -100,13 +101,15 @@ def standing_in_for_triton(traffic):
 
 
 def count(work, traffic, between=lambda: None):
-    for _ in range(WARM_UP):
-        work()
+    """For the last of several calls from one line, since fp16 learns from the call stack that it is in a loop."""
+    for calls_left in reversed(range(WARM_UP + 1)):
+        traffic.moved = traffic.triton_launches = 0
+        mode = contextlib.nullcontext() if calls_left else traffic  # It is slow.
+        with counters.kernels() as launched, counters.waits() as waits, mode:
+            work()
+        counted = np.array([launched.total() + traffic.triton_launches, len(waits), traffic.moved])
         between()
-    traffic.moved = traffic.triton_launches = 0
-    with counters.kernels() as launched, counters.waits() as waits, traffic:
-        work()
-    return np.array([launched.total() + traffic.triton_launches, len(waits), traffic.moved])
+    return counted
 
 
 def network(layers):
