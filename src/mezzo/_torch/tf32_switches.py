@@ -4,12 +4,12 @@ There are two APIs for them, and reading the older raises once the newer disagre
 and both are put back.
 
 By torch 2.13, cuDNN's switches start at a default that follows the broader ones, and is TF32 while those are unset.
-Nothing can set that value again, so once a region has replaced it, this module stands in for it.
+Only later releases can set that value again. In the others, this module stands in for it once a region has replaced it.
 """
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,8 +24,10 @@ _SWITCHES: dict[str, tuple[Switch, ...]] = {
     "cuda": (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")),
     "cpu": (("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn")),
 }
-_get = torch._C._get_fp32_precision_getter
-_set = torch._C._set_fp32_precision_setter
+_get: Any = torch._C._get_fp32_precision_getter
+_set: Any = torch._C._set_fp32_precision_setter
+# With these options a switch is read and set as it is stored, whatever it inherits.
+_RAW = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 
 
 def already_set(device_type: str, tf32: bool) -> bool:
@@ -40,10 +42,10 @@ def _apply(request: tuple[str, bool]) -> Callable[[], None]:
     cuda = device_type == "cuda"
     # The older API's matmul switch sets the newer one's for both devices.
     switches = {("cuda", "matmul"), ("mkldnn", "matmul"), *_SWITCHES[device_type]}
-    before = {switch: _get(*switch) for switch in switches}
+    before = {switch: _get(*switch, **_RAW) for switch in switches}
     matmul = _read_older(torch.get_float32_matmul_precision, "highest")
     cudnn = _read_older(torch._C._get_cudnn_allow_tf32, True)
-    at_default = _at_default() if cuda else set()
+    at_default = _at_default() if cuda and not _RAW else set()
     defaults = set(at_default) if cudnn else set()
     at_default.clear()
 
@@ -60,8 +62,8 @@ def _apply(request: tuple[str, bool]) -> Callable[[], None]:
         for switch, value in before.items():
             # A value that was inherited from a broader switch should go on following it.
             _set(*switch, "none")
-            if _get(*switch) != value:
-                _set(*switch, value)
+            if _get(*switch, **_RAW) != value:
+                _set(*switch, value, **_RAW)
         at_default.update(defaults)
 
     return undo
