@@ -25,7 +25,10 @@ NEEDING_EXTRAS = {
     "sample runs/gpt --precision fp8": "fp8",
 }
 # Any other module has to import with no extra.
-OPTIONAL_MODULES = r"mezzo\.(recipes\.(masked_diffusion|unet|video|latent|sheets|chart)|engine\.fp8_linear)\b"
+OPTIONAL_MODULES = (
+    r"mezzo\.(recipes\.(masked_diffusion|unet|video|latent|sheets|chart)|engine\.fp8_linear"
+    r"|integrations\.lightning|kernels\.triton\.\w+)\b"
+)
 PROBE = f"""
 import importlib, re, sys
 from importlib.metadata import files

@@ -4,6 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+import mezzo
+from mezzo._torch import hooks
 
 PROGRAM = """
 import torch, torch.utils.checkpoint, mezzo
@@ -35,3 +39,10 @@ def test_a_hook_that_is_not_honoured_raises(hook):
     program = PROGRAM.format(before=before, after=after)
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert f"mezzo cannot hook into {hook}," in errors.splitlines()[-1]
+
+
+def test_the_first_backward_pass_may_be_a_batch_of_gradients(monkeypatch):
+    model = mezzo.Runtime("fp32", "cpu").prepare(torch.nn.Linear(2, 2))
+    monkeypatch.setattr(hooks, "_reached", set())
+    (rows,) = torch.autograd.grad(model(torch.ones(2)), model.bias, torch.eye(2), is_grads_batched=True)
+    assert torch.equal(rows, torch.eye(2))

@@ -103,20 +103,20 @@ def test_an_overflow_inside_a_group_still_lowers_the_scale_after_a_load(tmp_path
 
 @pytest.mark.parametrize("precision", narrowed_run.PRESETS)
 def test_a_version_1_run_loads_exactly_and_goes_on_as_it_did_but_for_rounding_noise(precision):
-    runtime, run = narrowed_run.build(precision)
-    values = runtime.load(Path(__file__).parent / "version-1-narrowed" / precision, **run)
-    torch.testing.assert_close(
-        runtime.full_state_dict(run["model"]), values["weights"], rtol=0, atol=0, check_dtype=False
-    )
+    def error_of_going_on(forgets_moments):
+        runtime, run = narrowed_run.build(precision)
+        values = runtime.load(Path(__file__).parent / "version-1-narrowed" / precision, **run)
+        start = values["weights"]
+        torch.testing.assert_close(runtime.full_state_dict(run["model"]), start, rtol=0, atol=0, check_dtype=False)
+        if forgets_moments:
+            run["optimizer"].state.clear()
+        narrowed_run.advance(9, **run)
+        ends = runtime.full_state_dict(run["model"]), values["later"]
+        return relative_error(*(flat(end[name].float() - start[name].float() for name in start) for end in ends))
 
-    narrowed_run.advance(9, **run)
-    weights = runtime.full_state_dict(run["model"])
-    # It goes on in fp32, so it lacks the noise of five roundings to bf16.
-    assert weights.pop("temperature").item() == pytest.approx(values["later"].pop("temperature").item(), abs=2**-6)
-    start, ours, theirs = (
-        flat(found[name] for name in weights) for found in (values["weights"], weights, values["later"])
-    )
-    assert relative_error(ours - start, theirs - start) < 0.1
+    # Five steps of 0.01 move a weight near 1 by only a few gaps between bf16 numbers.
+    assert error_of_going_on(forgets_moments=False) < 0.25
+    assert error_of_going_on(forgets_moments=True) > 0.5
 
 
 @pytest.mark.parametrize("folder", ["version-1", "version-2"])

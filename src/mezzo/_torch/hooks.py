@@ -22,6 +22,7 @@ from torch.utils.hooks import BackwardHook
 
 from mezzo._torch import autograd, modes
 from mezzo._torch.compiler import compile_only_callees, is_tracing, leave_uncompiled
+from mezzo._torch.tensors import is_batched_gradient
 from mezzo.errors import MezzoError
 
 Replay = Callable[[], AbstractContextManager[Any]]
@@ -79,7 +80,8 @@ def around_backward(hook: Callable[[BackwardCall], Any]) -> None:
             call = BackwardCall.of(*args, **kwargs)
             if call.outputs and call.outputs[0] is probe:
                 raise _ProbeError  # Running it would start autograd's threads, after which a process cannot fork.
-            _try_recomputation()
+            if True not in [seed is not None and is_batched_gradient(seed) for seed in call.seeds]:
+                _try_recomputation()  # The vmap of a batch of gradients allows no other pass.
             return hook(call)
 
     torch.autograd.Variable._execution_engine = Engine()
