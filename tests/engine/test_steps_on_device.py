@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import threading
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 from mezzo import MezzoError, Runtime
 from mezzo.engine import gradients
+from mezzo.engine.optim import weights
 from mezzo.kernels import steps, triton
 from tests.distributed.cluster import Cluster
 from tests.pretend_cuda.counters import kernels, waits
@@ -103,6 +106,39 @@ def test_an_optimiser_with_no_fused_pass_waits_once_and_skips(cuda, precision):
         assert len(places) == 1 or factor == 1.0 == optimizer.state[model.scale]["step"], places
 
 
+def test_a_fused_step_with_a_parameter_on_the_cpu_waits_before_it_starts(cuda, monkeypatch):
+    """PyTorch would copy the device's decision to the CPU with `non_blocking=True`, and read it at once."""
+    run = Run("bf16", cuda, "plain", fused=True)
+    temperature = nn.Parameter(torch.ones(()))
+    run.optimizer.add_param_group({"params": [temperature]})
+    at_the_wait = []
+    read = gradients.read
+    monkeypatch.setattr(gradients, "read", lambda *a: (at_the_wait.append(temperature.item()), read(*a))[1])
+    for _ in range(2):
+        temperature.grad = torch.ones(())
+        run.step(0.25)
+    assert [*at_the_wait, temperature.item()] == pytest.approx([1.0, 0.99, 0.98], abs=1e-3)
+
+
+def test_gradients_that_are_released_on_two_devices_are_stepped_in_turn(cuda):
+    """Each device's backward has a thread of its own."""
+    run = Run("bf16", cuda, "plain")
+    temperature = nn.Parameter(torch.ones(()))
+    run.optimizer.add_param_group({"params": [temperature]})
+    update = run.rt.updater(run.optimizer, release_gradients=True)
+    meeting = threading.Barrier(2, timeout=0.3)
+    met = []
+
+    def meet(*_):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait())
+
+    run.optimizer.register_step_pre_hook(meet)
+    assert update(run.loss(0.25) + temperature.to(cuda)).stepped
+    assert met == []
+    assert [len(group["params"]) for group in run.optimizer.param_groups] == [5, 1]
+
+
 @pytest.mark.parametrize("loop", ["updater", "released"])
 @pytest.mark.parametrize("precision", ["bf16", "bf16-true"])
 def test_a_weight_on_the_device_that_is_zero_or_negative_moves_nothing(cuda, precision, loop):
@@ -157,6 +193,58 @@ def test_a_first_lean_step_cannot_be_captured(cuda, monkeypatch):
     run = Run("bf16-true", cuda, "plain", capturable=True)
     with as_if_capturing(monkeypatch), pytest.raises(MezzoError, match="first step outside the graph"):
         run.step(0.25)
+
+
+def held_tensors(optimizer):
+    """A graph goes on reading and writing their memory."""
+    values = [value for state in optimizer.state.values() for value in dict.values(state)]
+    return [weakref.ref(part) for value in values for part in (value if isinstance(value, tuple) else [value])]
+
+
+def test_a_captured_step_keeps_the_moments_of_an_fp32_weight_in_another_layout(cuda, monkeypatch):
+    run = Run("bf16-true", cuda, "plain", capturable=True)
+    run.model.table = nn.Parameter(torch.ones(3, 2, device=cuda).t())
+    run.optimizer.add_param_group({"params": [run.model.table]})
+    run.step(0.25)
+    held = held_tensors(run.optimizer)
+    with as_if_capturing(monkeypatch):
+        run.step(0.25)
+    assert run.model.table.dtype is torch.float32
+    assert all(reference() is not None for reference in held)
+
+
+def test_reading_an_8_bit_moment_leaves_it_where_a_graph_steps_it(cuda, monkeypatch):
+    run = Run("bf16-compact", cuda, "plain", capturable=True)
+    run.step(0.25)
+    with as_if_capturing(monkeypatch):
+        run.step(0.25)
+    held = held_tensors(run.optimizer)
+    moment = run.optimizer.state[run.model[0].weight]["exp_avg"]
+    assert moment.float().mean().item() == pytest.approx(0.25 * 0.19, rel=0.02)
+    assert all(reference() is not None for reference in held)
+    with pytest.raises(RuntimeError, match="Inplace update"):  # It would reach no step.
+        moment.zero_()
+
+
+def test_a_state_dict_has_the_weights_that_a_replay_has_left(cuda, monkeypatch):
+    run = Run("bf16-split", cuda, "plain", capturable=True)
+    run.step(0.25)
+    earlier = run.model.state_dict()
+    before = earlier["0.weight"].clone()
+    with as_if_capturing(monkeypatch), monkeypatch.context() as patch:
+        patch.setattr(weights, "mark_stepped", lambda _: None)  # A replay runs no Python.
+        run.step(0.25)
+    assert torch.allclose(run.model.state_dict()["0.weight"], before - 0.01, atol=1e-4)
+
+
+def test_a_graph_writes_to_no_state_dict_which_may_be_freed_before_it(cuda, monkeypatch):
+    run = Run("bf16-split", cuda, "plain", capturable=True)
+    run.step(0.25)
+    earlier = run.model.state_dict()["0.weight"]
+    before = earlier.clone()
+    with as_if_capturing(monkeypatch):
+        run.step(0.25)
+    assert torch.equal(earlier, before)
 
 
 @pytest.mark.real_gpu("CUDA graphs")

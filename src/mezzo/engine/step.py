@@ -316,7 +316,7 @@ def _own_step(
 ) -> Any:
     storage.widen_unfrozen(optimizer, record.engine.policy)
     with fusing.stepping(optimizer, record.fused_groups, has_closure=any((*args, *kwargs.values()))):
-        if isinstance(factor, Pending) and fusing.skips_itself(optimizer):
+        if isinstance(factor, Pending) and fusing.skips_itself(optimizer, factor.found_inf.device):
             with scaling_on_device(optimizer, factor.grad_factor, factor.found_inf):
                 return own_step(optimizer, *args, **kwargs)
         known = factor.wait() if isinstance(factor, Pending) else factor

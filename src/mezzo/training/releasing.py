@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,7 +60,14 @@ def backward(
                     optimizer.step()
         parameter.grad = None
 
-    hooks = [p.register_post_accumulate_grad_hook(arrive) for p in owners if p.requires_grad]
+    # Each device's backward has a thread of its own, and a step hides the other parameters from its optimiser.
+    turn = threading.RLock()
+
+    def arrive_in_turn(parameter: Tensor) -> None:
+        with turn:
+            arrive(parameter)
+
+    hooks = [p.register_post_accumulate_grad_hook(arrive_in_turn) for p in owners if p.requires_grad]
     try:
         run()
         for parameter in owners:  # Only an earlier, plain backward pass has reached those that still have a gradient.

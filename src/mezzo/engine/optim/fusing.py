@@ -38,7 +38,7 @@ def stepping(optimizer: Optimizer, chosen: Sequence[int], has_closure: bool) -> 
     torch.autograd.graph.increment_version([parameter for parameter in fused if parameter.grad is not None])
 
 
-def skips_itself(optimizer: Optimizer) -> bool:
+def skips_itself(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether PyTorch's step, as it is now set, changes nothing when the device says to skip."""
     if not is_adam_or_sgd(optimizer) or is_under_scaler(optimizer):
         return False
@@ -46,7 +46,8 @@ def skips_itself(optimizer: Optimizer) -> bool:
         stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
         # A skipped first step would leave state behind, and SGD's would be uninitialised memory.
         has_state = group.get("momentum") == 0 or all(map(optimizer.state.get, stepped))
-        if not (group.get("fused") and has_state):
+        # A kernel on the CPU would read the decision before PyTorch's non-blocking copy of it had arrived.
+        if not (group.get("fused") and has_state and {parameter.device for parameter in stepped} <= {device}):
             return False
     return True
 

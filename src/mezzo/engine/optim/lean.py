@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mezzo._torch.optimizers import has_load_pre_hook, takes_hooks
+from mezzo.engine import gradients
 from mezzo.engine.optim import borrowing, fused_route, fusing, general_route, moments, weights
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
@@ -120,7 +121,9 @@ class Lean:
     def step_fused(self, optimizer: Optimizer, grad_factor: float | Tensor, found_inf: Tensor) -> None:
         """As `step`, but the device may yet decide against it."""
         parameters = borrowing.parameters_of(optimizer)
-        _ready_wide(optimizer, parameters, 1.0)
+        # Not `conform`, which may lay the moments out anew. A CUDA graph must find them where it leaves them.
+        for parameter in [p for p in parameters if p.dtype is torch.float32 and p.grad is not None]:
+            moments.convert(optimizer.state[parameter], parameter, torch.float32)
         with self._stepping(optimizer, [p for p in parameters if p.dtype is torch.bfloat16 and p.grad is not None]):
             for group, dtype in itertools.product(optimizer.param_groups, (torch.float32, torch.bfloat16)):
                 alike = [p for p in group["params"] if p.dtype is dtype and p.grad is not None]
@@ -147,6 +150,8 @@ class Lean:
         with ExitStack() as stack:
             if self.policy.moments is moments.PACKED:
                 states = _show_values(optimizer, parameters)
+                for state in states if parameters and gradients.is_capturing(parameters[0].device) else ():
+                    vars(state)["is_captured"] = True
                 for place in moments.unpacked(states):
                     key = self._key(parameters[place], states[place])
                     stack.enter_context(moments.packed_again(states[place], parameters[place], key))

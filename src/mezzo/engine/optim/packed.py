@@ -31,11 +31,19 @@ class PackedState(dict[Any, Any]):
     The methods of `dict` itself, as in `dict.get(state, name)`, give a moment as it is held.
     """
 
+    is_captured = False
+    """A CUDA graph steps the codes, so they stay. A read gives a copy, which refuses a write."""
+
     def __getitem__(self, name: Any) -> Any:
         value = super().__getitem__(name)
-        if type(value) is steps.Packed:
-            value = self[name] = values_of(value, name)
-        return value
+        if type(value) is not steps.Packed:
+            return value
+        values = values_of(value, name)
+        if self.is_captured:
+            with torch.inference_mode():
+                return values.clone()
+        self[name] = values
+        return values
 
     def __iter__(self) -> Iterator[Any]:
         return super().__iter__()  # Without this, `dict(state)` would copy what is held and not ask `__getitem__`.
@@ -51,8 +59,8 @@ class PackedState(dict[Any, Any]):
         return dict(self.items()).values()
 
     def pop(self, name: Any, *default: Any) -> Any:
-        self.get(name)
-        return super().pop(name, *default)
+        value = super().pop(name, *default)
+        return values_of(value, name) if type(value) is steps.Packed else value
 
     popitem = MutableMapping.popitem
     setdefault = MutableMapping.setdefault

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mezzo._torch import tagging
 from mezzo._torch.tensors import dtensor_like, is_dtensor, local_part, version
+from mezzo.engine import gradients
 from mezzo.engine.records import NO_MEMORY, Memory, memories_of, memory_of, peek_all, peek_memory
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, widen
@@ -195,6 +196,8 @@ def export(weight: Tensor) -> Tensor:
         memory_of(flat).source = part.untyped_storage()
         storage = flat.untyped_storage()
         memory.export = weakref.ref(storage)
+    elif part.is_cuda:  # A CUDA graph may have stepped the weight since.
+        _refresh_export(memory, part)
     exported = _over(_flat(storage, torch.float32), part).detach()
     tagging.tag(exported)
     if is_dtensor(weight):
@@ -216,5 +219,5 @@ def _refresh_export(memory: Memory, weight: Tensor) -> None:
     storage = None if memory.export is None else memory.export()
     if storage is None:
         memory.export = None
-    elif weight.dtype in HALF:
+    elif weight.dtype in HALF and not gradients.is_capturing(weight.device):  # A graph may outlive the copy.
         _over(_flat(storage, torch.float32), weight).copy_(best(weight))

@@ -130,7 +130,7 @@ def require(
         difference = comparison(run, what, device)
     if difference is not None:
         raise MezzoError(
-            f"On {device}, the Triton kernel for {what} disagrees with its reference: {difference}. Nothing was "
-            "changed. Install the Triton that your PyTorch asks for, or remove Triton to run in plain PyTorch. "
+            f"On {device}, the Triton kernel for {what} disagrees with its reference: {difference}. It has changed "
+            "nothing. Install the Triton that your PyTorch asks for, or remove Triton to run in plain PyTorch. "
             "`mezzo check` tests every kernel."
         )
