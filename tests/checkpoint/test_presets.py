@@ -98,3 +98,17 @@ def test_the_committed_checkpoint_with_8_bit_moments_opens_whole():
     assert [torch.equal(*pair) for pair in zip(in_fp32(state), values["decoded"], strict=True)] == [True] * 3
     assert torch.equal(flat(ema.state_dict()["weights"].values()), values["average"])
     assert state["update"].flush().stepped
+
+
+@pytest.mark.parametrize("through", ["rt.save", "torch.save"])
+def test_a_split_weight_that_is_frozen_again_when_it_loads_keeps_the_bits_that_it_trained(through, tmp_path):
+    rt = cpu_runtime("bf16-split")
+    trained = rt.prepare(small_network())
+    resumed = rt.prepare(small_network().requires_grad_(False))
+    if through == "rt.save":
+        rt.save(tmp_path, model=trained)
+        rt.load(tmp_path, model=resumed)
+    else:
+        torch.save(trained.state_dict(), tmp_path / "model.pt")
+        resumed.load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert torch.equal(*(flat(rt.full_state_dict(model).values()) for model in (trained, resumed)))

@@ -13,6 +13,8 @@ from mezzo.engine.records import has_own_memory, peek
 
 # In a module's metadata: the weights that had a remainder though their preset gives none. A resumed run needs them.
 _PENDING = "remainders"
+# Likewise, those that trained with one. A run that unfreezes as it goes loads them while they are frozen again.
+_TRAINED = "trained_remainders"
 
 
 def hook_into(module: nn.Module) -> None:
@@ -30,8 +32,9 @@ def save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[s
             continue
         engine = peek(weight).engine
         has_remainder = weights.remainder_of(weight) is not None
-        if has_remainder and engine is not None and not (engine.policy.remainder and weight.requires_grad):
-            metadata.setdefault(_PENDING, []).append(name)
+        if has_remainder and engine is not None:
+            is_presets = engine.policy.remainder and weight.requires_grad
+            metadata.setdefault(_TRAINED if is_presets else _PENDING, []).append(name)
         if tagging.is_suspended() or not sharing.shares_memory(value, weight):
             continue
         if has_remainder:
@@ -48,7 +51,8 @@ def load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[s
         record = peek(weight)
         if weight.dtype is not torch.bfloat16 or record.narrow is None:
             continue
-        if name in metadata.get(_PENDING, ()):
+        is_split = record.engine is not None and record.engine.policy.remainder
+        if name in metadata.get(_PENDING, ()) or (is_split and name in metadata.get(_TRAINED, ())):
             weights.remainder_or_zeros(weight)
         if record.shard is None and isinstance(value, Tensor) and has_own_memory(value) and value.shape == weight.shape:
             value = weights.best(value)
