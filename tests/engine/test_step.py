@@ -295,3 +295,19 @@ def test_a_lean_step_under_the_users_grad_scaler_is_fp32s(kind, fused, width, un
         moves.append(rt.full_state_dict(layer)["weight"] - start)
     assert relative_error(*moves) < 1e-5
     assert layer.weight.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-true"])
+def test_an_overflow_that_the_users_scaler_found_skips_a_fused_step_though_it_was_clamped(precision, device):
+    layer = Runtime(precision, device).prepare(nn.Linear(8, 8))
+    optimizer = AdamW(layer.parameters(), lr=0.1, fused=True)
+    scaler = torch.amp.GradScaler(device.type)
+    for factor in (1, math.inf):
+        before = flat(layer.parameters())
+        optimizer.zero_grad()
+        scaler.scale(layer(torch.ones(8, device=device)).sum() * factor).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_value_(layer.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(flat(layer.parameters()), before) is math.isinf(factor)

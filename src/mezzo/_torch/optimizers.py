@@ -42,9 +42,10 @@ def pending_grad_scale(optimizer: Optimizer) -> Tensor | None:
     return scale
 
 
-def is_under_scaler(optimizer: Optimizer) -> bool:
-    """Whether a `GradScaler` has left the skipping of this step to it."""
-    return "found_inf" in vars(optimizer)
+def pending_found_inf(optimizer: Optimizer) -> Tensor | None:
+    """What a `GradScaler` has found, if it has left the skipping of this step to a fused optimiser."""
+    found: Tensor | None = vars(optimizer).get("found_inf")
+    return found
 
 
 @contextmanager

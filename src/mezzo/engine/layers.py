@@ -100,13 +100,15 @@ def record_in(module: nn.Module) -> ModuleRecord | None:
 @functools.lru_cache(maxsize=4096)
 def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[..., Any]:
     built_in = (function.__module__ or "").startswith("torch.")
+    is_built_in_block = built_in and not is_leaf  # It may be compiled on its own.
 
     @compile_only_callees
     def method(record: ModuleRecord, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or current.scope is not record.scope or record.overrides[name] is not None:
             return _call(record, name, function, args, kwargs, built_in)
         module = record.module
-        result = getattr(type(module), name)(module, *args, **kwargs)  # The class may have changed since.
+        own = getattr(type(module), name)  # The class may have changed since.
+        result = call_as_frame(own, module, *args, **kwargs) if is_built_in_block else own(module, *args, **kwargs)
         return widen_outputs(result) if record.is_model and name == "forward" else result
 
     @compile_only_callees

@@ -20,7 +20,13 @@ from torch.optim import Optimizer
 
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
-from mezzo._torch.optimizers import has_load_pre_hook, pending_grad_scale, scaling_on_device, takes_hooks
+from mezzo._torch.optimizers import (
+    has_load_pre_hook,
+    pending_found_inf,
+    pending_grad_scale,
+    scaling_on_device,
+    takes_hooks,
+)
 from mezzo._torch.tensors import set_grad
 from mezzo.engine import gradients, lost_parameters, region, weight_cache
 from mezzo.engine.guard import Guard, Measured, Pending, found_inf
@@ -257,7 +263,11 @@ def _measure(record: OptimizerRecord, optimizer: Optimizer) -> Measured:
     parameters = parameters_of(optimizer)
     for known in peek_all(parameters):
         known.has_updater = False  # The user steps it now.
-    return record.guard.measure(record.guard.own_norm(parameters))
+    norm = record.guard.own_norm(parameters)
+    found = pending_found_inf(optimizer)
+    if found is not None:  # Clamping may have turned what the scaler found into a number since.
+        norm = torch.where(found.to(norm.device).reshape(()) > 0, math.inf, norm)
+    return record.guard.measure(norm)
 
 
 def _decide(record: OptimizerRecord, optimizer: Optimizer, measured: Measured) -> float | None:

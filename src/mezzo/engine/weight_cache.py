@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo._torch.autograd import is_func_transforming
+from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, has_memory, is_foreign, storage_address, storage_users, version
 from mezzo.engine.records import has_own_memory
 from mezzo.kernels.cpu import pages
@@ -57,6 +58,7 @@ class _Reuse(torch.autograd.Function):
         return grad, None
 
 
+@leave_uncompiled
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`weight.to(dtype)`. However often an fp32 weight is used, it has one copy, and its gradients add up in fp32."""
     if weight.dtype is dtype:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from mezzo import hardware
-from mezzo._torch.optimizers import is_under_scaler
+from mezzo._torch.optimizers import pending_found_inf
 from mezzo.engine.optim.borrowing import is_adam_or_sgd
 from mezzo.kernels.cpu.eligibility import PLAIN_TYPES
 from mezzo.kernels.operands import in_memory_order
@@ -40,7 +40,7 @@ def stepping(optimizer: Optimizer, chosen: Sequence[int], has_closure: bool) -> 
 
 def skips_itself(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether PyTorch's step, as it is now set, changes nothing when the device says to skip."""
-    if not is_adam_or_sgd(optimizer) or is_under_scaler(optimizer):
+    if not is_adam_or_sgd(optimizer) or pending_found_inf(optimizer) is not None:
         return False
     for group in optimizer.param_groups:
         stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
