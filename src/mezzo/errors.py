@@ -80,6 +80,11 @@ def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the valid word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(valid), n=1)

@@ -116,3 +116,8 @@ def cpu_features() -> frozenset[str]:
     else:
         hidden = ()
     return frozenset(name for name in features if not name.startswith(hidden))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, which cannot hold a wait."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from accelerate.utils import DistributedType
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import mezzo
 from mezzo.engine.layers import is_prepared
@@ -18,6 +17,7 @@ from mezzo.policy import PRESETS
 from tests.distributed.cluster import Cluster
 from tests.integrations import tiny_trainers as tiny
 from tests.integrations.accelerate_loop import isolated
+from tests.support import OpLog
 
 TRAINING = [name for name, policy in PRESETS.items() if policy.trains and not policy.candidates]
 RESUMABLE = {"learning_rate": 1e-5, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3}
@@ -109,25 +109,14 @@ def test_the_trainer_alone_loses_the_updates(folder, tmp_path, in_fp32):
     assert projection(train(trainer), in_fp32("plain")[0]) < 0.3
 
 
-class Matmuls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.dtypes = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
-            self.dtypes.add(args[1].dtype)
-        return op(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("hands_model", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "dpo"])
 def test_no_matmul_follows_the_trainers_flags(folder, tmp_path, caplog, kind, hands_model):
-    with caplog.at_level(logging.WARNING, "mezzo"), Matmuls() as matmuls:
+    with caplog.at_level(logging.WARNING, "mezzo"), OpLog() as log:
         trainer = build(folder, tmp_path, kind, "fp32", hands_model=hands_model, max_steps=1, bf16_full_eval=True)
         trainer.train()
         trainer.evaluate()
-    assert matmuls.dtypes == {torch.float32}
+    assert set(log.dtypes("mm", "addmm")) == {torch.float32}
     said = [record.message for record in caplog.records if record.name == "mezzo"]
     assert said == ["mezzo's fp32 replaces the trainer's bf16=True and bf16_full_eval=True."]
 
@@ -163,9 +152,9 @@ def test_preparing_again_changes_the_references_precision_too(folder, tmp_path):
     trainer = build(folder, tmp_path, "dpo", "bf16-true", max_steps=1)
     trainer.train()
     mezzo.Runtime("fp32", "cpu").prepare(trainer)
-    with Matmuls() as matmuls:
+    with OpLog() as log:
         assert train(trainer).any()
-    assert matmuls.dtypes == {torch.float32}
+    assert set(log.dtypes("mm", "addmm")) == {torch.float32}
 
 
 def test_preparing_again_reaches_a_reward_model_that_the_accelerator_has_forgotten(folder, tmp_path):
@@ -382,9 +371,9 @@ def test_an_optimiser_that_the_preset_cannot_step_is_refused_before_any_batch(
 def test_a_trainer_of_an_unprepared_model_is_left_alone(folder, tmp_path):
     mezzo.Runtime("fp32", "cpu").prepare(torch.nn.Linear(2, 2))
     trainer = tiny.plain(folder, lambda model: model, torch.float32, tiny.settings(tmp_path, bf16=True, max_steps=1))
-    with Matmuls() as matmuls:
+    with OpLog() as log:
         trainer.train()
-    assert matmuls.dtypes == {torch.bfloat16}
+    assert set(log.dtypes("mm", "addmm")) == {torch.bfloat16}
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from torch.utils import _python_dispatch, _pytree
 DispatchMode = _python_dispatch.TorchDispatchMode
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
-without_modes = _python_dispatch._disable_current_modes
 
 FAKE_TENSOR_ERRORS = (
     fake_tensor.DataDependentOutputException,

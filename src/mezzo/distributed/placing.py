@@ -105,9 +105,8 @@ class Placement:
         if self.strategy is not Strategy.FSDP:
             return {}
         for model in models:
-            never_flatten(
-                model
-            )  # It would fail on a shard, and part a gathered weight from the memory that FSDP fills.
+            # It would fail on a shard, and part a gathered weight from the memory that FSDP fills.
+            never_flatten(model)
         users = Counter(parameter for model in models for parameter in model.parameters())
         shared = {parameter for parameter, count in users.items() if count > 1}
         return {model: lay_out(model, blocks, shared) for model in models}

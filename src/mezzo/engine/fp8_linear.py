@@ -21,7 +21,7 @@ from mezzo._torch.dispatcher import without_autocast
 from mezzo._torch.modes import has_dispatch_mode, without_function_modes
 from mezzo.engine.fp8 import TILE
 from mezzo.engine.region import active_key
-from mezzo.errors import UsageError, log
+from mezzo.errors import UsageError, first_line, log
 from mezzo.kernels import triton
 from mezzo.kernels.operands import HALF
 
@@ -92,7 +92,7 @@ class _Fused:
                 return self._compiled(*args)
             except compiler.compile_error() as error:
                 self._compiled = None
-                _notice_unfused(str(error).strip().partition("\n")[0])
+                _notice_unfused(first_line(error))
         return self._plain(*args)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from mezzo import hardware
 from mezzo._torch.tensors import has_storage, local_part, put_grad, sparse_values
 from mezzo.kernels import triton
 from mezzo.kernels.cpu import norms
@@ -85,14 +86,9 @@ def read(device: torch.device, *numbers: float | Tensor) -> list[float]:
     return [next(values) if isinstance(number, Tensor) else number for number in numbers]
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, which cannot hold a wait."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def have_values(gradients: Sequence[Tensor]) -> list[bool]:
     """Whether each has an element that is not zero. A CUDA graph cannot ask, and takes it that none has."""
-    if gradients and is_capturing(gradients[0].device):
+    if gradients and hardware.is_capturing(gradients[0].device):
         return [False] * len(gradients)
     parts = [part if part.numel() else part.new_zeros(1) for part in _dense_parts(gradients)]
     largest = read(parts[0].device, *torch._foreach_norm(parts, math.inf)) if parts else []

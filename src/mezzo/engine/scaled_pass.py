@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mezzo import hardware
 from mezzo._torch import autograd, compiler, hooks
 from mezzo._torch.autograd import Graph, Node
 from mezzo._torch.hooks import BackwardCall
@@ -78,7 +79,7 @@ class ScaledPass:
         self._loss_scale: LossScale = engine.loss_scale
         self._sites = engine.call_sites
         self._scale = self._loss_scale.value
-        self._may_wait = not gradients.is_capturing(engine.device)
+        self._may_wait = not hardware.is_capturing(engine.device)
         self.is_in_hook = False
         # Under `torch.func` and for a batch of gradients, no hook can write to a flag. Only the results are checked.
         is_batched = any(seed is not None and is_batched_gradient(seed) for seed in call.seeds)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo import hardware
 from mezzo._torch import hooks, tagging
 from mezzo._torch.compiler import compile_only_callees, is_tracing, never_traced
 from mezzo._torch.optimizers import (
@@ -31,7 +32,7 @@ from mezzo._torch.tensors import set_grad
 from mezzo.engine import gradients, lost_parameters, region, weight_cache
 from mezzo.engine.guard import Guard, Measured, Pending, found_inf
 from mezzo.engine.optim import fusing, lean, storage
-from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone, with_closure_in
 from mezzo.engine.optim.lean import Lean
 from mezzo.engine.records import RECORD, claim, peek, peek_all, peek_memory, record_of
 from mezzo.errors import UsageError, warn
@@ -201,7 +202,7 @@ def _guarded_step(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, 
             return _apply(record, own_step, optimizer, args, kwargs, _stepping.grad_factor)
     closure = kwargs.get("closure", args[0] if args else None)
     if callable(closure) and not steps_each_parameter_alone(optimizer):
-        return _step_with_closure(record, own_step, optimizer, args, kwargs, closure)
+        return _step_with_closure(record, own_step, optimizer, args, kwargs)
     loss = None
     if callable(closure):
         with torch.enable_grad():
@@ -224,16 +225,14 @@ def _step_unless_skipped(
     wait = functools.cache(functools.partial(_decide, record, optimizer, measured))
     pending = Pending(found_inf(measured.norm), 1.0, wait)  # type: ignore[arg-type]
     result = _apply(record, own_step, optimizer, args, kwargs, pending)
-    if not gradients.is_capturing(record.engine.device):
+    if not hardware.is_capturing(record.engine.device):
         wait()
     elif record.engine.loss_scale is not None:
         warn("A CUDA graph replays fp16's loss scale as it stands, so steps that overflow go on being skipped.")
     return result
 
 
-def _step_with_closure(
-    record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs, closure: Any
-) -> Any:
+def _step_with_closure(record: OptimizerRecord, own_step: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
     """The optimiser may call it many times, as in a line search. The gradient of the first call decides."""
     if record.engine.peers is not None:
         raise UsageError(
@@ -243,7 +242,7 @@ def _step_with_closure(
     callers_region = region.snapshot()
     is_first = True
 
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
+    def evaluate(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_first
         with region.outside_regions(), callers_region(), checked(is_checked=False):
             loss = closure(*args, **kwargs)
@@ -252,7 +251,7 @@ def _step_with_closure(
         is_first = False
         return loss
 
-    args, kwargs = (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((evaluate, *args[1:]), kwargs)
+    args, kwargs = with_closure_in(evaluate, args, kwargs)
     try:
         return _apply(record, own_step, optimizer, args, kwargs, 1.0)
     except _SkipError as skip:
@@ -272,7 +271,7 @@ def _measure(record: OptimizerRecord, optimizer: Optimizer) -> Measured:
 
 def _decide(record: OptimizerRecord, optimizer: Optimizer, measured: Measured) -> float | None:
     """Wait for the device, and return the gradients' factor, or None to skip."""
-    if gradients.is_capturing(record.engine.device):
+    if hardware.is_capturing(record.engine.device):
         if record.lean is not None:
             raise UsageError(
                 "This step must wait for the device, which a CUDA graph cannot hold. On 16-bit weights, capture Adam, "

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mezzo import hardware
 from mezzo._torch.autograd import is_func_transforming
 from mezzo._torch.compiler import leave_uncompiled
 from mezzo._torch.tensors import USERS_WITH_NO_ALIAS, has_memory, is_foreign, storage_address, storage_users, version
@@ -101,7 +102,7 @@ def cast_together(weights: Sequence[Tensor], dtype: torch.dtype, make: Callable[
     """As `cast`, for weights whose copies `make` puts into one buffer, outside autograd."""
     entries = _current.entries
     is_cached = all(type(weight) is nn.Parameter and not weight.is_inference() for weight in weights)
-    if entries is None or not is_cached or (weights[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+    if entries is None or not is_cached or hardware.is_capturing(weights[0].device):
         entries = {}
         stamp: tuple[Any, ...] = ()
     else:

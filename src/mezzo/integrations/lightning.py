@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from mezzo._torch import hooks
 from mezzo.engine import layers, lost_parameters, offloading, region, step
 from mezzo.engine.core import Engine
-from mezzo.engine.optim import lean, weights
+from mezzo.engine.optim import lean
 from mezzo.engine.optim.borrowing import steps_each_parameter_alone
 from mezzo.engine.optim.packed import with_values
 from mezzo.engine.outputs import widen_outputs
@@ -30,7 +30,6 @@ from mezzo.runtime import Runtime
 
 __all__ = ["MezzoPrecision"]
 
-_REMAINDERS = "mezzo_remainders"  # In a checkpoint: the names of the weights that had one.
 _SHARD_INSTEAD = "Use strategy='ddp', or shard with mezzo.Runtime(strategy='fsdp') in a loop of your own."
 _NO_XLA = "mezzo runs on CUDA, MPS and the CPU, not on XLA. Use Lightning's own precision= there."
 _REFUSED = {
@@ -187,9 +186,6 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["optimizer_states"] = list(map(with_values, checkpoint["optimizer_states"]))
-        if self.runtime.policy.remainder:
-            named = self._strategy.lightning_module.named_parameters()
-            checkpoint[_REMAINDERS] = [name for name, weight in named if weights.remainder_of(weight) is not None]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runtime": None}  # Unpickling it would open this process's device.
@@ -224,18 +220,11 @@ def _before_run(strategy: Any, *args: Any, **kwargs: Any) -> None:
         strategy.precision_plugin = strategy.precision_plugin  # Another Trainer may have been given it since.
 
 
-def _before_loading(strategy: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+def _before_loading(strategy: Any, *args: Any, **kwargs: Any) -> None:
     """A Trainer loads before it converts, which would round away the remainders that the checkpoint holds."""
     plugin = strategy.precision_plugin
-    if not isinstance(plugin, MezzoPrecision):
-        return
-    module = plugin.convert_module(strategy.lightning_module)
-    if plugin.runtime.policy.remainder and plugin._trainer().state.fn == "fit":
-        # A weight that the run had unfrozen is frozen again until a hook says otherwise, and so has no remainder yet.
-        names = set(checkpoint.get(_REMAINDERS, ()))
-        for name, weight in module.named_parameters():
-            if name in names and weight.dtype is torch.bfloat16:
-                weights.remainder_or_zeros(weight)
+    if isinstance(plugin, MezzoPrecision):
+        plugin.convert_module(strategy.lightning_module)
 
 
 def _after_loading_optimizers(strategy: Any) -> None:

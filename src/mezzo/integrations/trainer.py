@@ -151,9 +151,10 @@ def _other_models(trainer: Any) -> Iterator[nn.Module]:
 
 def _beside(model: nn.Module, module: nn.Module) -> Iterator[nn.Module]:
     """A loss that holds the model stays in fp32, since a temperature multiplies the errors of its similarities."""
-    if set(model.parameters()).issuperset(module.parameters()):
+    own = set(model.parameters())
+    if own.issuperset(module.parameters()):
         return
-    if set(model.parameters()).isdisjoint(module.parameters()):
+    if own.isdisjoint(module.parameters()):
         yield module
         return
     for child in module.children():

@@ -1,7 +1,8 @@
 """Using an optimiser's own code on other terms: on some of its parameters, or without casting its state."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from mezzo.kernels.operands import Args, Kwargs
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -35,6 +38,15 @@ def is_adam_or_sgd(optimizer: Optimizer) -> bool:
 def _defines_step(kind: type) -> bool:
     # Making an optimiser copies the inherited step into its class, wrapped to run the hooks.
     return "step" in vars(kind) and vars(kind)["step"].__module__ == kind.__module__
+
+
+def with_closure_in(evaluate: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A step's arguments, with each call of any closure sent to `evaluate(closure, ...)`."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": functools.partial(evaluate, kwargs["closure"])}
+    if args and callable(args[0]):
+        return (functools.partial(evaluate, args[0]), *args[1:]), kwargs
+    return args, kwargs
 
 
 @contextmanager

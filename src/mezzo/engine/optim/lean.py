@@ -4,7 +4,6 @@ bf16 parameters take the fused or the general route, and any others take the opt
 and schedulers work as before.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo import hardware
 from mezzo._torch.optimizers import has_load_pre_hook, takes_hooks
-from mezzo.engine import gradients
 from mezzo.engine.optim import borrowing, fused_route, fusing, general_route, moments, weights
 from mezzo.engine.optim.loaded import is_count
 from mezzo.engine.optim.noise import Noise
@@ -96,7 +95,8 @@ class Lean:
                 general_route.widened(optimizer, narrow, self.policy, self._noise.next_key, grad_factor) as evaluate,
             ):
                 if any(record.sync is not None and record.sync.is_foreign for record in peek_all(narrow)):
-                    args, kwargs = _with_closure_in(evaluate, args, kwargs)  # DDP would reduce no copy's gradient.
+                    # DDP would reduce no copy's gradient.
+                    args, kwargs = borrowing.with_closure_in(evaluate, args, kwargs)
                 return own_step(optimizer, *args, **kwargs)
         loss = _evaluate(*args, **kwargs)
         narrow = [p for p in parameters if p.dtype is torch.bfloat16 and p.grad is not None]
@@ -150,7 +150,7 @@ class Lean:
         with ExitStack() as stack:
             if self.policy.moments is moments.PACKED:
                 states = _show_values(optimizer, parameters)
-                for state in states if parameters and gradients.is_capturing(parameters[0].device) else ():
+                for state in states if parameters and hardware.is_capturing(parameters[0].device) else ():
                     vars(state)["is_captured"] = True
                 for place in moments.unpacked(states):
                     key = self._key(parameters[place], states[place])
@@ -182,14 +182,6 @@ class Lean:
 def _take_kernel(wide: Sequence[Tensor]) -> bool:
     """Whether these, which are not bf16, can be stepped as the bf16 ones are."""
     return all(p.dtype is torch.float32 and type(p.grad) is Tensor and not p.grad.is_sparse for p in wide)
-
-
-def _with_closure_in(evaluate: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": functools.partial(evaluate, kwargs["closure"])}
-    if args and callable(args[0]):
-        return (functools.partial(evaluate, args[0]), *args[1:]), kwargs
-    return args, kwargs
 
 
 def _show_values(optimizer: Optimizer, keys: Sequence[Any]) -> list[moments.State]:

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mezzo import hardware
 from mezzo._torch import tagging
 from mezzo._torch.tensors import dtensor_like, is_dtensor, local_part, version
-from mezzo.engine import gradients
 from mezzo.engine.records import NO_MEMORY, Memory, memories_of, memory_of, peek_all, peek_memory
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, widen
@@ -219,5 +219,5 @@ def _refresh_export(memory: Memory, weight: Tensor) -> None:
     storage = None if memory.export is None else memory.export()
     if storage is None:
         memory.export = None
-    elif weight.dtype in HALF and not gradients.is_capturing(weight.device):  # A graph may outlive the copy.
+    elif weight.dtype in HALF and not hardware.is_capturing(weight.device):  # A graph may outlive the copy.
         _over(_flat(storage, torch.float32), weight).copy_(best(weight))

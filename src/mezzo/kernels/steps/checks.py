@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mezzo._torch.tracing import without_modes
+from mezzo import hardware
+from mezzo._torch.modes import without_modes
 from mezzo.errors import MezzoError, UsageError
 from mezzo.formats import BF16, BLOCK, FP32, SIGNED, SPLIT, UNSIGNED, Format, bf16_as_bits
 from mezzo.kernels.reference import steps as reference
@@ -124,7 +125,7 @@ def require(
     comparison: Callable[..., str | None], run: Callable[..., object], what: object, device: torch.device
 ) -> None:
     """Raise unless the comparison finds no difference. One that has passed is not made again."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if hardware.is_capturing(device):
         raise UsageError("A kernel is checked at its first use, which a CUDA graph cannot hold. Take a step first.")
     with without_modes():
         difference = comparison(run, what, device)

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import torch
 
-from mezzo.errors import log
+from mezzo.errors import first_line, log
 
 # Triton compiles for no earlier GPU.
 _OLDEST_CAPABILITY = (7, 0)
@@ -23,7 +23,7 @@ def why_unusable(device: torch.device) -> str | None:
             raise RuntimeError("the GPU is too old")
         import_module("triton.runtime").driver.active.get_current_target()
     except Exception as error:  # Its failures have no common type.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error) or type(error).__name__
         log.warning(f"Triton cannot run on {device} ({reason}), so mezzo's kernels run in plain PyTorch, more slowly.")
         return reason
     return None

@@ -9,6 +9,8 @@ from types import FrameType
 
 from torch import Tensor
 
+from mezzo.errors import first_line
+
 
 class Status(enum.StrEnum):
     OK = "ok"
@@ -45,8 +47,7 @@ class Row:
 
 
 def failure(error: Exception) -> Outcome:
-    message = str(error).strip().partition("\n")[0]
-    return Outcome(Status.ERROR, f"{type(error).__name__}: {message}")
+    return Outcome(Status.ERROR, f"{type(error).__name__}: {first_line(error)}")
 
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
