@@ -62,6 +62,21 @@ def test_a_width_that_means_nothing_is_refused(preset, width):
         Policy.parse(preset).replace(fp8_min_width=width)
 
 
+def test_activations_are_printed_saved_and_kept_by_auto(tmp_path):
+    policy = Policy.parse("bf16-true").replace(activations="int8")
+    assert (str(policy), eval(repr(policy))) == ("bf16-true, int8 activations", policy)
+    policy.save(tmp_path / "policy.json")
+    assert Policy.parse(tmp_path / "policy.json") == policy != Policy.parse("bf16-true")
+    assert policy.replace(activations=None) == Policy.parse("bf16-true")
+    assert Runtime(Policy.parse("auto").replace(activations="int8"), "cpu").policy.activations == "int8"
+
+
+@pytest.mark.parametrize(("preset", "activations"), [("bf16", "int4"), ("bf16", True), ("fp16-true", "int8")])
+def test_activations_that_mean_nothing_are_refused(preset, activations):
+    with pytest.raises(MezzoError, match="activations"):
+        Policy.parse(preset).replace(activations=activations)
+
+
 def test_version_2_opens_and_is_what_save_writes(tmp_path):
     policy = Policy.parse(TUNED)
     assert policy == Policy.parse("fp16-true").replace(keep_fp32="block.[267].layer.1.DenseReluDense.wo")

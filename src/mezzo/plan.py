@@ -80,7 +80,8 @@ def make(precision: object, device: str | torch.device, strategy: str) -> Plan:
     chosen = Strategy.parse(strategy)
     found = hardware.find_device(device if chosen is Strategy.SINGLE else joining.own_device(device))
     place = found, chosen, ALONE if chosen is Strategy.SINGLE else joining.join(found)
-    candidates = [Plan(PRESETS[name].replace(keep_fp32=asked.keep_fp32), *place, True) for name in asked.candidates]
+    settings = {"keep_fp32": asked.keep_fp32, **asked._options}
+    candidates = [Plan(PRESETS[name].replace(**settings), *place, True) for name in asked.candidates]
     plan = next((candidate for candidate in candidates if candidate.native), Plan(asked, *place, False))
     if plan.policy.fp8:
         fp8.check_available(found)

@@ -14,9 +14,11 @@ import torch
 from mezzo import files
 from mezzo.errors import UsageError, one_line, suggest
 
-# Version 2 adds "tuning", and 3 "fp8_min_width". A policy is written in the lowest version that holds it.
+# Version 2 adds "tuning", and 3 the `_OPTIONS`. A policy is written in the lowest version that holds it.
 FILE_VERSIONS = (1, 2, 3)
 _UNCHANGED: Any = object()
+# The fields that `replace` may set to something other than the preset's value, beside `keep_fp32`.
+_OPTIONS = ("fp8_min_width", "activations")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Policy:
     Attributes:
         keep_fp32: The name globs of the modules and parameters that stay in fp32.
         fp8_min_width: Under an fp8 preset, the width from which a linear layer runs in fp8.
+        activations: "int8" if forward keeps its activations for backward in 8 bits, and otherwise None.
 
     Example:
         >>> policy = mezzo.Policy.parse("bf16-true").replace(keep_fp32="lm_head")
@@ -73,6 +76,7 @@ class Policy:
     # A scale for each row, in place of one for each tensor.
     fp8_rowwise: bool = False
     fp8_min_width: int = 0
+    activations: str | None = None
     reduce: torch.dtype = torch.float32
     scale_loss: bool = False
     trains: bool = True
@@ -101,14 +105,21 @@ class Policy:
         looks_like_file = text.lower().endswith(".json") or os.sep in text or os.path.isfile(text)  # noqa: PTH113
         return _read(Path(text)) if looks_like_file and _spelling(text) not in _NAMES else _preset(text)
 
-    def replace(self, *, keep_fp32: str | Iterable[str] = _UNCHANGED, fp8_min_width: int = _UNCHANGED) -> "Policy":
-        """Make a copy that keeps some modules and parameters in fp32, or runs other layers in fp8.
+    def replace(
+        self,
+        *,
+        keep_fp32: str | Iterable[str] = _UNCHANGED,
+        fp8_min_width: int = _UNCHANGED,
+        activations: str | None = _UNCHANGED,
+    ) -> "Policy":
+        """Make a copy with other settings. Those that are left out stay as they are.
 
         Args:
             keep_fp32: One glob or several, in place of this policy's. Each matches a whole name or its dotted tail,
                 and with `^` in front only a whole name.
             fp8_min_width: For an fp8 preset. A linear layer stays in bf16 if the harmonic mean of its two sizes is
                 below this. With 0, its size is no obstacle.
+            activations: "int8" keeps what forward saves for backward in 8 bits. None keeps it as it is.
 
         Returns:
             The new policy, without any figures that `tune` measured for this one.
@@ -126,11 +137,19 @@ class Policy:
             if type(fp8_min_width) is not int or fp8_min_width < 0:
                 raise UsageError(f"fp8_min_width is a whole number, 0 or more, not {reprlib.repr(fp8_min_width)}.")
             changes["fp8_min_width"] = fp8_min_width
+        if activations is not _UNCHANGED:
+            if activations not in ("int8", None):
+                raise UsageError(f"activations is 'int8' or None, not {reprlib.repr(activations)}.")
+            if activations and not self.trains:
+                raise UsageError(f"{self.name} is for inference, which saves no activations. Leave activations out.")
+            changes["activations"] = activations
         return dataclasses.replace(self, **changes, tuning=None)
 
     @property
-    def _has_own_width(self) -> bool:
-        return self.fp8 and self.fp8_min_width != PRESETS[self.name].fp8_min_width
+    def _options(self) -> dict[str, Any]:
+        """Those that differ from the preset's."""
+        preset = PRESETS[self.name]
+        return {name: getattr(self, name) for name in _OPTIONS if getattr(self, name) != getattr(preset, name)}
 
     def _bare(self) -> "Policy":
         """Without what `tune` measured, so that it prints on one line."""
@@ -154,12 +173,16 @@ class Policy:
                 key: value if math.isfinite(value) else None for key, value in list(vars(self.tuning).items())[1:]
             }
             fields |= {"version": 2, "tuning": {"reasons": dict(self.tuning.reasons), **figures}}
-        if self._has_own_width:
-            fields |= {"version": 3, "fp8_min_width": self.fp8_min_width}
+        if self._options:
+            fields |= {"version": 3, **self._options}
         files.write_text(Path(path), json.dumps(fields, indent=2) + "\n")
 
     def __str__(self) -> str:
-        name = f"{self.name} from width {self.fp8_min_width}" if self._has_own_width else self.name
+        phrases = {
+            "fp8_min_width": f" from width {self.fp8_min_width}",
+            "activations": f", {self.activations or 'exact'} activations",
+        }
+        name = self.name + "".join(phrases[option] for option in self._options)
         if self.tuning is None:
             return f"{name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else name
         title = f"{name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
@@ -167,8 +190,8 @@ class Policy:
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""
-        width = f".replace(fp8_min_width={self.fp8_min_width})" if self._has_own_width else ""
-        return f"Policy.parse({self.name!r}){kept}{width}"
+        options = "".join(f".replace({name}={value!r})" for name, value in self._options.items())
+        return f"Policy.parse({self.name!r}){kept}{options}"
 
 
 PRESETS = {
@@ -238,15 +261,14 @@ def _from_fields(fields: object) -> Policy:
     if version not in FILE_VERSIONS:
         fix = "Upgrade mezzo" if type(version) is int else "Write it as a whole number, with no quotes"
         raise UsageError(f"This release reads versions 1 to 3, not {reprlib.repr(version)}. {fix}.")
-    keys = ("version", "preset", "keep_fp32", "fp8_min_width", "tuning")
+    keys = ("version", "preset", "keep_fp32", *_OPTIONS, "tuning")
     for key in fields:
         if key not in keys:
             raise UsageError(f"Unknown key {reprlib.repr(key)}.{suggest(key, keys)} {example}")
     if not isinstance(fields.get("preset"), str) or isinstance(fields.get("keep_fp32"), dict):
         raise UsageError(f"'preset' must be a name, and 'keep_fp32' a list. {example}")
-    policy = _preset(fields["preset"]).replace(
-        keep_fp32=fields.get("keep_fp32", ()), fp8_min_width=fields.get("fp8_min_width", _UNCHANGED)
-    )
+    options = {name: fields[name] for name in _OPTIONS if name in fields}
+    policy = _preset(fields["preset"]).replace(keep_fp32=fields.get("keep_fp32", ()), **options)
     return dataclasses.replace(policy, tuning=_tuning(fields["tuning"], policy)) if "tuning" in fields else policy
 
 
