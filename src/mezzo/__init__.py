@@ -17,6 +17,7 @@ from mezzo.errors import MezzoError
 
 if TYPE_CHECKING:
     from mezzo import sampling
+    from mezzo.engine.linear_loss import linear_cross_entropy
     from mezzo.policy import Policy
     from mezzo.runtime import Runtime
     from mezzo.tools.compare import compare
@@ -24,12 +25,23 @@ if TYPE_CHECKING:
     from mezzo.tools.memory import predict_memory
     from mezzo.tools.tune import tune
 
-__all__ = ["MezzoError", "Policy", "Runtime", "compare", "diagnose", "predict_memory", "sampling", "tune"]
+__all__ = [
+    "MezzoError",
+    "Policy",
+    "Runtime",
+    "compare",
+    "diagnose",
+    "linear_cross_entropy",
+    "predict_memory",
+    "sampling",
+    "tune",
+]
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     "Policy": "mezzo.policy",
     "Runtime": "mezzo.runtime",
+    "linear_cross_entropy": "mezzo.engine.linear_loss",
     "predict_memory": "mezzo.tools.memory",
     "diagnose": "mezzo.tools.doctor",
     "tune": "mezzo.tools.tune",

@@ -33,9 +33,10 @@ Runnable = TypeVar("Runnable", bound=Callable[..., Any])  # A module or a pipeli
 Stepper = TypeVar("Stepper", bound=Optimizer)
 
 
-class _Sharding(TypedDict, total=False):
+class _Options(TypedDict, total=False):
     blocks: str | type[nn.Module] | Blocks | None
     weights: str | os.PathLike[str] | None
+    logits: bool | None
 
 
 def _integration_for(item: object) -> Any:
@@ -99,11 +100,11 @@ class Runtime:
         return self._plan.world.size
 
     @overload
-    def prepare(self, model: Runnable, /, *, offload: bool = False, **sharding: Unpack[_Sharding]) -> Runnable: ...
+    def prepare(self, model: Runnable, /, *, offload: bool = False, **options: Unpack[_Options]) -> Runnable: ...
     @overload
-    def prepare(self, model: Model, optimizer: Stepper, /, **sharding: Unpack[_Sharding]) -> tuple[Model, Stepper]: ...
+    def prepare(self, model: Model, optimizer: Stepper, /, **options: Unpack[_Options]) -> tuple[Model, Stepper]: ...
     @overload
-    def prepare(self, /, *objects: Any, offload: bool = False, **sharding: Unpack[_Sharding]) -> tuple[Any, ...]: ...
+    def prepare(self, /, *objects: Any, offload: bool = False, **options: Unpack[_Options]) -> tuple[Any, ...]: ...
     def prepare(
         self,
         /,
@@ -111,6 +112,7 @@ class Runtime:
         offload: bool = False,
         blocks: str | type[nn.Module] | Blocks | None = None,
         weights: str | os.PathLike[str] | None = None,
+        logits: bool | None = None,
     ) -> Any:
         """Move models to the device, make them carry the policy, and ready their optimisers.
 
@@ -123,6 +125,8 @@ class Runtime:
             offload: Leave the models on the CPU, for `on_device` to bring in.
             blocks: The classes or name globs of the layers that FSDP gathers one at a time.
             weights: A safetensors file, or a folder of them, to fill the model from.
+            logits: With False, a transformers model that is given labels computes its loss as `linear_cross_entropy`
+                does, and returns no logits. True undoes that.
 
         Returns:
             The same objects, changed in place, in the order given.
@@ -158,13 +162,14 @@ class Runtime:
         lost_parameters.check_prepared(models, optimizers)
         import_module("mezzo.integrations").install()
         home = torch.device("cpu") if offload else self.device
-        with (
-            accelerate.preparing(models, self.device) as originals,
-            import_module("mezzo.integrations.lightning_modules").preparing(originals, home),
-        ):
-            self._placement.place_models(originals, offload, named, weights)
-        for item, integration in others:
-            integration.prepare(item, self._placement, offload, named)
+        with import_module("mezzo.integrations").choosing_logits(items, logits):
+            with (
+                accelerate.preparing(models, self.device) as originals,
+                import_module("mezzo.integrations.lightning_modules").preparing(originals, home),
+            ):
+                self._placement.place_models(originals, offload, named, weights)
+            for item, integration in others:
+                integration.prepare(item, self._placement, offload, named)
         for optimizer in optimizers:
             self._placement.place_optimizer(optimizer)
         return objects[0] if len(objects) == 1 else objects

@@ -35,10 +35,14 @@ def describe_layers(policy: Policy) -> str:
     return f"each nn.Linear whose two sizes are multiples of {TILE}{wide}"
 
 
+def is_converted(module: nn.Module) -> bool:
+    return type(getattr(instance_forward(module), "__self__", None)).__name__ == "Fp8Linear"
+
+
 def apply(model: nn.Module, policy: Policy, kept: Kept, device: torch.device) -> None:
     """Undo any earlier conversion of `model`'s own layers, and under an fp8 policy convert those that gain from it."""
     for module in own_modules(model):
-        if type(getattr(instance_forward(module), "__self__", None)).__name__ == "Fp8Linear":
+        if is_converted(module):
             set_instance_forward(module, None)
     if not policy.fp8:
         return

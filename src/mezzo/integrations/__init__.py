@@ -1,9 +1,15 @@
 """The only code that knows other libraries' classes."""
 
 import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
-from mezzo.integrations import diffusers, peft, trainer, transformers
+from torch import nn
+
+from mezzo.errors import UsageError
+from mezzo.integrations import diffusers, logits, peft, trainer, trainer_logits, transformers
 
 
 @functools.cache
@@ -12,6 +18,7 @@ def install() -> None:
     transformers.install()
     peft.install()
     trainer.install()
+    trainer_logits.install()
 
 
 def find(item: object) -> ModuleType | None:
@@ -21,3 +28,21 @@ def find(item: object) -> ModuleType | None:
     if transformers.is_pipeline(item):
         return transformers
     return diffusers if diffusers.is_pipeline(item) else None
+
+
+@contextmanager
+def choosing_logits(items: Sequence[Any], wanted: bool | None) -> Iterator[None]:
+    """Around the preparing of these objects. With None, each model stays as it is."""
+    trainers = list(filter(trainer.is_trainer, items))
+    models = [item for item in items if isinstance(item, nn.Module)] + [each.model for each in trainers]
+    if wanted is None or wanted:
+        yield
+        for model in models if wanted else ():
+            logits.restore(model)
+        return
+    if not models:
+        raise UsageError("logits=False is for a transformers model or a trainer. Give rt.prepare one of those.")
+    for each in trainers:
+        trainer_logits.check(each)
+    with logits.dropping(models):
+        yield
