@@ -258,7 +258,8 @@ class Runtime:
             before_step: Called once for each group, while `.grad` is its mean and not yet clipped.
             ema: What `rt.ema` returns, or a list, moved once for each step that is taken.
             release_gradients: Step each parameter as its gradient arrives, and free that. A non-finite gradient
-                then skips only the parameters that it reaches.
+                then skips only the parameters that it reaches. With `clip_norm`, an earlier backward pass measures
+                the norm, and a step is taken or skipped as a whole.
 
         Returns:
             `update`, which takes each micro-batch's loss in place of `backward`, `step` and `zero_grad`.

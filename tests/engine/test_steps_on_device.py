@@ -23,6 +23,11 @@ OPTIMIZERS = {
     "adamw": lambda parameters, **more: torch.optim.AdamW(parameters, **{"lr": 1e-2} | more),
     "sgd": lambda parameters, **more: torch.optim.SGD(parameters, 1e-2, momentum=0.9, dampening=0.1, **more),
 }
+UPDATERS = {
+    "updater": {"clip_norm": 1.0},
+    "released": {"release_gradients": True},
+    "released and clipped": {"release_gradients": True, "clip_norm": 1.0},
+}
 
 
 def network(layers=2):
@@ -39,7 +44,7 @@ class Run:
         self.rt = Runtime(precision, device)
         model = network(layers)
         self.model, self.optimizer = self.rt.prepare(model, OPTIMIZERS[optimizer](model.parameters(), **settings))
-        options = {"updater": {"clip_norm": 1.0}, "released": {"release_gradients": True}}.get(loop)
+        options = UPDATERS.get(loop)
         self.update = options and self.rt.updater(self.optimizer, **options)
 
     def loss(self, factor):
@@ -57,7 +62,7 @@ class Run:
         return flat([*self.model.parameters(), *(value.to(self.rt.device) for value in saved)]).cpu()
 
 
-@pytest.mark.parametrize("loop", ["plain", "updater", "released"])
+@pytest.mark.parametrize("loop", ["plain", *UPDATERS])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_skipped_step_leaves_no_trace_and_the_others_are_the_cpus(cuda, precision, optimizer, loop):
@@ -90,6 +95,16 @@ def test_the_one_wait_comes_after_the_step_is_queued(cuda, precision, optimizer,
     assert len(places) == 1, places
     assert torch.equal(at_the_wait[0], flat(run.model.parameters()))
     assert not torch.equal(at_the_wait[0], before)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_two_passes_wait_once(cuda, precision):
+    run = Run(precision, cuda, "released and clipped")
+    run.step(0.25)
+    weight = torch.tensor(3, device=cuda)
+    with waits() as places:
+        assert run.step(0.25, weight=weight).stepped
+    assert len(places) == 1, places
 
 
 @pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true"])
@@ -139,7 +154,7 @@ def test_gradients_that_are_released_on_two_devices_are_stepped_in_turn(cuda):
     assert [len(group["params"]) for group in run.optimizer.param_groups] == [5, 1]
 
 
-@pytest.mark.parametrize("loop", ["updater", "released"])
+@pytest.mark.parametrize("loop", UPDATERS)
 @pytest.mark.parametrize("precision", ["bf16", "bf16-true"])
 def test_a_weight_on_the_device_that_is_zero_or_negative_moves_nothing(cuda, precision, loop):
     run = Run(precision, cuda, loop)

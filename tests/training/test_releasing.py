@@ -73,7 +73,7 @@ def test_a_gradient_that_arrives_in_parts_is_an_error():
         update(checkpoint(model[3], model[0](torch.arange(4)), use_reentrant=True).sum())
 
 
-@pytest.mark.parametrize("settings", [{"accumulate": 2}, {"clip_norm": 1.0}, {"before_step": print}])
+@pytest.mark.parametrize("settings", [{"accumulate": 2}, {"before_step": print}])
 def test_what_needs_all_gradients_is_refused(settings):
     with pytest.raises(MezzoError, match=f"{next(iter(settings))} needs them all at once"):
         setup("bf16-compact", release_gradients=True, **settings)

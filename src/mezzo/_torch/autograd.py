@@ -43,6 +43,10 @@ class Graph:
         return [node._forward_cls for node in self.custom_nodes()]
 
 
+def is_custom(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
 def graph_of(outputs: Iterable[Any]) -> Graph:
     """`outputs` are tensors or gradient edges."""
     waiting = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]

@@ -129,6 +129,12 @@ def may_retain_graph(function: Any) -> bool:
     return getattr(function, "compiled_bw", None) is None or not function.metadata.bw_donated_idxs
 
 
+def stop_donating_buffers() -> None:
+    """Have the graphs that are compiled from now on leave what forward saved as it is."""
+    config: Any = torch._functorch.config
+    config.donated_buffer = False
+
+
 def is_compiled_call(code: CodeType) -> bool:
     """Whether this is the wrapper that `torch.compile` puts around a function."""
     return code.co_name == "compile_wrapper"

@@ -7,7 +7,7 @@ stand at, and never by their thread.
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo._torch import hooks, tagging, tf32_switches
-from mezzo._torch.autograd import Graph, current_node, graph_of
+from mezzo._torch.autograd import Graph, Node, current_node, graph_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import set_grad, version
@@ -39,6 +39,8 @@ _running: list["_Pass"] = []
 _history = History()
 foreign_syncs: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those of the user's own DDP wrappers, which an engine of one rank may meet too."""
+inner_pass_hooks: list[Callable[[Node, BackwardCall], None]] = []
+"""Called before each pass that starts at a node of another, as a reentrant checkpoint's does."""
 
 
 def install() -> None:
@@ -71,6 +73,8 @@ def _on_backward(call: BackwardCall) -> Any:
         if is_tracing():
             return call.run()  # The graph that is being made will be run by a pass of its own.
         node = current_node()
+        for hook in list(inner_pass_hooks) if node is not None else ():
+            hook(node, call)
         for outer in list(_running) if node is not None else ():
             if outer.is_at(node):
                 return output_gradients.with_originals(call, outer.run_inside)

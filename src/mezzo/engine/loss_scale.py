@@ -16,6 +16,8 @@ CEILING = 2.0**32
 GROWTH_INTERVAL = 2000
 # Real gradients seldom outgrow the scale by this many doublings at once; a burst of bad batches does.
 BURST = 8
+# A repeat costs a whole pass, so it goes further down than the halving after a skipped step.
+RETREAT = 16
 
 
 @dataclasses.dataclass

@@ -29,7 +29,7 @@ from mezzo._torch.hooks import BackwardCall
 from mezzo._torch.tensors import is_batched_gradient, put_grad, set_grad, unscale_and_check
 from mezzo.engine import call_sites, gradients
 from mezzo.engine.custom_functions import takes_true_units
-from mezzo.engine.loss_scale import FLOOR, INITIAL, LossScale
+from mezzo.engine.loss_scale import FLOOR, INITIAL, RETREAT, LossScale
 from mezzo.engine.output_gradients import retained_in
 from mezzo.engine.records import GradientSync, peek, peek_all
 from mezzo.errors import log
@@ -41,8 +41,6 @@ if TYPE_CHECKING:
 Hook = Callable[[Tensor], Tensor | None]
 Gradients = tuple[Tensor | None, ...]
 
-# A repeat costs a whole pass, so it goes further down than the halving after a skipped step.
-_RETREAT = 16
 _LARGE_LOSS = 2.0**12
 _SCALED_BY_USER = "mezzo.scaled_by_user"
 _node_of_edge = operator.itemgetter(0)
@@ -144,7 +142,7 @@ class ScaledPass:
                 break
             spoilt = {leaf: leaf.grad for leaf in self._earlier} if self._graph.functions() else {}
             gradients.clear(self._earlier)
-            self._scale = max(self._scale / _RETREAT, FLOOR)
+            self._scale = max(self._scale / RETREAT, FLOOR)
             try:
                 result = self._try(call, is_alone=not syncs)
             except Exception:

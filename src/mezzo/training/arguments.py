@@ -62,15 +62,13 @@ def check_averages(averages: Sequence[Any]) -> None:
             raise UsageError(f"ema= takes what rt.ema(model, decay) returns, not a {type(average).__name__}.")
 
 
-def check_release(
-    optimizers: Sequence[Optimizer], accumulate: int, clip_norm: Any, before_step: Any, alone: bool
-) -> None:
+def check_release(optimizers: Sequence[Optimizer], accumulate: int, before_step: Any, alone: bool) -> None:
     if not alone:
         raise UsageError(
             "release_gradients=True steps on each gradient as it arrives, before the other ranks' can be added. "
             "Drop it, or use strategy='single'."
         )
-    given = {"accumulate": accumulate > 1, "clip_norm": clip_norm is not None, "before_step": before_step is not None}
+    given = {"accumulate": accumulate > 1, "before_step": before_step is not None}
     for setting in (setting for setting in given if given[setting]):
         raise UsageError(
             f"release_gradients=True frees each gradient as it arrives, but {setting} needs them all at once. "

@@ -1,6 +1,5 @@
 """The updater: backward on every call, and the optimiser step when a group is complete."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,43 +12,25 @@ from torch.optim import Optimizer
 
 from mezzo._torch.compiler import never_traced
 from mezzo._torch.optimizers import runs_users_code
-from mezzo._torch.tensors import set_grad
 from mezzo.distributed import arrivals
 from mezzo.distributed.steps import local_parameter
-from mezzo.engine import backward, gradients, lost_parameters, step
+from mezzo.engine import backward, gradients, step
 from mezzo.engine.core import Engine
-from mezzo.engine.guard import Check, Guard, Measured, Pending, found_inf
+from mezzo.engine.guard import Guard, Measured, Pending, found_inf
 from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.optim.storage import loses_updates
-from mezzo.engine.records import peek
 from mezzo.engine.region import outside_regions
 from mezzo.engine.shards import shards_of
-from mezzo.errors import UsageError, warn
+from mezzo.errors import UsageError
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF, widen
-from mezzo.training import arguments, releasing, resuming
+from mezzo.training import arguments, resuming, stepping
 from mezzo.training.average import Average
 from mezzo.training.group import Group
 from mezzo.training.isolation import Isolation
 from mezzo.training.ranks import Ranks
-
-# That of `clip_grad_norm_`.
-_CLIP_EPSILON = 1e-6
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """What one call of an updater did.
-
-    Attributes:
-        stepped: The optimiser moved.
-        skipped: A group was dropped because its gradient was not finite. With released gradients, some of it was.
-        grad_norm: The norm of the group's gradient before clipping, or None if no group with any weight ended.
-    """
-
-    stepped: bool = False
-    skipped: bool = False
-    grad_norm: float | None = None
+from mezzo.training.releasing import Releaser
+from mezzo.training.stepping import CLIP_EPSILON, Step
 
 
 class Updater:
@@ -73,7 +54,7 @@ class Updater:
         arguments.check_settings(accumulate, clip_norm, before_step)
         arguments.check_averages(averages)
         if release_gradients:
-            arguments.check_release(optimizers, accumulate, clip_norm, before_step, alone=ranks is None)
+            arguments.check_release(optimizers, accumulate, before_step, alone=ranks is None)
         self._engine = engine
         self._ranks = ranks
         self._optimizers = optimizers
@@ -82,7 +63,6 @@ class Updater:
         self._accumulate = accumulate
         self._clip_norm = clip_norm
         self._before_step = before_step
-        self._release_gradients = release_gradients
         self._guard = Guard(engine)
         self._group = Group()
         for optimizer in optimizers:
@@ -90,6 +70,9 @@ class Updater:
             if record is None or record.engine is not engine:
                 step.adopt(optimizer, engine)
         self._isolation = Isolation(optimizers, engine.models)
+        self._release = None
+        if release_gradients:
+            self._release = Releaser(engine, self._guard, self._isolation, optimizers, clip_norm)
         engine.statistics.remember()
         self._check_parameters(self._parameters())
 
@@ -116,10 +99,10 @@ class Updater:
         with self._updating() as parameters:
             self._check_parameters(parameters)
             weight = arguments.checked_weight(weight, device)
-            if self._ranks or (self._release_gradients and not steps.counts_on_device(device)):
+            if self._ranks or (self._release and not steps.counts_on_device(device)):
                 weight = arguments.checked_weight(float(weight), device)
-            if self._release_gradients:
-                return self._release(loss, weight, parameters, retain_graph)
+            if self._release:
+                return self._follow(self._release(loss, weight, retain_graph))
             self._take_plain(parameters)
             add = functools.partial(self._add, loss, weight, parameters, retain_graph)
             is_last = self._group.calls + 1 >= self._accumulate
@@ -266,14 +249,11 @@ class Updater:
 
         measured = self._guard.measure(own_norm)
         decide = functools.cache(functools.partial(self._decide, measured, group, parameters, factor))
-        if steps.counts_on_device(self._engine.device) and not self._shows_gradients(parameters):
+        if steps.counts_on_device(self._engine.device) and not stepping.shows_gradients(self._optimizers, parameters):
             self._apply(self._pending(measured, group, factor, lambda: decide()[1]))
         elif (known := decide()[1]) is not None:
             self._apply_known(parameters, known)
-        result = decide()[0]
-        if result.stepped:
-            self._follow_step()
-        return result
+        return self._follow(decide()[0])
 
     def _pending(self, measured: Measured, group: Group, factor: float, wait: Callable[[], float | None]) -> Pending:
         """What `_decide` will find, worked out on the device."""
@@ -285,7 +265,7 @@ class Updater:
             norm = norm * math.nan
         if self._clip_norm is None:
             return Pending(found_inf(norm), factor, wait)
-        clipping = (self._clip_norm / (norm.double() * factor + _CLIP_EPSILON)).clamp_(max=1.0)
+        clipping = (self._clip_norm / (norm.double() * factor + CLIP_EPSILON)).clamp_(max=1.0)
         return Pending(found_inf(norm), (clipping * factor).float(), wait)
 
     def _decide(
@@ -305,26 +285,12 @@ class Updater:
         if not math.isfinite(norm):
             return Step(skipped=True, grad_norm=norm), None
 
-        self._check_if_idle(check)
-        if not gradients.of(parameters):
-            warn(
-                "The loss reached none of this optimiser's parameters. Build the optimiser from the model that "
-                "computes the loss."
-            )
-        if self._clip_norm is not None:
-            factor *= min(1.0, self._clip_norm / (norm + _CLIP_EPSILON))
-        return Step(stepped=True, grad_norm=norm), factor
-
-    def _shows_gradients(self, parameters: Sequence[Tensor]) -> bool:
-        """Whether a hook or a second optimiser reads them too, so that a step cannot multiply them as it goes."""
-        is_shared = len(parameters) < sum(len(parameters_of(optimizer)) for optimizer in self._optimizers)
-        return is_shared or any(map(runs_users_code, self._optimizers))
+        stepping.check_progress(self._optimizers, check.norm, bool(gradients.of(parameters)))
+        return Step(stepped=True, grad_norm=norm), factor * stepping.clip_factor(norm, self._clip_norm)
 
     def _apply_known(self, parameters: Sequence[Tensor], factor: float) -> None:
-        if factor != 1 and self._shows_gradients(parameters):
-            for parameter in parameters if self._engine.is_lean else ():
-                _widen_grad(parameter)
-            gradients.multiply(gradients.of(parameters), factor)
+        if factor != 1 and stepping.shows_gradients(self._optimizers, parameters):
+            stepping.multiply_shown(parameters, factor, self._engine.is_lean)
             factor = 1.0
         if not (self._ranks and any(map(runs_users_code, self._optimizers))):
             self._apply(factor)
@@ -338,37 +304,13 @@ class Updater:
             with step.checked(factor), step.localised(optimizer, self._engine):
                 optimizer.step()
 
-    def _release(self, loss: Tensor, weight: float | Tensor, parameters: Sequence[Tensor], retain_graph: bool) -> Step:
-        if not isinstance(weight, Tensor) and weight == 0:
-            self._guard.drop(self._guard.read(self._guard.measure(0.0)))
-            return Step()
-        counts = (weight > 0) & (weight < math.inf) if isinstance(weight, Tensor) else None
-        with torch.enable_grad():
-            run = functools.partial(self._backward, arguments.checked_loss(loss) * 1, retain_graph)
-            norms = releasing.backward(run, self._optimizers, self._engine.device, counts)
-        check = self._guard.read(self._guard.measure(releasing.total_norm(norms)), weight, *norms.values())
-        known_weight, *known_norms = check.others
-        if not 0 < known_weight < math.inf:
-            self._guard.drop(check)
-            arguments.checked_weight(known_weight, self._engine.device)
-            return Step()
-        stepped = any(map(math.isfinite, known_norms))
-        if stepped:
-            self._follow_step()
-        self._check_if_idle(check)
-        spoilt = {parameter for parameter, norm in zip(norms, known_norms, strict=True) if not math.isfinite(norm)}
-        self._guard.conclude(check, (self._guard.labels(parameters)[p] for p in parameters if p in spoilt))
-        return Step(stepped, not math.isfinite(check.norm), check.norm)
-
-    def _check_if_idle(self, check: Check) -> None:
-        for optimizer in self._optimizers if check.norm == 0 else ():
-            lost_parameters.check_idle(optimizer)
-
-    def _follow_step(self) -> None:
-        for scheduler in self._schedulers:
-            scheduler.step()
-        for average in self._averages:
-            average.update()
+    def _follow(self, result: Step) -> Step:
+        if result.stepped:
+            for scheduler in self._schedulers:
+                scheduler.step()
+            for average in self._averages:
+                average.update()
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         """What a run needs to resume, beside its models and optimisers. `rt.save` calls this.
@@ -411,13 +353,3 @@ class Updater:
             accumulate=self._accumulate,
             sharded=self._ranks is not None and self._ranks.sharding and self._ranks.world.size > 1,
         )
-
-
-def _widen_grad(parameter: Tensor) -> None:
-    """Scaling it in 16 bits would round it again."""
-    grad = parameter.grad
-    if grad is not None and parameter.dtype in HALF:
-        sync = peek(parameter).sync
-        if sync is None or not sync.is_foreign:  # Or a hook's `p.grad = p.grad * mask` would be refused.
-            parameter.grad_dtype = None
-        set_grad(parameter, widen(grad))

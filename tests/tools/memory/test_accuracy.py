@@ -96,6 +96,7 @@ def test_on_a_cpu_with_no_16_bit_unit(monkeypatch):
     [
         ("bf16-true", {"accumulate": 3}),
         ("bf16-compact", {"release_gradients": True}),
+        ("bf16-compact", {"release_gradients": True, "clip_norm": 1.0}),
         ("bf16-split", {"ema": True}),
         ("bf16-true", {"optimizer": torch.optim.RMSprop}),
         ("fp32", {"optimizer": torch.optim.Adafactor}),

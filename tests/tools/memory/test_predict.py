@@ -39,6 +39,7 @@ def footprint(model, loss=loss, precision="fp32", **options):
         ("bf16-true", {}, (2, 2, 4, 0, 0)),
         ("bf16-true", {"accumulate": 8}, (2, 4, 4, 0, 0)),
         ("bf16-compact", {"release_gradients": True}, (2, 0, 2, 0, 0)),
+        ("bf16-compact", {"release_gradients": True, "clip_norm": 1.0}, (2, 0, 2, 0, 0)),
         ("fp16-true", {}, (2, 0, 0, 0, 0)),
         ("fp32", {"optimizer": None}, (4, 0, 0, 0, 0)),
     ],

@@ -26,7 +26,7 @@ from mezzo.runtime import Runtime
 from mezzo.tools.compare.peak import Peak
 from mezzo.tools.compare.ranges import Ranges
 from mezzo.tools.compare.results import Run, Status, Train, Trial
-from mezzo.training.updater import Step, Updater
+from mezzo.training import Step, Updater
 
 # A loss has exploded if it ends this many times above its start, or above 1 if it starts nearer to zero.
 EXPLOSION = 10

@@ -107,6 +107,7 @@ def predict_memory(
     device: str | torch.device = "auto",
     accumulate: int = 1,
     release_gradients: bool = False,
+    clip_norm: float | None = None,
     ema: bool = False,
     fit: str | float | None = None,
     strategy: str = "auto",
@@ -124,6 +125,7 @@ def predict_memory(
         device: "cpu" or "cuda", on any machine. "auto" is CUDA if this machine has it. Batches stay on the CPU.
         accumulate: The micro-batches in a step, as for `Runtime.updater`.
         release_gradients: As for `Runtime.updater`.
+        clip_norm: As for `Runtime.updater`. With released gradients, the first of two passes keeps every activation.
         ema: Count a moving average of the weights too.
         fit: A budget in bytes, or as text such as "24GiB", for which to find the largest batch.
         strategy: "ddp" or "fsdp", for several ranks.
@@ -144,7 +146,7 @@ def predict_memory(
     if chosen is Strategy.SINGLE and ranks > 1:
         raise UsageError(f"The strategy 'single' is one process, not {ranks}. Use ddp or fsdp.")
     if release_gradients:
-        check_release([], accumulate, None, None, alone=chosen is Strategy.SINGLE)
+        check_release([], accumulate, None, alone=chosen is Strategy.SINGLE)
     budget = None if fit is None else parse_size(fit)
     for_cuda = _is_for_cuda(device)
     rows: dict[str, Footprint | str] = {}
@@ -155,7 +157,9 @@ def predict_memory(
         taking_cuda_routes() if for_cuda else nullcontext(),
     ):
         asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
-        workload = Workload(_built(model), loss, optimizer, accumulate, release_gradients, ema, chosen, ranks)
+        workload = Workload(
+            _built(model), loss, optimizer, accumulate, release_gradients, clip_norm, ema, chosen, ranks
+        )
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:
                 rows[str(policy._bare())] = _footprint(Simulation(workload, policy, dry_run), batch_size, budget)

@@ -66,6 +66,7 @@ class Workload:
     optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None
     accumulate: int
     release_gradients: bool
+    clip_norm: float | None
     ema: bool
     strategy: Strategy
     ranks: int
@@ -101,7 +102,11 @@ class Simulation:
         average = rt.ema(model, decay=0.999) if workload.ema else None
         self._tracker.default_use = Use.TEMPORARIES
         self._update = rt.updater(
-            optimizer, accumulate=self._micro_batches, ema=average, release_gradients=workload.release_gradients
+            optimizer,
+            accumulate=self._micro_batches,
+            ema=average,
+            clip_norm=workload.clip_norm,
+            release_gradients=workload.release_gradients,
         )
 
     def measure(self, batch_size: int) -> Footprint:

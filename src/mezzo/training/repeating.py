@@ -1,0 +1,128 @@
+"""Running backward more than once through one graph, with the effects of a single pass.
+
+Each pass starts from the same random state and buffers, since a checkpoint's recomputation draws from the one and
+writes to the other. Only the last leaves gradients on tensors that the updater does not own.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from mezzo._torch import autograd, compiler
+from mezzo._torch.autograd import Graph, Node
+from mezzo._torch.hooks import BackwardCall
+from mezzo._torch.modules import buffer_table
+from mezzo._torch.tensors import put_grad, set_grad
+from mezzo.engine import backward
+from mezzo.engine.core import Engine
+from mezzo.engine.output_gradients import retained_in
+from mezzo.errors import UsageError
+from mezzo.training import random_state
+
+
+def install() -> None:
+    """Before the forward passes whose backward will be repeated."""
+    compiler.stop_donating_buffers()
+
+
+class Repeat:
+    def __init__(self, loss: Tensor, parameters: Sequence[Tensor], engine: Engine) -> None:
+        self._graph = autograd.graph_of([loss])
+        if not all(map(compiler.may_retain_graph, self._graph.functions())):
+            raise UsageError(
+                "Clipping released gradients runs backward twice, but this model was compiled to overwrite its "
+                "activations in backward. Make the updater before the model's first call, or call "
+                "torch.compiler.reset() after making it."
+            )
+        self._own = set(parameters)
+        self._plain = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+        self._device = engine.device
+        self._random = random_state.capture(engine.device)
+        self._buffers = _Buffers(engine)
+        self._has_run = False
+
+    @contextmanager
+    def early_pass(self) -> Iterator[None]:
+        self._rewind()
+        for parameter, plain in self._plain.items():
+            set_grad(parameter, plain.clone())
+        with ExitStack() as undo, self._meeting_graphs(functools.partial(self._set_aside, undo)):
+            yield
+
+    @contextmanager
+    def last_pass(self) -> Iterator[None]:
+        self._rewind()
+        while self._plain:
+            set_grad(*self._plain.popitem())
+        yield
+
+    def _rewind(self) -> None:
+        if self._has_run:
+            random_state.restore(self._random, self._device)
+            self._buffers.restore()
+        self._has_run = True
+
+    @contextmanager
+    def _meeting_graphs(self, meet: "functools.partial[None]") -> Iterator[None]:
+        """Call `meet` with the loss's graph, and with each that a reentrant checkpoint builds as the pass runs."""
+        inside: weakref.WeakSet[Node] = weakref.WeakSet(self._graph.custom_nodes())
+
+        def on_inner_pass(node: Node, call: BackwardCall) -> None:
+            if autograd.is_custom(node) and node in inside:
+                graph = autograd.graph_of(call.outputs)
+                inside.update(graph.custom_nodes())
+                meet(graph)
+
+        meet(self._graph)
+        backward.inner_pass_hooks.append(on_inner_pass)
+        try:
+            yield
+        finally:
+            backward.inner_pass_hooks.remove(on_inner_pass)
+
+    def _set_aside(self, undo: ExitStack, graph: Graph) -> None:
+        for tensor in [*graph.leaves.values(), *retained_in(graph)]:
+            if tensor is not None and tensor not in self._own:
+                # Weakly, or each checkpoint's input would keep its gradient to the end of the pass.
+                undo.callback(_put_back, weakref.ref(tensor), tensor.grad)
+                put_grad(tensor, None)
+
+
+def _put_back(reference: "weakref.ref[Tensor]", grad: Tensor | None) -> None:
+    tensor = reference()
+    if tensor is not None:
+        set_grad(tensor, grad)
+
+
+class _Buffers:
+    """The running statistics and the counters of an engine's models, as they stand."""
+
+    def __init__(self, engine: Engine) -> None:
+        statistics = {buffer.stamp[0] for buffer in engine.statistics.buffers()}
+        self._places = [
+            (module, name, buffer)
+            for module in (_modules_of(engine.models) if statistics else ())
+            for name, buffer in buffer_table(module).items()
+            if buffer is not None and (id(buffer) in statistics or (buffer.ndim == 0 and not buffer.is_inference()))
+        ]
+        # Through `.data`, since the graph may hold the buffer. A list of one dtype is copied in one launch.
+        self._live: dict[torch.dtype, list[Tensor]] = {}
+        for _, _, buffer in self._places:
+            self._live.setdefault(buffer.dtype, []).append(buffer.data)
+        self._copies = [list(map(torch.empty_like, live)) for live in self._live.values()]
+        for copies, live in zip(self._copies, self._live.values(), strict=True):
+            torch._foreach_copy_(copies, live)
+
+    def restore(self) -> None:
+        for module, name, buffer in self._places:
+            buffer_table(module)[name] = buffer
+        for copies, live in zip(self._copies, self._live.values(), strict=True):
+            torch._foreach_copy_(live, copies)
+
+
+def _modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
+    return [module for model in models for module in model.modules()]
