@@ -356,13 +356,18 @@ def test_what_cannot_work_is_refused_by_name_before_anything_changes(folder, tmp
         trainer.train()
 
 
-@pytest.mark.parametrize(
-    ("precision", "optim", "cause"), [("fp16-true", "sgd", "inference"), ("bf16-compact", "adafactor", "Adafactor")]
-)
-def test_an_optimiser_that_the_preset_cannot_step_is_refused_before_any_batch(
-    folder, tmp_path, precision, optim, cause
-):
-    trainer = build(folder, tmp_path, "plain", precision, optim=optim)
+def test_adafactor_learns_what_fp32_learns_and_resumes_exactly(folder, tmp_path):
+    exact = train(build(folder, tmp_path / "fp32", "plain", None, optim="adafactor", **RESUMABLE))
+    make = functools.partial(build, folder, tmp_path, "plain", "bf16-compact", optim="adafactor", **RESUMABLE)
+    change = train(make())
+    assert 0.85 < projection(change, exact) < 1.15
+    assert torch.equal(train(make(), tmp_path / "checkpoint-3"), change)
+
+
+@pytest.mark.parametrize(("precision", "cause"), [("fp16-true", "inference"), ("bf16-compact", "LBFGS")])
+def test_an_optimiser_that_the_preset_cannot_step_is_refused_before_any_batch(folder, tmp_path, precision, cause):
+    trainer = build(folder, tmp_path, "plain", precision)
+    trainer.optimizer_cls_and_kwargs = (torch.optim.LBFGS, {})
     trainer.model.register_forward_pre_hook(lambda *_: pytest.fail("A batch ran."))
     with pytest.raises(mezzo.MezzoError, match=cause):
         trainer.train()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,18 +13,17 @@ from mezzo.distributed import arrivals, replicas, syncs
 from mezzo.distributed.world import World
 from mezzo.engine.core import Engine
 from mezzo.engine.optim import moments, storage
-from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
+from mezzo.engine.optim.borrowing import mixes_rows, parameters_of, steps_each_parameter_alone
 from mezzo.engine.records import peek
 from mezzo.engine.shards import shard_of, shards_of
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 
-_NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "amax", "amin", "median", "norm", "linalg_vector_norm")
 _MIXING_OPS = {*_REDUCTIONS, "_foreach_norm", "dot", "mv", "mm", "bmm", "addmm", "baddbmm", "topk", "sort"}
 
 
-def _mixes_rows(optimizer: Optimizer) -> UsageError:
+def _needs_whole_tensors(optimizer: Optimizer) -> UsageError:
     return UsageError(
         f"{type(optimizer).__name__}'s step mixes the rows of a weight, and under FSDP a rank has only some of them. "
         "Use strategy='ddp', or an optimiser that works element by element, such as AdamW."
@@ -40,7 +38,7 @@ class _RefusingMixing(EagerDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         is_mixing = op.overloadpacket.__name__ in _MIXING_OPS
         if is_mixing and any(tensor.is_floating_point() and tensor.ndim for tensor in tensors_in(args, {})):
-            raise _mixes_rows(self._optimizer)
+            raise _needs_whole_tensors(self._optimizer)
         return op(*args, **(kwargs or {}))
 
 
@@ -58,8 +56,8 @@ class RankSteps:
         self._localised: list[Optimizer] = []
 
     def check(self, optimizer: Optimizer) -> None:
-        if self._is_sharding and isinstance(optimizer, _NEED_WHOLE_TENSORS):
-            raise _mixes_rows(optimizer)
+        if self._is_sharding and mixes_rows(optimizer):
+            raise _needs_whole_tensors(optimizer)
 
     def watched(self, optimizer: Optimizer, own_step: Callable[..., Any]) -> Callable[..., Any]:
         """What an optimiser from outside `torch.optim` does with a shard shows only in its first step."""

@@ -21,6 +21,11 @@ def install() -> None:
     trainer_logits.install()
 
 
+def declare_optimizers() -> None:
+    """Tell the engine which of these libraries' optimisers can be stepped a few parameters at a time."""
+    transformers.declare_optimizers()
+
+
 def find(item: object) -> ModuleType | None:
     """The module whose `prepare` takes this object."""
     if trainer.is_trainer(item):

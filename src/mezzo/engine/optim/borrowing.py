@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import LBFGS, SGD, Adam, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from mezzo.kernels.operands import Args, Kwargs
+
+# Their step treats each parameter alone, but mixes its rows. The integrations add other libraries' classes.
+WHOLE_TENSOR_OPTIMIZERS: set[type] = {torch.optim.Adafactor, torch.optim.Muon}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -25,9 +28,14 @@ def by_index(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[int, Tens
 
 
 def steps_each_parameter_alone(optimizer: Optimizer) -> bool:
-    """Known only of PyTorch's own. Others may share a count or a statistic among their parameters."""
+    """Only a step that has been read can be trusted to. Any other may share a count or a statistic, if only rarely."""
     owner = next(kind for kind in type(optimizer).__mro__ if _defines_step(kind))
-    return owner.__module__.startswith("torch.optim.") and owner is not torch.optim.LBFGS
+    return owner in WHOLE_TENSOR_OPTIMIZERS or (owner.__module__.startswith("torch.optim.") and owner is not LBFGS)
+
+
+def mixes_rows(optimizer: Optimizer) -> bool:
+    """Whether its step is known to need all of a parameter at once."""
+    return isinstance(optimizer, (LBFGS, *WHOLE_TENSOR_OPTIMIZERS))
 
 
 def is_adam_or_sgd(optimizer: Optimizer) -> bool:

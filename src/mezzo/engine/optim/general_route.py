@@ -1,5 +1,6 @@
 """Any optimiser on bf16 weights: its own step sees fp32 parameters, which are rounded back afterwards."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,9 +11,10 @@ from torch.optim import Optimizer
 
 from mezzo._torch.tensors import holding
 from mezzo.buckets import in_buckets
-from mezzo.engine.optim import moments, weights
+from mezzo.engine.optim import borrowing, moments, weights
 from mezzo.engine.records import memory_of
 from mezzo.kernels import steps
+from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
 
 # Enough to keep the cost of a call small, and the fp32 copies to a few hundred megabytes.
@@ -20,6 +22,25 @@ _BATCH_ELEMENTS = 2**23
 # Tells a state that has been cleared from one that is always empty. It is hidden during the step, since optimisers
 # take an empty state for a new one.
 COUNT = "rounding_step"
+
+
+def policy_for(optimizer: Optimizer, policy: Policy) -> Policy:
+    """With wider moments, where the optimiser cannot learn from the preset's."""
+    if isinstance(optimizer, torch.optim.RMSprop) and any(group["centered"] for group in optimizer.param_groups):
+        # It takes the root of a difference between two moments, which rounding them would make negative.
+        return dataclasses.replace(policy, moments=torch.float32)
+    return policy
+
+
+def place_statistics(optimizer: Optimizer, parameter: Tensor, state: moments.State) -> None:
+    """Put the state that has a shape of its own, such as Adafactor's factors, where an fp32 step needs it."""
+    for name, value in moments.held(state).items():
+        is_plain = type(value) is Tensor and name not in moments.SCALARS
+        if is_plain and (value.shape != parameter.shape or name in moments.FACTORS):
+            # Steps or a load on plain bf16 weights have narrowed it. An unknown optimiser may mean it to be narrow.
+            widens = value.dtype in HALF and parameter.dtype is not torch.float16
+            widens = widens and borrowing.steps_each_parameter_alone(optimizer)
+            state[name] = value.to(parameter.device, torch.float32 if widens else value.dtype)
 
 
 def batches(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -84,7 +105,7 @@ def _widened(
 
     try:
         with holding(parameter, wide) as swap:
-            parameter.grad = None if grad is None else grad.float() * grad_factor
+            parameter.grad = None if grad is None else grad.to(torch.float32, copy=True).mul_(grad_factor)
             try:
                 yield as_stored
             finally:

@@ -32,7 +32,7 @@ _REMAINDER_KEY = "remainder"
 
 class Lean:
     def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
-        self.policy = policy
+        self.policy = policy = general_route.policy_for(optimizer, policy)
         self._noise = Noise(borrowing.parameters_of(optimizer))
         self._rounds = not policy.remainder or policy.moments is not torch.float32
         self._handles = [
@@ -63,6 +63,7 @@ class Lean:
             self._noise.load(narrow)
         for parameter, state in states.items():
             _leave_saved_form(state)
+            general_route.place_statistics(optimizer, parameter, state)
             if parameter in narrow:
                 moments.convert(state, parameter, self.policy.moments, self._noise.conversion_key(parameter))
             else:
@@ -213,9 +214,10 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
     check_trains(policy)
     if policy.weights is torch.float32:
         return
-    if policy.moments is moments.PACKED and not borrowing.is_adam_or_sgd(optimizer):
+    if not (policy.moments.is_floating_point or borrowing.steps_each_parameter_alone(optimizer)):
         raise UsageError(
-            f"{policy.name} has 8-bit moments for Adam, AdamW and SGD only, not {kind}. Use bf16-true or bf16-split."
+            f"{policy.name} packs the moments of torch.optim's optimisers other than LBFGS, and of transformers' "
+            f"Adafactor, but not those of {kind}. Use bf16-true or bf16-split."
         )
     if not takes_hooks(optimizer):
         raise UsageError(f"{kind} wraps another optimiser, which {policy.name} cannot reach. Prepare that one instead.")

@@ -22,6 +22,8 @@ _NO_VALUES = (steps.Packed, type(None))
 SEED = "rounding_seed"
 # Counts and rates, which have a parameter's shape only by chance.
 SCALARS = ("step", "mu_product", "eta", "mu", SEED)
+# Adafactor's statistics stay in fp32, also where an axis of length 1 gives them a parameter's shape.
+FACTORS = ("row_var", "col_var")
 
 
 def held(state: State) -> State:
@@ -129,7 +131,7 @@ def unpack_exactly(state: State) -> list[str]:
 def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
     if type(value) is steps.Packed:
         return all(isinstance(part, Tensor) for part in value) and value.codes.shape == parameter.shape
-    if name in SCALARS or not isinstance(value, Tensor) or value.layout is not torch.strided:
+    if name in SCALARS or name in FACTORS or not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
     if hasattr(value, "__tensor_flatten__"):
         return False  # A subclass with a format of its own, such as torchao's 8-bit state.

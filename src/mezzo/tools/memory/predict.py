@@ -102,7 +102,7 @@ def predict_memory(
     loss: Callable[[Any, int], Any],
     *,
     batch_size: int = 1,
-    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None = torch.optim.AdamW,
+    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer | Sequence[Optimizer]] | None = torch.optim.AdamW,
     precision: Precision | Sequence[Precision] | None = None,
     device: str | torch.device = "auto",
     accumulate: int = 1,
@@ -120,7 +120,7 @@ def predict_memory(
         loss: `loss(model, batch_size)` makes a batch on the CPU and returns its loss. It must call the model that it
             is given, which is a copy.
         batch_size: The examples in a micro-batch, on each rank.
-        optimizer: A class or function that makes an optimiser from parameters, or None for inference.
+        optimizer: A class or function that makes an optimiser, or a list of them, from parameters. None is inference.
         precision: One precision or a list, each as `Runtime` takes it. The default is every preset.
         device: "cpu" or "cuda", on any machine. "auto" is CUDA if this machine has it. Batches stay on the CPU.
         accumulate: The micro-batches in a step, as for `Runtime.updater`.

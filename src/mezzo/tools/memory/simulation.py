@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from mezzo.tools.memory.cuda_routes import fusing_casts
 from mezzo.tools.memory.dry_run import DryRun
 from mezzo.tools.memory.placeholders import CPU
 from mezzo.tools.memory.tracker import MemoryTracker, Use
+from mezzo.training.arguments import as_list
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ class Footprint:
 class Workload:
     model: nn.Module
     loss: Callable[[Any, int], Any]
-    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer] | None
+    optimizer: Callable[[Iterator[nn.Parameter]], Optimizer | Sequence[Optimizer]] | None
     accumulate: int
     release_gradients: bool
     clip_norm: float | None
@@ -84,25 +85,25 @@ class Simulation:
         self._has_stepped = False
         with dry_run:
             if workload.optimizer and policy.trains and any(p.requires_grad for p in self._model.parameters()):
-                self._set_up_training(workload.optimizer(self._model.parameters()))
+                self._set_up_training(as_list(workload.optimizer(self._model.parameters())))
             else:
                 self._rt.prepare(self._model.eval())
             self._tracker.label([*self._model.parameters(), *self._model.buffers()], Use.WEIGHTS)
 
-    def _set_up_training(self, optimizer: Optimizer) -> None:
+    def _set_up_training(self, optimizers: list[Optimizer]) -> None:
         rt = self._rt
         model = self._model
         workload = self._workload
         if not model.training:  # One that is already training may hold layers that were left out on purpose.
             model.train()
-        rt.prepare(model, optimizer)
+        rt.prepare(model, *optimizers)
         for parameter in filter(lambda p: p.requires_grad, model.parameters()):
             parameter.register_post_accumulate_grad_hook(functools.partial(_label_gradient, self._tracker))
         self._tracker.default_use = Use.EMA
         average = rt.ema(model, decay=0.999) if workload.ema else None
         self._tracker.default_use = Use.TEMPORARIES
         self._update = rt.updater(
-            optimizer,
+            optimizers,
             accumulate=self._micro_batches,
             ema=average,
             clip_norm=workload.clip_norm,
