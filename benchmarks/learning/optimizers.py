@@ -12,8 +12,10 @@ import torch.nn.functional as F
 
 import mezzo
 from benchmarks.common.contenders import print_rows
+from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 
+LEAN = [name for name, policy in PRESETS.items() if policy.weights is torch.bfloat16]
 SHAPE = {"layers": 2, "heads": 4, "width": 96}
 BATCH, CONTEXT = 16, 64
 
@@ -53,10 +55,9 @@ def train(precision, make, tokens, seed, steps):
 
 
 def main():
-    lean = [name for name, policy in mezzo.policy.PRESETS.items() if policy.weights is torch.bfloat16]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the text to train on")
-    parser.add_argument("--presets", nargs="+", default=["fp32", *lean])
+    parser.add_argument("--presets", nargs="+", default=["fp32", *LEAN])
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--steps", type=int, default=400)

@@ -364,10 +364,15 @@ def test_adafactor_learns_what_fp32_learns_and_resumes_exactly(folder, tmp_path)
     assert torch.equal(train(make(), tmp_path / "checkpoint-3"), change)
 
 
-@pytest.mark.parametrize(("precision", "cause"), [("fp16-true", "inference"), ("bf16-compact", "LBFGS")])
+class Unknown(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize(("precision", "cause"), [("fp16-true", "inference"), ("bf16-compact", "Unknown")])
 def test_an_optimiser_that_the_preset_cannot_step_is_refused_before_any_batch(folder, tmp_path, precision, cause):
     trainer = build(folder, tmp_path, "plain", precision)
-    trainer.optimizer_cls_and_kwargs = (torch.optim.LBFGS, {})
+    trainer.optimizer_cls_and_kwargs = (Unknown, {})
     trainer.model.register_forward_pre_hook(lambda *_: pytest.fail("A batch ran."))
     with pytest.raises(mezzo.MezzoError, match=cause):
         trainer.train()

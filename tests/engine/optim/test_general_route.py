@@ -279,7 +279,7 @@ def test_a_subclass_with_a_step_of_its_own_is_never_stepped_in_buckets():
         return Rescaled(parameters, lr, relative_step=False)
 
     assert torch.equal(*(Run(precision, make).feed(range(3)).weights() for precision in ("bf16-split", None)))
-    with pytest.raises(MezzoError, match="not those of Rescaled. Use bf16-true"):
+    with pytest.raises(MezzoError, match=r"not those of Rescaled\. Use bf16-true"):
         Run("bf16-compact", make)
 
 
@@ -314,4 +314,5 @@ def test_a_prediction_sizes_the_state_and_the_buckets(make, sizes):
     )
     for found, size in zip(prediction.values(), sizes, strict=True):
         assert found.optimizer_state / (layers * width**2) == pytest.approx(size, abs=0.01)
-        assert 2 * 2**25 < found.peak - found.weights - found.gradients - found.optimizer_state < 6 * 2**25
+        buckets = (found.peak - 2 * found.weights - found.optimizer_state) / 2**25  # The gradients are as large.
+        assert 1 < buckets < 5

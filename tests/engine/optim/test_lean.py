@@ -269,7 +269,7 @@ def test_preparing_again_in_fp32_goes_on_from_the_same_point():
     ("precision", "make", "message"),
     [
         ("fp16-true", optim.AdamW, "for inference.*fp16, bf16, bf16-split"),
-        ("bf16-compact", optim.LBFGS, "not those of LBFGS. Use bf16-true"),
+        ("bf16-compact", SignAdam, "not those of SignAdam. Use bf16-true"),
         ("bf16-true", lambda p: optim.Adam(p, differentiable=True), "Adam with differentiable=True"),
     ],
 )
