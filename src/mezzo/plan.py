@@ -45,6 +45,8 @@ class Plan:
             rows["moments"] = (
                 f"{'8-bit' if policy.moments.itemsize == 1 else Format.of(policy.moments)}, rounded stochastically"
             )
+        if policy.activations:
+            rows["saved"] = "activations in int8, with a scale for each 32 values"
         if self.chosen:
             rows = {"auto": f"{policy.name} is the fastest that this device runs natively", **rows}
         if self.device.type == "cpu" and self.matmul_format is Format.BF16 and attention.supported():

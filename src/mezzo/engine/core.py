@@ -47,7 +47,7 @@ class Engine:
         if policy.weights is torch.bfloat16:
             with _installing:
                 lean_weights.install()
-        self.scope = Scope(Rules(device, policy.compute, policy.tf32), self)
+        self.scope = Scope(Rules(device, policy.compute, policy.tf32, packs=policy.activations is not None), self)
         self.as_written = Scope(Rules(device, None))
         self.loss_scale = LossScale() if policy.scale_loss else None
         self.call_sites = None if self.loss_scale is None else CallSites(self.loss_scale)

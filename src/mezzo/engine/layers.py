@@ -137,7 +137,8 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
         dtype: Any = rules.compute
         if not rules.lowers:
             needs_no_cast = input.dtype is weight.dtype is dtype and (bias is None or bias.dtype is dtype)
-            with without_autocast() if needs_no_cast and (rules.native or not rules.tf32) else nullcontext():
+            needs_no_rule = needs_no_cast and (rules.native or not rules.tf32) and not rules.packs
+            with without_autocast() if needs_no_rule else nullcontext():
                 return F.linear(input, weight, bias)
         engine: Any = scope.engine
         is_direct = (
@@ -274,7 +275,10 @@ def _resume_in_region(generator: Generator[Any, Any, Any], scope: Scope) -> Gene
 
 def attach(model: nn.Module, engine: "Engine", kept: Kept) -> None:
     """Make `model` run under the engine's policy, and its kept modules in fp32."""
-    scope = Scope(Rules(engine.device, engine.policy.compute, engine.policy.tf32, in_model=True), engine)
+    scope = Scope(
+        Rules(engine.device, engine.policy.compute, engine.policy.tf32, in_model=True, packs=engine.scope.rules.packs),
+        engine,
+    )
     kept_scope = Scope(Rules(engine.device, torch.float32, in_model=True), engine)
     for module in list(own_modules(model)):
         for parameter in module.parameters(recurse=False):

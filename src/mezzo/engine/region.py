@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mezzo._torch import compiler, dispatcher, hooks, modes, tagging, tf32_switches
 from mezzo._torch.compiler import compile_only_callees, constant_when_compiled, leave_uncompiled
-from mezzo.engine import weight_cache
+from mezzo.engine import activations, weight_cache
 from mezzo.engine.records import RECORD
 from mezzo.engine.rules import Rules, RulesKey, Scope, current
 
@@ -93,6 +93,8 @@ def _switch_to(scope: Scope, lowering: bool) -> Callable[[], None]:
     switches = dispatcher.switch_on(rules.number, rules.compute if lowering else None)
     undo = functools.partial(_restore, current.scope, switches, tagging.is_ignoring())
     current.scope = scope
+    if rules.packs:
+        activations.begin()
     # A layer reads lean weights as they are stored, and pays nothing for their tags.
     tagging.set_ignoring(tagging.is_suspended() or (rules.in_model and not scope.is_method))
     return undo
@@ -100,6 +102,8 @@ def _switch_to(scope: Scope, lowering: bool) -> Callable[[], None]:
 
 def _restore(scope: Scope | None, switches: dispatcher.Switches, is_ignoring_tags: bool) -> None:
     current.scope = scope
+    if scope is not None and scope.rules.packs:
+        activations.begin()
     tagging.set_ignoring(is_ignoring_tags)
     dispatcher.restore(switches)
 
@@ -187,8 +191,8 @@ def tracing_kept_matrices(scope: Scope) -> AbstractContextManager[None]:
     return nullcontext() if mode is None else compiler.traced_function_mode(mode)
 
 
-def _enter_in_graph(device: str, compute: torch.dtype | None, tf32: bool, in_model: bool) -> None:
-    rules = Rules(device, compute, tf32, in_model)
+def _enter_in_graph(device: str, compute: torch.dtype | None, tf32: bool, in_model: bool, packs: bool = False) -> None:
+    rules = Rules(device, compute, tf32, in_model, packs)
     _graph_entries.undos.append(_switch_to(Scope(rules), rules.lowers))
 
 

@@ -20,7 +20,7 @@ from mezzo._torch.autograd import is_func_transforming, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
-from mezzo.engine import draws, gates, recurrent, repeated_rows, weight_cache
+from mezzo.engine import activations, draws, gates, recurrent, repeated_rows, weight_cache
 from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
@@ -43,7 +43,7 @@ _BINDINGS: dict[Op, Op] = {
     torch.ops.aten.rsqrt.default: torch.rsqrt,
 }
 
-RulesKey = tuple[str, torch.dtype | None, bool, bool]
+RulesKey = tuple[str, torch.dtype | None, bool, bool, bool]
 
 
 class Rules:
@@ -53,13 +53,20 @@ class Rules:
     """
 
     is_policy = True
+    packs = False
+    """Whether activations are saved in 8 bits."""
 
     def __init__(
-        self, device: torch.device | str, compute: torch.dtype | None, tf32: bool = False, in_model: bool = False
+        self,
+        device: torch.device | str,
+        compute: torch.dtype | None,
+        tf32: bool = False,
+        in_model: bool = False,
+        packs: bool = False,
     ) -> None:
         device = torch.device(device)
-        self.key: RulesKey = str(device), compute, tf32, in_model
-        self.number = 4 * _COMPUTES.index(compute) + 2 * tf32 + in_model
+        self.key: RulesKey = str(device), compute, tf32, in_model, packs
+        self.number = 16 * packs + 4 * _COMPUTES.index(compute) + 2 * tf32 + in_model
         self.device_type = device.type
         self.has_cpu_routes = hardware.routes_of(device) == "cpu"
         self.compute = compute
@@ -69,6 +76,9 @@ class Rules:
         self.native = hardware.Format.of(compute or torch.float32, tf32) in hardware.native_formats(device)
         # A linear layer with at most this many multiplications goes straight to PyTorch's 16-bit kernel.
         self.most_direct = matmul.MOST_UNROUTED if self.has_cpu_routes else math.inf if self.native else 0
+        if packs:
+            self.packs = True
+            self.most_direct = -1  # Every matmul comes to `apply`.
         self._by_dtype = {dtype: _AutocastRules(device, dtype) for dtype in HALF} if compute is None else {}
 
     def is_lowering(self) -> bool:
@@ -87,7 +97,10 @@ class Rules:
             rules = self._by_dtype.get(torch.get_autocast_dtype(self.device_type)) or self
         lowering = rules.is_lowering()
         with without_autocast():
-            return _HANDLERS[rule](rules, lowering, op, args, kwargs)
+            result = _HANDLERS[rule](rules, lowering, op, args, kwargs)
+        if self.packs and rule is Rule.MATMUL:
+            map_tensors(activations.after_matmul, result)
+        return result
 
     def _as_written(self, rule: Rule, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """No operand is cast, but a 16-bit matmul still takes the fast route."""

@@ -121,9 +121,7 @@ def compare_norm(run: Callable[[list[Tensor]], Tensor], dtype: torch.dtype, devi
 
 
 @functools.cache
-def require(
-    comparison: Callable[..., str | None], run: Callable[..., object], what: object, device: torch.device
-) -> None:
+def require(comparison: Callable[..., str | None], run: object, what: object, device: torch.device) -> None:
     """Raise unless the comparison finds no difference. One that has passed is not made again."""
     if hardware.is_capturing(device):
         raise UsageError("A kernel is checked at its first use, which a CUDA graph cannot hold. Take a step first.")

@@ -43,7 +43,8 @@ class Run:
     @functools.cached_property
     def model_scope(self) -> Scope:
         compute, tf32 = (None, False) if self.policy is None else (self.policy.compute, self.policy.tf32)
-        return Scope(Rules(self.device, compute, tf32, in_model=True), self.engine)
+        packs = self.engine is not None and self.engine.scope.rules.packs
+        return Scope(Rules(self.device, compute, tf32, in_model=True, packs=packs), self.engine)
 
     @property
     @leave_uncompiled

@@ -1,0 +1,82 @@
+"""The tensors that a node of autograd's graph has saved, and replacing one after the node is made."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from mezzo._torch.autograd import Node, _rebuild, _saved_names
+from mezzo._torch.tensors import version
+
+_OPERATOR = re.compile(r"GeneratedBackwardFor_(\w+?)_default")
+
+
+class Saved(NamedTuple):
+    name: str
+    """That of the op's argument or result. In a custom function, its place."""
+    tensor: Tensor
+    slot: Any
+
+    def replace(self, rebuild: Callable[[], Tensor]) -> None:
+        """Let go of the tensor. Backward calls `rebuild` in its place, and no longer checks its version."""
+        self.slot.register_hooks(lambda _: [rebuild], _rebuild)
+
+
+@functools.cache
+def name_of(kind: Any) -> str:
+    """Of a node's class: "Mul" for `MulBackward0`. mezzo's own begin with "mezzo_", and no other custom one has one."""
+    name = re.sub(r"Backward\d*$", "", kind.__name__)
+    if not issubclass(kind, BackwardCFunction):
+        return name
+    operator = _OPERATOR.fullmatch(name)
+    if operator:
+        return operator[1]
+    return f"mezzo_{name.lstrip('_')}" if kind._forward_cls.__module__.startswith("mezzo.") else ""
+
+
+def saved_by(node: Node) -> Iterator[Saved]:
+    """Those that it holds itself, and that backward will accept. Unpacking one under a hook might recompute it."""
+    if isinstance(node, BackwardCFunction):
+        yield from _saved_by_function(node)
+        return
+    for raw_name in _saved_names(node.__class__):
+        try:
+            slot = getattr(node, raw_name)
+            if type(slot) is tuple or slot.unpack_hook is not None:
+                continue
+            tensor = getattr(node, raw_name.removeprefix("_raw"))
+        except RuntimeError:  # It has been freed, or changed in place.
+            continue
+        if tensor is not None:
+            yield Saved(raw_name.removeprefix("_raw_saved_"), tensor, slot)
+
+
+def _saved_by_function(node: Any) -> Iterator[Saved]:
+    try:
+        slots = node._raw_saved_tensors
+        tensors = () if any(slot.unpack_hook is not None for slot in slots) else node.saved_tensors
+    except RuntimeError:
+        return
+    for place, tensor in enumerate(tensors):
+        if tensor is not None:
+            yield Saved(str(place), tensor, slots[place])
+
+
+def result_size(node: Node) -> int:
+    return int(torch.Size(node._input_metadata[0].shape).numel())
+
+
+def exponent(node: Node) -> Any:
+    """Of a power's node: a number, or None if it is a tensor."""
+    return None if hasattr(type(node), "_raw_saved_exponent") else node._saved_exponent
+
+
+def version_reader(tensor: Tensor) -> Callable[[], int]:
+    """Tells how often a tensor has been written in place, without keeping its memory."""
+    alias = tensor.detach()
+    torch._C.TensorBase.data.__set__(alias, tensor.new_empty(0))  # type: ignore[union-attr, attr-defined]
+    return functools.partial(version, alias)

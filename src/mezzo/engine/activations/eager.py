@@ -1,0 +1,124 @@
+"""After each matmul, go back through the nodes that are new in autograd's graph, and pack what they have saved.
+
+A saved-tensor hook would not know which op is saving, and would displace the user's hooks and break `torch.func`.
+Here the node is known. What follows a model's last matmul, its loss above all, is never reached.
+"""
+
+import math
+import threading
+
+import torch
+from torch import Tensor
+
+from mezzo._torch import autograd, saved
+from mezzo._torch.autograd import Node
+from mezzo._torch.dispatcher import without_autocast
+from mezzo._torch.modes import without_function_modes
+from mezzo._torch.saved import Saved, name_of
+from mezzo._torch.tensors import has_memory
+from mezzo.engine.activations import packed
+from mezzo.engine.activations.table import BY_CHANNEL, MIN_ELEMENTS, PACKED, POINTWISE, STEEP
+from mezzo.kernels.reference.int8 import BLOCK, DTYPES
+
+_SEEN = "mezzo.activations"
+
+
+class _Current(threading.local):
+    last_foreign = -1
+    """The number of the last node that was made under other rules."""
+
+
+_current = _Current()
+
+
+def begin() -> None:
+    """Leave alone the nodes that exist by now: they are another model's, the loop's, or a layer's kept in fp32."""
+    _current.last_foreign = autograd.latest_sequence_number()
+
+
+def pack_up_to(result: Tensor) -> None:
+    """A recomputation's tensors are used at once, and those under the user's own hooks are the user's."""
+    if result.grad_fn is None or autograd.is_in_backward() or autograd.is_transformed():
+        return
+    with without_function_modes(), without_autocast():
+        nodes = _new_nodes(result.grad_fn)
+        steep = _feeding_steep_ops(nodes)
+        wanted = []
+        for node in nodes:
+            for each in saved.saved_by(node):
+                if not _is_activation(each.tensor):
+                    continue
+                if node not in steep and _tolerates(node, each):
+                    wanted.append((each, name_of(type(node)) in BY_CHANNEL))
+                else:
+                    packed.keep_exact(each.tensor)
+        for each, by_channel in wanted:
+            rebuild = packed.pack(each.tensor, by_channel)
+            if rebuild is not None:
+                each.replace(rebuild)
+
+
+def _new_nodes(root: Node) -> dict[Node, list[Node | None]]:
+    """Each with the nodes of its operands."""
+    nodes: dict[Node, list[Node | None]] = {}
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if node is None or autograd.sequence_number(node) <= _current.last_foreign:
+            continue
+        edges = node.next_functions
+        if edges and _SEEN not in node.metadata:
+            node.metadata[_SEEN] = True
+            nodes[node] = [operand for operand, _ in edges]
+            waiting += nodes[node]
+    return nodes
+
+
+def _feeding_steep_ops(nodes: dict[Node, list[Node | None]]) -> set[Node]:
+    """In log(a * b), the gradient is `b / (a * b)`, so the product needs its small factors as they were."""
+    waiting = []
+    for node, operands in nodes.items():
+        name = name_of(type(node))
+        if name == "Div":
+            waiting += operands[1:]
+        elif name in STEEP or (name == "Pow" and not _is_gentle_power(node)):
+            waiting += operands
+    found = set()
+    while waiting:
+        node = waiting.pop()
+        if node in nodes and node not in found and name_of(type(node)) in POINTWISE:
+            found.add(node)
+            waiting += nodes[node]
+    return found
+
+
+def _is_gentle_power(node: Node) -> bool:
+    exponent = saved.exponent(node)
+    return isinstance(exponent, int | float) and exponent >= 2
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Whether it is large and plain, and more than a weight cast, viewed or scaled. Constants have no node."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    if not (is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)):
+        return False
+    waiting = [tensor.grad_fn]
+    seen = set()
+    for node in waiting:
+        if node is not None and node not in seen and node.next_functions:
+            if name_of(type(node)) not in POINTWISE:
+                return True
+            seen.add(node)
+            waiting += [operand for operand, _ in node.next_functions]
+    return False
+
+
+def _tolerates(node: Node, each: Saved) -> bool:
+    name = name_of(type(node))
+    if each.name not in PACKED.get(name, ()):
+        return False
+    if name == "Pow":
+        return _is_gentle_power(node)
+    if name in ("Mul", "Addcmul"):  # A factor that is broadcast is a statistic or a gate.
+        return each.tensor.numel() == saved.result_size(node)
+    return name not in BY_CHANNEL or math.prod(each.tensor.shape[2:]) >= BLOCK
