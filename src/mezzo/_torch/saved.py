@@ -26,9 +26,13 @@ class Saved(NamedTuple):
         self.slot.register_hooks(lambda _: [rebuild], _rebuild)
 
 
-@functools.cache
-def name_of(kind: Any) -> str:
-    """Of a node's class: "Mul" for `MulBackward0`. mezzo's own begin with "mezzo_", and no other custom one has one."""
+def name_of(node: Node) -> str:
+    """Such as "Mul" for `MulBackward0`. mezzo's own begin with "mezzo_", and no other custom function has a name."""
+    return _name_of_kind(node.__class__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _name_of_kind(kind: Any) -> str:
     name = re.sub(r"Backward\d*$", "", kind.__name__)
     if not issubclass(kind, BackwardCFunction):
         return name
@@ -78,5 +82,5 @@ def exponent(node: Node) -> Any:
 def version_reader(tensor: Tensor) -> Callable[[], int]:
     """Tells how often a tensor has been written in place, without keeping its memory."""
     alias = tensor.detach()
-    torch._C.TensorBase.data.__set__(alias, tensor.new_empty(0))  # type: ignore[union-attr, attr-defined]
+    torch._C.TensorBase.data.__set__(alias, tensor.new_empty(0))  # type: ignore[attr-defined]
     return functools.partial(version, alias)

@@ -49,7 +49,7 @@ def pack_up_to(result: Tensor) -> None:
                 if not _is_activation(each.tensor):
                     continue
                 if node not in steep and _tolerates(node, each):
-                    wanted.append((each, name_of(type(node)) in BY_CHANNEL))
+                    wanted.append((each, name_of(node) in BY_CHANNEL))
                 else:
                     packed.keep_exact(each.tensor)
         for each, by_channel in wanted:
@@ -78,7 +78,7 @@ def _feeding_steep_ops(nodes: dict[Node, list[Node | None]]) -> set[Node]:
     """In log(a * b), the gradient is `b / (a * b)`, so the product needs its small factors as they were."""
     waiting = []
     for node, operands in nodes.items():
-        name = name_of(type(node))
+        name = name_of(node)
         if name == "Div":
             waiting += operands[1:]
         elif name in STEEP or (name == "Pow" and not _is_gentle_power(node)):
@@ -86,7 +86,7 @@ def _feeding_steep_ops(nodes: dict[Node, list[Node | None]]) -> set[Node]:
     found = set()
     while waiting:
         node = waiting.pop()
-        if node in nodes and node not in found and name_of(type(node)) in POINTWISE:
+        if node in nodes and node not in found and name_of(node) in POINTWISE:
             found.add(node)
             waiting += nodes[node]
     return found
@@ -106,7 +106,7 @@ def _is_activation(tensor: Tensor) -> bool:
     seen = set()
     for node in waiting:
         if node is not None and node not in seen and node.next_functions:
-            if name_of(type(node)) not in POINTWISE:
+            if name_of(node) not in POINTWISE:
                 return True
             seen.add(node)
             waiting += [operand for operand, _ in node.next_functions]
@@ -114,7 +114,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _tolerates(node: Node, each: Saved) -> bool:
-    name = name_of(type(node))
+    name = name_of(node)
     if each.name not in PACKED.get(name, ()):
         return False
     if name == "Pow":

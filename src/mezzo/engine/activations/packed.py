@@ -3,7 +3,6 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +28,8 @@ class _Copies:
         self.by_place: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
 
 
-class Packed(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Packed:
     """Calling it rebuilds the tensor."""
 
     copy: _Copy
