@@ -1,5 +1,7 @@
 """What several test files share."""
 
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,3 +94,19 @@ def output_dtypes(model):
     for name, module in model.named_modules():
         module.register_forward_hook(lambda _, args, out, name=name: seen.update({name: getattr(out, "dtype", None)}))
     return seen
+
+
+@contextmanager
+def watching_gradients(model):
+    """Gives a list with, for each gradient that arrives, the share of the model's that exist at that moment."""
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    total = sum(p.numel() for p in parameters)
+    shares = []
+
+    def note(_):
+        shares.append(sum(p.numel() for p in parameters if p.grad is not None) / total)
+
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(note))
+        yield shares

@@ -37,6 +37,7 @@ class _Options(TypedDict, total=False):
     blocks: str | type[nn.Module] | Blocks | None
     weights: str | os.PathLike[str] | None
     logits: bool | None
+    release_gradients: bool | None
 
 
 def _integration_for(item: object) -> Any:
@@ -113,6 +114,7 @@ class Runtime:
         blocks: str | type[nn.Module] | Blocks | None = None,
         weights: str | os.PathLike[str] | None = None,
         logits: bool | None = None,
+        release_gradients: bool | None = None,
     ) -> Any:
         """Move models to the device, make them carry the policy, and ready their optimisers.
 
@@ -127,6 +129,7 @@ class Runtime:
             weights: A safetensors file, or a folder of them, to fill the model from.
             logits: With False, a transformers model that is given labels computes its loss as `linear_cross_entropy`
                 does, and returns no logits. True undoes that.
+            release_gradients: With True, a trainer steps as `updater` does with that setting. False undoes that.
 
         Returns:
             The same objects, changed in place, in the order given.
@@ -162,7 +165,10 @@ class Runtime:
         lost_parameters.check_prepared(models, optimizers)
         import_module("mezzo.integrations").install()
         home = torch.device("cpu") if offload else self.device
-        with import_module("mezzo.integrations").choosing_logits(items, logits):
+        with (
+            import_module("mezzo.integrations.trainer_releasing").choosing(items, release_gradients),
+            import_module("mezzo.integrations").choosing_logits(items, logits),
+        ):
             with (
                 accelerate.preparing(models, self.device) as originals,
                 import_module("mezzo.integrations.lightning_modules").preparing(originals, home),

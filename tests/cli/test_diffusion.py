@@ -219,3 +219,10 @@ def test_a_run_of_format_1_still_gives_its_loss_samples_and_resumes(cli, recipe)
     assert summary(recipe)["val_loss"] == pytest.approx(stored, rel=2e-3)
     assert cli("sample", recipe).code == 0
     assert cli("train", recipe, "--out", recipe, "--resume", "--steps", "5").code == 0
+
+
+@pytest.mark.parametrize("recipe", FORMATS)
+def test_released_gradients_train_as_kept_ones(train, recipe):
+    train(recipe, out="kept", clip_norm=0.01)
+    assert train(recipe, "--release-gradients", clip_norm=0.01).code == 0
+    assert summary("run")["val_loss"] == pytest.approx(summary("kept")["val_loss"], rel=1e-4)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from mezzo.policy import PRESETS
+from mezzo.tools.memory.sizes import parse_size
 
 
 @pytest.fixture
@@ -55,3 +56,12 @@ def test_the_data_sets_the_vocabulary(memory):
 def test_bad_values_get_one_line(memory, flags, message):
     Path("empty.txt").touch()
     assert memory(*flags).refused(message)
+
+
+def test_released_gradients_take_less(memory, configure):
+    found = []
+    for settings in ({}, {"release_gradients": True}):
+        configure(layers=8, width=128, **settings)
+        size, unit = rows(memory("--precision", "fp32"))["fp32"][2:4]
+        found.append(parse_size(size + unit))
+    assert found[1] < found[0] / 8

@@ -156,3 +156,18 @@ def test_a_run_of_format_1_still_samples_and_resumes(cli, resume):
     rows = metrics("run")
     assert [row["step"] for row in rows] == list(range(1, 85))
     assert rows[-1]["val_loss"] == pytest.approx(rows[79]["val_loss"], abs=0.05)
+
+
+def test_released_gradients_clip_as_kept_ones_and_resume_exactly(train, resume, configure, on_batch):
+    configure(precision="bf16-compact", dropout=0.2, clip_norm=0.1)
+    train(out="kept")
+    train("--release-gradients", out="straight")
+    on_batch(6, lambda: signal.raise_signal(signal.SIGINT))
+    assert train("--release-gradients").code == 130
+    assert resume().code == 0
+    assert_same_run("run", "straight")
+    assert "release_gradients = true" in Path("run/config.toml").read_text()
+    assert summary("run")["val_loss"] == pytest.approx(summary("kept")["val_loss"], abs=0.02)
+    assert resume("--steps", "14", "--release-gradients", out="kept").code == 0
+    configure(accumulate=2)
+    assert train("--release-gradients", out="other").refused("Set 'accumulate' to 1")

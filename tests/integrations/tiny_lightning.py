@@ -93,8 +93,8 @@ class OwnSgd(torch.optim.Optimizer):
         return loss
 
 
-def trainer(precision=None, host=lightning, plugins=(), **options):
-    plugins = [*plugins, *([MezzoPrecision(precision)] if precision else [])]
+def trainer(precision=None, host=lightning, plugins=(), release=False, **options):
+    plugins = [*plugins, *([MezzoPrecision(precision, release_gradients=release)] if precision else [])]
     defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_checkpointing": False}
     return host.Trainer(plugins=plugins, **QUIET | defaults | options)
 

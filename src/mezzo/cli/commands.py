@@ -92,6 +92,9 @@ def train(
     steps: Annotated[int | None, Option(metavar="N", help="How many optimiser steps in all.")] = None,
     seed: Seed = None,
     config: Config = None,
+    release_gradients: Annotated[
+        bool, Option("--release-gradients", help="Free each gradient once it is stepped. Clipping then takes longer.")
+    ] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
 ) -> None:
     """Train a recipe. Ctrl-C saves and exits."""
@@ -100,6 +103,7 @@ def train(
 
     out = out or Path("runs", recipe)
     flags = given(data=data, precision=precision, device=device, strategy=strategy, steps=steps, seed=seed)
+    flags |= given(release_gradients=release_gradients or None)
     try:
         with showing_progress() as display:
             summary = (runs.resume if resume else runs.start)(recipe, out, config, flags, display)

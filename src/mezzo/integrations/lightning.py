@@ -24,9 +24,11 @@ from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.rules import Rules, Scope
 from mezzo.errors import UsageError
 from mezzo.extras import import_extra
+from mezzo.integrations import lightning_releasing
 from mezzo.integrations.lightning_modules import FABRICS, TRAINERS
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
+from mezzo.training import Updater, arguments
 
 __all__ = ["MezzoPrecision"]
 
@@ -63,6 +65,7 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
 
     Args:
         precision: A preset's name such as "bf16-true", a `torch.dtype`, a `Policy`, or the path of a policy file.
+        release_gradients: Have a `Trainer` step as `Runtime.updater` does with that setting.
 
     Example:
         >>> import lightning
@@ -70,8 +73,12 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         >>> fabric = lightning.Fabric(plugins=[MezzoPrecision("bf16-true")])
     """
 
-    def __init__(self, precision: str | os.PathLike[str] | torch.dtype | Policy = "auto") -> None:
+    def __init__(
+        self, precision: str | os.PathLike[str] | torch.dtype | Policy = "auto", *, release_gradients: bool = False
+    ) -> None:
         self._policy = precision if isinstance(precision, Policy) else Policy.parse(precision)  # type: ignore[arg-type]
+        self._release_gradients = release_gradients
+        self._update: Updater | None = None  # In a run that releases its gradients.
         self._strategy: Any = None
         self._plain: Any = _BASES[0]()
         self._runtime: Runtime | None = None
@@ -114,6 +121,8 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
             return module
         if trainer.state.fn == "fit":
             lean.check_trains(self.runtime.policy)
+            if self._release_gradients:
+                lightning_releasing.check_trainer(trainer)
         parts = list(module.modules())
         if list(map(id, parts)) != list(map(id, self._converted)):
             if trainer.world_size > 1:
@@ -131,6 +140,7 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
 
     def teardown(self) -> None:
         self._converted = []
+        self._update = None
 
     def _trainer(self) -> Any:
         module = getattr(self._strategy, "lightning_module", None)
@@ -154,15 +164,27 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
     # Backward and the step, which the engine hooks. Trainer and Fabric differ in them, so each runs its own.
 
     pre_backward = property(lambda self: self._plain.pre_backward)
-    backward = property(lambda self: self._plain.backward)
     post_backward = property(lambda self: self._plain.post_backward)
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
         if optimizers and self._trainer().state.fn == "fit":
             self.runtime.prepare(optimizers)
+            if self._release_gradients:
+                arguments.check_releasable(optimizers[0])
+                clip_norm = lightning_releasing.clip_norm(self._trainer())
+                self._update = self.runtime.updater(optimizers, clip_norm=clip_norm, release_gradients=True)
         return model, optimizers, lr_schedulers
 
+    def backward(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._update is None:
+            self._plain.backward(tensor, *args, **kwargs)
+            return
+        arguments.check_release([], self._trainer().accumulate_grad_batches, None, alone=True)  # A callback may set it.
+        self._update(tensor)
+
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._update is not None:
+            return kwargs["closure"]()  # Its backward pass clips and steps.
         trainer = self._trainer()
         if trainer is None or not (trainer.lightning_module.automatic_optimization and _steps_widened(optimizer)):
             return self._plain.optimizer_step(optimizer, *args, **kwargs)
@@ -188,10 +210,10 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         checkpoint["optimizer_states"] = list(map(with_values, checkpoint["optimizer_states"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runtime": None}  # Unpickling it would open this process's device.
+        return vars(self) | {"_runtime": None, "_update": None}  # Unpickling it would open this process's device.
 
     def __repr__(self) -> str:
-        return f"MezzoPrecision({self._policy!r})"
+        return f"MezzoPrecision({self._policy!r}{', release_gradients=True' * self._release_gradients})"
 
 
 def _steps_widened(optimizer: Optimizer) -> bool:
@@ -210,6 +232,8 @@ def _on_assignment(host: Any, assign: Callable[[Any, Any], None], strategy: Any,
         for name, reason in _REFUSED.items():
             if isinstance(strategy, getattr(host.strategies, name, ())):
                 raise UsageError(f"MezzoPrecision cannot run under {type(strategy).__name__}: {reason}")
+        if plugin._release_gradients:
+            lightning_releasing.check_strategy(strategy, host)
         plugin._strategy = strategy
         plugin._plain = host.plugins.Precision()
     assign(strategy, plugin)

@@ -131,6 +131,7 @@ class Trainer:
             accumulate=settings.accumulate,
             clip_norm=settings.clip_norm or None,
             scheduler=torch.optim.lr_scheduler.LambdaLR(self.optimizer, settings.rate_factor),
+            release_gradients=settings.release_gradients,
         )
         # Not the updater's, so that sampling can load it without an optimiser.
         self.ema = rt.ema(self.model, settings.ema_decay, warmup=True) if settings.ema_decay else None

@@ -188,6 +188,8 @@ def size(
         precision=precisions,
         device=settings.device,
         accumulate=settings.accumulate,
+        release_gradients=settings.release_gradients,
+        clip_norm=settings.clip_norm or None,
         ema=bool(settings.ema_decay),
         fit=fit,
         strategy=settings.strategy,

@@ -100,6 +100,7 @@ class TrainSettings(Settings):
     betas: Betas = (0.9, 0.99)
     weight_decay: Real = 0.1
     clip_norm: Real = 1.0
+    release_gradients: Switch = False
     ema_decay: Chance = 0.0
     eval_every: Count = 250
     checkpoint_every: Count = 250
@@ -111,12 +112,21 @@ class TrainSettings(Settings):
         "device",
         "strategy",
         "compile",
+        "release_gradients",
         "steps",
         "eval_every",
         "checkpoint_every",
     )
     # Settings that may name a path, each with the test of whether it does.
     PATHS: ClassVar[dict[str, Callable[[Path], bool]]] = {"data": os.path.exists, "precision": os.path.isfile}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.release_gradients and self.accumulate > 1:
+            raise UsageError(
+                f"'release_gradients' frees each gradient as it arrives, but 'accumulate' ({self.accumulate}) needs "
+                "them all at once. Set 'accumulate' to 1, or leave 'release_gradients' off."
+            )
 
     @classmethod
     def for_new_run(cls, values: Mapping[str, Any]) -> Self:

@@ -64,22 +64,35 @@ def check_averages(averages: Sequence[Any]) -> None:
 
 def check_release(optimizers: Sequence[Optimizer], accumulate: int, before_step: Any, alone: bool) -> None:
     if not alone:
-        raise UsageError(
-            "release_gradients=True steps on each gradient as it arrives, before the other ranks' can be added. "
-            "Drop it, or use strategy='single'."
-        )
-    given = {"accumulate": accumulate > 1, "before_step": before_step is not None}
-    for setting in (setting for setting in given if given[setting]):
-        raise UsageError(
-            f"release_gradients=True frees each gradient as it arrives, but {setting} needs them all at once. "
-            "Drop one of the two."
-        )
+        raise needs_one_rank("use strategy='single'")
+    if accumulate > 1:
+        raise needs_all_gradients("accumulate")
+    if before_step is not None:
+        raise needs_all_gradients("before_step")
     for optimizer in optimizers:
-        if not steps_each_parameter_alone(optimizer):
-            raise UsageError(
-                f"release_gradients=True steps one parameter at a time, which {type(optimizer).__name__} may not "
-                "allow. Use an optimiser from torch.optim, or drop release_gradients."
-            )
+        check_releasable(optimizer)
+
+
+def check_releasable(optimizer: Optimizer) -> None:
+    if not steps_each_parameter_alone(optimizer):
+        raise UsageError(
+            f"release_gradients=True steps one parameter at a time, which {type(optimizer).__name__} may not "
+            "allow. Use an optimiser from torch.optim other than LBFGS, or drop release_gradients."
+        )
+
+
+def needs_one_rank(fix: str) -> UsageError:
+    return UsageError(
+        "release_gradients=True steps on each gradient as it arrives, before the other ranks' can be added. "
+        f"Drop it, or {fix}."
+    )
+
+
+def needs_all_gradients(setting: str) -> UsageError:
+    return UsageError(
+        f"release_gradients=True frees each gradient as it arrives, but {setting} needs them all at once. "
+        "Drop one of the two."
+    )
 
 
 def checked_loss(loss: Any) -> Tensor:

@@ -41,13 +41,13 @@ class Updater:
         engine: Engine,
         ranks: Ranks | None,
         optimizers: Sequence[Optimizer],
-        schedulers: Sequence[Any],
-        averages: Sequence[Average],
+        schedulers: Sequence[Any] = (),
+        averages: Sequence[Average] = (),
         *,
-        accumulate: int,
-        clip_norm: float | None,
-        before_step: Callable[[], object] | None,
-        release_gradients: bool,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        before_step: Callable[[], object] | None = None,
+        release_gradients: bool = False,
     ) -> None:
         arguments.check_optimizers(optimizers)
         arguments.check_schedulers(schedulers, optimizers)

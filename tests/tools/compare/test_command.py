@@ -6,6 +6,7 @@ import pytest
 from mezzo.cli import main
 from mezzo.recipes.latent.task import LatentDiffusion
 from mezzo.recipes.loop import Trainer
+from mezzo.training.releasing import Releaser
 
 TINY = "layers = 1\nheads = 2\nwidth = 16\ncontext = 8\nbatch_size = 4\n"
 
@@ -57,3 +58,12 @@ def test_every_run_of_a_latent_recipe_learns_from_one_trained_autoencoder(starte
     assert main(["compare", "unet", "--config", config, *flags]) == 0
     assert stages == ["autoencoder"] * 4 + [None] * 3
     assert len(data) == 1
+
+
+def test_the_setting_for_released_gradients_is_honoured(command, monkeypatch):
+    Path("tiny.toml").write_text(TINY + "release_gradients = true\n")
+    steps = []
+    release = Releaser.__call__
+    monkeypatch.setattr(Releaser, "__call__", lambda *given: (steps.append(release(*given)), steps[-1])[1])
+    assert command("--precision", "fp32", "--steps", "6", "--seeds", "2", "--device", "cpu") == 0
+    assert [step.stepped for step in steps] == [True] * 12
