@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mezzo import Policy, Runtime, hardware
 
 PRESETS = ("fp32", "tf32", "bf16", "fp16")
-LEAN_PRESETS = ("bf16-split", "bf16-true", "bf16-compact")
+LEAN_PRESETS = ("bf16-split", "bf16-true", "bf16-compact", "bf16-minimal")
 TRAINING_PRESETS = (*PRESETS, *LEAN_PRESETS)
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -15,8 +15,8 @@ STORED_BY_KERNEL = {
     formats.FP32: lambda values: [values],
     formats.BF16: lambda values: [steps.round_stochastically(values, KEY, 0)],
     formats.SPLIT: steps.split,
-    formats.SIGNED: lambda values: steps.pack(values, True, KEY, 0),
-    formats.UNSIGNED: lambda values: steps.pack(values, False, KEY, 0),
+    formats.SIGNED: lambda values: steps.pack(values, True, KEY, 0).parts,
+    formats.UNSIGNED: lambda values: steps.pack(values, False, KEY, 0).parts,
 }
 
 

@@ -16,14 +16,12 @@ from torch import nn
 
 import mezzo
 from benchmarks.gpu import common
-from mezzo.formats import BLOCK
+from mezzo.formats import BLOCK, PACKED_FORMATS
 from mezzo.policy import PRESETS
 
 LEAN_PRESETS = [name for name, policy in PRESETS.items() if policy.trains and policy.weights is not torch.float32]
 BASELINE = "fused fp32 AdamW"
 COPY = "copy"
-# Each block of an 8-bit moment has two 16-bit scales.
-SCALE_BYTES = 4 / BLOCK
 # Enough copies to keep the fastest card busy while Python queues a step.
 COPIES_AHEAD = 20
 
@@ -53,7 +51,8 @@ def stepper(preset, shapes):
 
 def bytes_per_parameter(policy, checks=True):
     weight = policy.weights.itemsize * (2 if policy.remainder else 1)
-    moment = policy.moments.itemsize + (0 if policy.moments.is_floating_point else SCALE_BYTES)
+    packed = PACKED_FORMATS.get(policy.moments)
+    moment = packed[True].nbytes(BLOCK) / BLOCK if packed else policy.moments.itemsize
     return (2 if checks else 1) * policy.weights.itemsize + 2 * (weight + 2 * moment)
 
 

@@ -13,7 +13,7 @@ from mezzo.engine import fp8
 from mezzo.errors import UsageError, log
 from mezzo.hardware import Format
 from mezzo.kernels.cpu import attention, matmul
-from mezzo.policy import PRESETS, Policy
+from mezzo.policy import PRESETS, UINT4, Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,8 @@ class Plan:
             rows["linear"] = f"fp8 through torchao, {'rowwise' if policy.fp8_rowwise else 'tensorwise'}, {route}"
             rows["in fp8"] = fp8.describe_layers(policy)
         if policy.moments is not torch.float32:
-            rows["moments"] = (
-                f"{'8-bit' if policy.moments.itemsize == 1 else Format.of(policy.moments)}, rounded stochastically"
-            )
+            codes = {torch.uint8: "8-bit", UINT4: "4-bit"}
+            rows["moments"] = f"{codes.get(policy.moments) or Format.of(policy.moments)}, rounded stochastically"
         if policy.activations:
             rows["saved"] = "activations in int8, with a scale for each 32 values"
         if self.chosen:

@@ -16,6 +16,8 @@ from mezzo.errors import UsageError, one_line, suggest
 
 # Version 2 adds "tuning", and 3 the `_OPTIONS`. A policy is written in the lowest version that holds it.
 FILE_VERSIONS = (1, 2, 3)
+# A dtype with no ops, which PyTorch's stubs leave out.
+UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
 _UNCHANGED: Any = object()
 # The fields that `replace` may set to something other than the preset's value, beside `keep_fp32`.
 _OPTIONS = ("fp8_min_width", "activations")
@@ -68,7 +70,7 @@ class Policy:
     weights: torch.dtype = torch.float32
     # Whether each trainable bf16 weight keeps the other 16 bits of its fp32 value.
     remainder: bool = False
-    # uint8 stands for 8-bit codes with a scale for each block.
+    # uint8 and uint4 stand for codes of that width, with a scale for each block.
     moments: torch.dtype = torch.float32
     compute: torch.dtype = torch.float32
     tf32: bool = False
@@ -205,6 +207,7 @@ PRESETS = {
         Policy(name="bf16-split", weights=torch.bfloat16, remainder=True, compute=torch.bfloat16),
         Policy(name="bf16-true", weights=torch.bfloat16, moments=torch.bfloat16, compute=torch.bfloat16),
         Policy(name="bf16-compact", weights=torch.bfloat16, moments=torch.uint8, compute=torch.bfloat16),
+        Policy(name="bf16-minimal", weights=torch.bfloat16, moments=UINT4, compute=torch.bfloat16, activations="int8"),
         Policy(name="fp16-true", weights=torch.float16, compute=torch.float16, trains=False),
         # torchao's own filter finds no gain at 4096 by 1024, a width of 1638, nor rowwise at 2048 by 4096, one of 2731.
         Policy(name="fp8", compute=torch.bfloat16, fp8=True, fp8_min_width=2048),

@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from mezzo import MezzoError
 from tests.support import LEAN_PRESETS, cpu_runtime, flat, relative_error, small_network
 
-MOMENT_ERRORS = {"bf16-true": 2**-7, "bf16-compact": 2**-3}
+MOMENT_ERRORS = {"bf16-minimal": 0.25, "bf16-true": 2**-7, "bf16-compact": 2**-3}
 
 
 def build(precision, kind=torch.optim.AdamW):

@@ -45,7 +45,7 @@ def make_slot(stored, values, moments=2, parameter=0):
     """A slot before its first step, whose gradient is the weight in bf16."""
     weight, remainder = steps.split(values)
     if stored == "compact":
-        zeros = tuple(steps.packed_zeros(values.shape, values.device, index == 0) for index in range(moments))
+        zeros = tuple(steps.packed_zeros(values.shape, values.device) for _ in range(moments))
     else:
         zeros = tuple(torch.zeros_like(values if stored == "split" else weight) for _ in range(moments))
     return Slot(weight, remainder if stored == "split" else None, weight.clone(), zeros, Key(7, 1, parameter), 1)
@@ -172,7 +172,7 @@ def test_the_kernel_agrees_with_the_reference(rule, stored, monkeypatch):
 
 
 def stored_bytes(slots):
-    parts = [part for slot in slots for m in slot.moments for part in (m if isinstance(m, Packed) else [m])]
+    parts = [part for slot in slots for m in slot.moments for part in (m.parts if isinstance(m, Packed) else [m])]
     parts += [part for slot in slots for part in (slot.weight, slot.remainder) if part is not None]
     return [as_bytes(part).cpu().numpy().tobytes() for part in parts]
 

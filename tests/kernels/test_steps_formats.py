@@ -156,7 +156,7 @@ def test_the_stored_layout(route):
 
 def test_the_random_bits_stay_the_same_so_that_saved_runs_resume_exactly(route):
     values = torch.arange(1, 1000) * 0.1
-    tensors = (steps.round_stochastically(values, KEY, 0), *steps.pack(values, False, KEY, 2))
+    tensors = (steps.round_stochastically(values, KEY, 0), *steps.pack(values, False, KEY, 2).parts)
     assert hashlib.sha256(b"".join(bits(t).numpy().tobytes() for t in tensors)).hexdigest()[:16] == "39ce32a8f2ef127e"
 
 
@@ -178,7 +178,12 @@ keys = st.builds(Key, st.integers(-(2**63), 2**64), st.integers(0, 2**40), st.in
 def test_the_kernel_gives_the_bits_of_the_reference(values, key, signed):
     def convert():
         packed = steps.pack(values, signed, key, 2)
-        return *steps.split(values), steps.round_stochastically(values, key, 1), *packed, steps.unpack(packed, signed)
+        return (
+            *steps.split(values),
+            steps.round_stochastically(values, key, 1),
+            *packed.parts,
+            steps.unpack(packed, signed),
+        )
 
     results = convert()
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -194,7 +199,7 @@ def test_packing_what_was_unpacked_changes_no_value(values, key, signed):
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 77)])
 def test_packed_zeros(route, shape):
-    packed = steps.packed_zeros(shape, "cpu", signed=True)
+    packed = steps.packed_zeros(shape, "cpu")
     assert torch.equal(steps.unpack(packed, signed=True), torch.zeros(shape))
     assert packed.scales.nbytes == 4 * math.ceil(math.prod(shape) / 128)
 

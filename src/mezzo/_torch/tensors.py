@@ -98,9 +98,9 @@ def dtensor_like(model: Any, part: Tensor) -> Tensor:
     return dtensor
 
 
-def without_storage(kind: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
+def without_storage(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor of a subclass that answers every op in its `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -93,7 +93,7 @@ def _to_store(state: dict[Any, Any] | None, param: Tensor) -> dict[Any, Any] | N
 
 def _for_shard(state: dict[Any, Any], shard: Shard) -> dict[Any, Any]:
     def read(key: Any, value: Any) -> Any:
-        in_rows = key not in moments.SCALARS and f"{key}_scales" not in state
+        in_rows = key not in moments.SCALARS and f"{str(key).removesuffix('_shape')}_scales" not in state
         return (
             held(value.like(shard.whole if in_rows else None)) if isinstance(value, Deferred) else resolve(value, None)
         )
@@ -205,6 +205,8 @@ def _check_moments(label: str, state: dict[Any, Any], shape: torch.Size | None) 
     """PyTorch's fused CPU steps do not compare sizes, so a short moment would have them write past its end."""
     for key in _WALKED:
         moment = state.get(key)
+        if f"{key}_shape" in state and f"{key}_scales" in state:
+            continue  # 4-bit codes, which are flat. Only mezzo's kernels read them, and those compare sizes.
         if moment is not None and not (isinstance(moment, Tensor) and moment.shape == shape):
             raise UsageError(f"the {key} of {label!r} does not have its shape. Load an earlier checkpoint.")
 

@@ -10,7 +10,8 @@ from torch.nn.parameter import is_lazy
 from mezzo.checkpoint import settings
 from mezzo.engine.optim import borrowing, general_route, lean, moments
 from mezzo.engine.optim.loaded import is_count, is_floating_like, is_number, require
-from mezzo.formats import count_blocks
+from mezzo.formats import packed_shapes
+from mezzo.policy import UINT4
 
 _ADAM = ("step", "exp_avg", "exp_avg_sq")
 # What each makes at a parameter's first step, and from then on reads without asking. A subclass may differ.
@@ -61,7 +62,7 @@ def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Te
     )
     needed = own if any(name in state for name in own) and not fills_gaps else ()
     for name in dict.fromkeys((*own, *_COUNTS, "momentum_buffer")):
-        value = state.get(name)
+        value: Any = state.get(name)
         if value is None and name not in needed:
             continue
         what = f"the {name} of {label!r}"
@@ -69,8 +70,12 @@ def _check_state(optimizer: optim.Optimizer, group: Mapping[str, Any], param: Te
             require(is_count(value), what, value, "a count")
         elif name in moments.SCALARS:
             require(is_number(value), what, value, "a number")
+        elif f"{name}_scales" in state:
+            _check_packed(value, state[f"{name}_scales"], state.get(f"{name}_shape"), param, what)
         else:
-            _check_moment(value, state.get(f"{name}_scales"), param, shapes.get(name, tuple(param.shape)), what)
+            shape = shapes.get(name, tuple(param.shape))
+            fits = is_floating_like(value, param) and value.shape == shape
+            require(fits, what, value, f"a floating tensor of shape {shape}")
 
 
 def _factors(param: Tensor) -> dict[str, tuple[int, ...]]:
@@ -81,17 +86,16 @@ def _factors(param: Tensor) -> dict[str, tuple[int, ...]]:
     return {"row_var": (*batch, rows, 1), "col_var": (*batch, 1, columns)}
 
 
-def _check_moment(moment: Any, scales: Any, param: Tensor, shape: tuple[int, ...], what: str) -> None:
-    if scales is None:
-        fits = is_floating_like(moment, param)
-        needed = "a floating tensor"
-    else:
-        pairs = (count_blocks(param.numel()), 2)
-        fits = _is_of(scales, torch.int16) and scales.shape == pairs
-        require(fits, f"the table of scales for {what}", scales, f"a torch.int16 tensor of shape {pairs}")
-        fits = _is_of(moment, moments.PACKED)
-        needed = "8-bit codes"
-    require(fits and moment.shape == shape, what, moment, f"{needed} of shape {shape}")
+def _check_packed(codes: Any, scales: Any, shaped: Any, param: Tensor, what: str) -> None:
+    """Only 4-bit codes come with `shaped`."""
+    of_codes, of_scales = packed_shapes(param.shape, torch.uint8 if shaped is None else UINT4)
+    fits = _is_of(scales, torch.int16) and scales.shape == of_scales
+    require(fits, f"the table of scales for {what}", scales, f"a torch.int16 tensor of shape {of_scales}")
+    fits = _is_of(codes, torch.uint8) and codes.shape == of_codes
+    require(fits, what, codes, f"{8 if shaped is None else 4}-bit codes of shape {of_codes}")
+    if shaped is not None:
+        empty = (0, *param.shape)
+        require(getattr(shaped, "shape", None) == empty, f"the shape of {what}", shaped, f"a tensor of shape {empty}")
 
 
 def _is_of(value: object, dtype: torch.dtype) -> bool:

@@ -153,7 +153,8 @@ def test_a_hand_made_checkpoint_loads_under_fp32_weights(precision):
     feed(model, optimizer, [0])
     wide.load_state_dict(optimizer.state_dict())
     assert set(wide.state[twin[0]]) == {"step", "exp_avg", "exp_avg_sq"}
-    assert relative_error(wide.state[twin[0]]["exp_avg"], 0.1 * model[0].grad.float()) < 2**-4
+    error = relative_error(wide.state[twin[0]]["exp_avg"], 0.1 * model[0].grad.float())
+    assert error < (2**-2 if precision == "bf16-minimal" else 2**-4)
 
 
 def test_a_pickled_optimiser_takes_the_same_steps():

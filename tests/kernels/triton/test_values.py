@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mezzo import MezzoError, Runtime
 from mezzo.buckets import as_bytes
-from mezzo.formats import BF16, FP32, SIGNED, SPLIT, UNSIGNED
+from mezzo.formats import BF16, FP32, SIGNED, SIGNED4, SPLIT, UNSIGNED, UNSIGNED4
 from mezzo.kernels.cpu import steps as cpu_steps
 from mezzo.kernels.steps import batched, checks, plain
 from mezzo.kernels.steps.work import Variant
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.triton
 CPU = torch.device("cpu")
 VARIANTS = list(checks.variants())
 COMPACT = Variant("adam", (BF16, BF16, SIGNED, UNSIGNED))
+MINIMAL = Variant("adam", (BF16, BF16, SIGNED4, UNSIGNED4))
 TRUE = Variant("adam", (BF16, BF16, BF16, BF16))
 
 # Near the ends of a block, a tile and a chunk.
@@ -55,7 +56,9 @@ def test_any_sizes_give_the_bits_of_the_cpus_kernel(place, variant, sizes):
     assert stored_bytes(found) == stored_bytes(expected)
 
 
-@given(st.sampled_from([SPLIT, BF16, SIGNED, UNSIGNED]), any_bits, edges, st.sampled_from([200, 1024]))
+@given(
+    st.sampled_from([SPLIT, BF16, SIGNED, UNSIGNED, SIGNED4, UNSIGNED4]), any_bits, edges, st.sampled_from([201, 1024])
+)
 def test_any_values_are_stored_as_the_reference_stores_them(place, target, bits, floats, size):
     values = torch.cat([torch.tensor(bits, dtype=torch.int32).view(torch.float32), torch.tensor(floats)])
     values = values.repeat(size)[:size]
@@ -84,7 +87,7 @@ def test_any_gradient_gives_the_values_of_the_cpus_kernel(place, variant, floats
 
 
 @pytest.mark.parametrize("run", [steps.run, batched.run, plain.run], ids=["triton", "batched", "reference"])
-@pytest.mark.parametrize("variant", [COMPACT, Variant("sgd", (FP32, SPLIT, FP32))], ids=str)
+@pytest.mark.parametrize("variant", [COMPACT, MINIMAL, Variant("sgd", (FP32, SPLIT, FP32))], ids=str)
 def test_a_skipped_step_moves_no_bit_and_no_counter(place, variant, run):
     work = checks.sample(variant, place, (5, 1200))
     skipping = work.counters.settings._replace(found_inf=torch.ones((), device=place), grad_factor=math.nan)
@@ -102,8 +105,9 @@ def test_more_tensors_than_one_program_counts_are_each_counted_once(place):
     assert checks.mismatch(*works) is None
 
 
-def test_a_step_writes_nothing_beside_its_tensors(place):
-    work = checks.sample(COMPACT, place, (1024 + 130,))
+@pytest.mark.parametrize("variant", [COMPACT, MINIMAL], ids=str)
+def test_a_step_writes_nothing_beside_its_tensors(place, variant):
+    work = checks.sample(variant, place, (1024 + 131,))
     arenas = [torch.cat([tensor[:16], tensor, tensor[:16]]) for tensor in work.tensors[0]]
     before = [arena.clone() for arena in arenas]
     steps.run(work._replace(tensors=[[arena[16:-16] for arena in arenas]]))

@@ -49,8 +49,10 @@ class Lean:
         for shown in narrow:
             parameter = local(shown)
             state = optimizer.state[shown]
-            is_packed = self.policy.moments is moments.PACKED
-            states[shown] = moments.to_saved(state, parameter, self._key(parameter, state)) if is_packed else {**state}
+            if self.policy.moments in moments.PACKED:
+                states[shown] = moments.to_saved(state, parameter, self.policy.moments, self._key(parameter, state))
+            else:
+                states[shown] = {**state}
             if parameter in seeds:
                 states[shown][moments.SEED] = seeds[parameter]
         return states
@@ -68,14 +70,14 @@ class Lean:
                 moments.convert(state, parameter, self.policy.moments, self._noise.conversion_key(parameter))
             else:
                 conform(parameter, state)
-        if self.policy.moments is moments.PACKED:
+        if self.policy.moments in moments.PACKED:
             _show_values(optimizer, list(optimizer.state))
 
     def pack(self, optimizer: Optimizer) -> None:
-        """Return to 8 bits the moments that have been read, which would otherwise wait in bf16 for the next step."""
-        for parameter, state in optimizer.state.items() if self.policy.moments is moments.PACKED else ():
+        """Return to codes the moments that have been read, which would otherwise wait in bf16 for the next step."""
+        for parameter, state in optimizer.state.items() if self.policy.moments in moments.PACKED else ():
             if parameter.dtype is torch.bfloat16:
-                moments.convert(state, parameter, moments.PACKED, self._key(parameter, state))
+                moments.convert(state, parameter, self.policy.moments, self._key(parameter, state))
 
     def _key(self, parameter: Tensor, state: moments.State) -> steps.Key:
         count: Any = state.get("step")
@@ -149,13 +151,15 @@ class Lean:
         if self._rounds:
             self._noise.begin_step(parameters, optimizer.state)
         with ExitStack() as stack:
-            if self.policy.moments is moments.PACKED:
+            if self.policy.moments in moments.PACKED:
                 states = _show_values(optimizer, parameters)
                 for state in states if parameters and hardware.is_capturing(parameters[0].device) else ():
                     vars(state)["is_captured"] = True
                 for place in moments.unpacked(states):
                     key = self._key(parameters[place], states[place])
-                    stack.enter_context(moments.packed_again(states[place], parameters[place], key))
+                    stack.enter_context(
+                        moments.packed_again(states[place], parameters[place], self.policy.moments, key)
+                    )
             yield
         if self._rounds:
             self._noise.end_step(parameters)
@@ -204,7 +208,7 @@ def check_trains(policy: Policy) -> None:
     if not policy.trains:
         raise UsageError(
             f"{policy.name} is for inference: fp16 weights and moments would lose most updates. "
-            "To train, use fp16, bf16, bf16-split, bf16-true or bf16-compact."
+            "To train, use fp16, bf16, bf16-split, bf16-true, bf16-compact or bf16-minimal."
         )
 
 
@@ -295,7 +299,7 @@ def _after_load(optimizer: Optimizer) -> None:
 
 
 def _from_lean(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Let an optimiser of fp32 weights load a lean one's state. PyTorch would take 8-bit codes for values."""
+    """Let an optimiser of fp32 weights load a lean one's state. PyTorch would take codes for values."""
     if of(optimizer) is not None:
         return state_dict
     states = dict(state_dict["state"])

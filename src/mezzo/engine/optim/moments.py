@@ -1,4 +1,4 @@
-"""One parameter's optimiser state, with its moments in fp32, bf16 or 8-bit codes."""
+"""One parameter's optimiser state, with its moments in fp32, bf16 or codes of 8 or 4 bits."""
 
 import weakref
 import zlib
@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mezzo.engine.optim.packed import SIGNED, SavedState, values_of
+from mezzo.engine.optim.packed import SIGNED, SavedState, parts_of, take_parts, values_of
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF
+from mezzo.policy import UINT4
 
 State = dict[Any, Any]
 Moment = Tensor | steps.Packed
 
-PACKED = torch.uint8
+PACKED = (torch.uint8, UINT4)
 _NO_VALUES = (steps.Packed, type(None))
 # In a state dict, where the parameter's rounding noise has got to.
 SEED = "rounding_seed"
@@ -27,23 +28,23 @@ FACTORS = ("row_var", "col_var")
 
 
 def held(state: State) -> State:
-    """A plain copy, with each 8-bit moment as a `Packed`."""
+    """A plain copy, with each moment in codes as a `Packed`."""
     return {name: value for name, value in dict.items(state)}  # noqa: C416
 
 
-def to_saved(state: State, parameter: Tensor, key: steps.Key) -> State:
+def to_saved(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key) -> State:
     """For a state dict. Moments that have been read are packed as the next step will pack them."""
     packed = held(state)
-    _pack(packed, parameter, key)
+    _pack(packed, parameter, dtype, key)
     return SavedState(in_parts(packed, "_codes"), state)
 
 
 def in_parts(state: State, codes_suffix: str) -> State:
-    """With two tensors in place of each `Packed`."""
-    parts = {}
+    """With plain tensors in place of each `Packed`."""
+    parts: State = {}
     for name, value in dict.items(state):
         if type(value) is steps.Packed:
-            parts[f"{name}{codes_suffix}"], parts[f"{name}_scales"] = value
+            parts |= parts_of(value, name, codes_suffix)
         else:
             parts[name] = value
     return parts
@@ -54,13 +55,15 @@ def join_parts(state: State) -> None:
     for name in SIGNED:
         if not dict.__contains__(state, f"{name}_scales"):
             continue
-        scales = state.pop(f"{name}_scales")
-        codes = state.pop(f"{name}_codes", None)
-        if codes is None or name not in state:  # Values beside the codes have been put there since.
-            packed = steps.Packed(state.get(name) if codes is None else codes, scales)  # type: ignore[arg-type]
+        packed = take_parts(state, name)
+        if packed.codes is None or name not in state:  # Values beside the codes have been put there since.
+            if packed.codes is None:
+                packed = packed._replace(codes=state.get(name))
             # An optimiser that loads before it is prepared casts both, and fp32 holds them exactly.
-            is_cast = all(getattr(part, "dtype", None) is torch.float32 for part in packed)
-            state[name] = steps.Packed(packed.codes.to(PACKED), scales.to(torch.int16)) if is_cast else packed
+            is_cast = all(getattr(part, "dtype", None) is torch.float32 for part in packed.parts)
+            if is_cast:
+                packed = packed._replace(codes=packed.codes.to(torch.uint8), scales=packed.scales.to(torch.int16))
+            state[name] = packed
 
 
 def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtype: torch.dtype) -> list[Moment]:
@@ -68,8 +71,8 @@ def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtyp
     found: list[Moment] = []
     for state, parameter in zip(states, parameters, strict=True):
         moment = dict.get(state, name)
-        if moment is None and dtype is PACKED:
-            moment = state[name] = steps.packed_zeros(parameter.shape, parameter.device, SIGNED[name])
+        if moment is None and dtype in PACKED:
+            moment = state[name] = steps.packed_zeros(parameter.shape, parameter.device, dtype)
         elif moment is None:
             moment = state[name] = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
         elif type(moment) is not steps.Packed and not moment.is_contiguous():
@@ -79,10 +82,10 @@ def ready(states: Sequence[State], name: str, parameters: Sequence[Tensor], dtyp
 
 
 @contextmanager
-def packed_again(state: State, parameter: Tensor, key: steps.Key) -> Iterator[None]:
+def packed_again(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key) -> Iterator[None]:
     """For a step, pack the moments that have been read or replaced. One that the user still holds follows the step."""
     shown = {name: weakref.ref(value) for name, value in dict.items(state) if type(value) is Tensor and name in SIGNED}
-    _pack(state, parameter, key)
+    _pack(state, parameter, dtype, key)
     kept = {name: reference() for name, reference in shown.items()}
     try:
         yield
@@ -99,11 +102,11 @@ def unpacked(states: Sequence[State]) -> set[int]:
     }
 
 
-def _pack(state: State, parameter: Tensor, key: steps.Key) -> None:
+def _pack(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key) -> None:
     for name in SIGNED:
         value: Any = dict.get(state, name)
         if _is_moment(name, value, parameter) and type(value) is not steps.Packed:
-            state[name] = _narrow(value.to(parameter.device, torch.float32), name, PACKED, key)
+            state[name] = _narrow(value.to(parameter.device, torch.float32), name, dtype, key)
 
 
 def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key | None = None) -> None:
@@ -112,8 +115,9 @@ def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key 
     for name in [name for name, value in dict.items(state) if _is_moment(name, value, parameter)]:
         moment = dict.__getitem__(state, name)
         if isinstance(moment, steps.Packed):
-            moment = steps.Packed(*(part.to(parameter.device).contiguous() for part in moment))
-            wide = None if dtype is PACKED else steps.unpack(moment, SIGNED[name])
+            codes, scales = (part.to(parameter.device).contiguous() for part in moment.parts)
+            moment = moment._replace(codes=codes, scales=scales)
+            wide = None if moment.dtype is dtype else steps.unpack(moment, SIGNED[name])
         else:
             moment = moment.to(parameter.device)
             wide = None if moment.dtype is dtype else moment.float()
@@ -121,7 +125,7 @@ def convert(state: State, parameter: Tensor, dtype: torch.dtype, key: steps.Key 
 
 
 def unpack_exactly(state: State) -> list[str]:
-    """Turn 8-bit moments into their values, and return their names."""
+    """Turn packed moments into their values, and return their names."""
     names = [name for name, value in dict.items(state) if type(value) is steps.Packed]
     for name in names:
         state[name] = values_of(dict.__getitem__(state, name), name)
@@ -130,7 +134,7 @@ def unpack_exactly(state: State) -> list[str]:
 
 def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
     if type(value) is steps.Packed:
-        return all(isinstance(part, Tensor) for part in value) and value.codes.shape == parameter.shape
+        return all(isinstance(part, Tensor) for part in value.parts) and value.shape == parameter.shape
     if name in SCALARS or name in FACTORS or not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
     if hasattr(value, "__tensor_flatten__"):
@@ -141,6 +145,6 @@ def _is_moment(name: Any, value: Any, parameter: Tensor) -> bool:
 def _narrow(wide: Tensor, name: str, dtype: torch.dtype, key: steps.Key) -> Moment:
     # A stream for each name, so that no two of a parameter's tensors round alike. Stream 0 is the weight's.
     stream = 1 + zlib.crc32(str(name).encode()) % 2**16
-    if dtype is PACKED and name in SIGNED:
-        return steps.pack(wide.contiguous(), SIGNED[name], key, stream)
+    if dtype in PACKED and name in SIGNED:
+        return steps.pack(wide.contiguous(), SIGNED[name], key, stream, dtype)
     return wide if dtype is torch.float32 else steps.round_stochastically(wide, key, stream)

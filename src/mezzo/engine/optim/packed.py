@@ -1,4 +1,4 @@
-"""Showing 8-bit moments to the user as values, in `optimizer.state` and in its state dict."""
+"""Showing moments that are held as codes to the user as values, in `optimizer.state` and in its state dict."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, MutableMapping, Sequence
@@ -25,8 +25,23 @@ def values_of(packed: steps.Packed, name: str) -> Tensor:
         return steps.unpack(packed, SIGNED[name]).to(torch.bfloat16)
 
 
+def parts_of(packed: steps.Packed, name: str, codes_suffix: str) -> dict[str, Tensor]:
+    parts = {f"{name}{codes_suffix}": packed.codes, f"{name}_scales": packed.scales}
+    if packed.four_bit_shape is not None:
+        # As a tensor with no elements, it survives whatever casts or moves the tensors of a state dict.
+        parts[f"{name}_shape"] = torch.empty((0, *packed.shape), dtype=torch.uint8, device="cpu")
+    return parts
+
+
+def take_parts(state: dict[Any, Any], name: str) -> steps.Packed:
+    """Undo `parts_of`. Nothing is checked, and codes under the moment's own name are left there."""
+    shaped = state.pop(f"{name}_shape", None)
+    shape = shaped.shape[1:] if isinstance(shaped, Tensor) else None
+    return steps.Packed(state.pop(f"{name}_codes", None), state.pop(f"{name}_scales"), shape)
+
+
 class PackedState(dict[Any, Any]):
-    """A state whose 8-bit moments read as their values. One that has been read stays in bf16 until the next step.
+    """A state whose packed moments read as their values. One that has been read stays in bf16 until the next step.
 
     The methods of `dict` itself, as in `dict.get(state, name)`, give a moment as it is held.
     """
@@ -81,7 +96,7 @@ class _Unread(Tensor):
 
     def __new__(cls, state: PackedState, name: str) -> "_Unread":
         packed = dict.__getitem__(state, name)
-        moment: _Unread = without_storage(cls, packed.codes, torch.bfloat16)
+        moment: _Unread = without_storage(cls, packed.shape, torch.bfloat16, packed.codes.device)
         vars(moment).update(_state=state, _name=name, _packed=packed)
         return moment
 
@@ -96,7 +111,7 @@ class _Unread(Tensor):
 
     def _held(self) -> Sequence[Tensor]:
         held = dict.get(self._state, self._name)
-        return [held] if type(held) is Tensor else self._packed
+        return [held] if type(held) is Tensor else self._packed.parts
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -133,7 +148,7 @@ class SavedState(dict[Any, Any]):
     def __missing__(self, name: Any) -> Any:
         if name not in self:
             raise KeyError(name)
-        packed = steps.Packed(self.pop(f"{name}_codes"), self.pop(f"{name}_scales"))
+        packed = take_parts(self, name)
         # PyTorch's state dict shares its tensors with the optimiser, so that a write to one reaches both.
         self[name] = self._live[name] if name in self._live else values_of(packed, name)
         return self[name]
@@ -148,13 +163,13 @@ class SavedState(dict[Any, Any]):
 def with_values(state_dict: dict[str, Any]) -> dict[str, Any]:
     """An optimiser's state dict that plain PyTorch can step from, and that resumes a run as exactly as the codes do.
 
-    Each 8-bit moment becomes its values, in twice the bytes. They go to the CPU one at a time, to spare the device.
+    Each packed moment becomes its values in bf16. They go to the CPU one at a time, to spare the device.
     """
     states = state_dict.get("state", {})
     unpacked = {index: dict(state.items()) for index, state in states.items() if isinstance(state, SavedState)}
     for state in unpacked.values():
         for name in SIGNED:
             if f"{name}_codes" in state:
-                packed = steps.Packed(state.pop(f"{name}_codes"), state.pop(f"{name}_scales"))
+                packed = take_parts(state, name)
                 state.setdefault(name, values_of(packed, name).cpu())
     return state_dict | {"state": states | unpacked} if unpacked else state_dict

@@ -31,7 +31,9 @@ def apply(
 ) -> None:
     """Decode one parameter's source and targets, apply the rule, and encode the targets in place."""
     source, *targets = operands_of(formats, tensors)
-    results = RULES[rule](torch, coefficients.unbind(), *[operand.read() for operand in (source, *targets)])
+    decoded = [operand.read() for operand in (source, *targets)]
+    size = min(map(len, decoded))  # 4-bit codes may end in half a byte of padding.
+    results = RULES[rule](torch, coefficients.unbind(), *[values[:size] for values in decoded])
     for target, values, own_seeds in zip(targets, results, seeds, strict=True):
         target.write(values, _noise(values, own_seeds) if target.stored.is_stochastic else None, is_taken)
 

@@ -1,4 +1,4 @@
-"""Adam, AdamW and SGD on 16-bit and 8-bit formats in one pass, the moving average, and conversions to and from fp32.
+"""Adam, AdamW and SGD on formats of 16, 8 and 4 bits in one pass, the moving average, and conversions to and from fp32.
 
 The results of conversions are contiguous, and outside autograd. numba or Triton loads with the first call.
 """
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.formats import BF16, FP32, SIGNED, SPLIT, UNSIGNED, Format, Packed, count_blocks
+from mezzo.formats import BF16, FP32, PACKED_FORMATS, SPLIT, Format, Packed, packed_shapes
 from mezzo.kernels.reference.steps import AdamSettings, Key, Settings, SgdSettings, seeds_at, streams_of
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Counters, Variant, Work
+from mezzo.policy import UINT4
 
 __all__ = [
     "Key",
@@ -41,7 +42,7 @@ _WHOLE = {torch.bfloat16: BF16}
 class Slot(NamedTuple):
     """One parameter's tensors, contiguous and on one device. All but the gradient are updated in place.
 
-    A bf16 weight without a remainder is rounded stochastically from stream 0 of the key. Moments in bf16 or 8 bits use
+    A bf16 weight without a remainder is rounded stochastically from stream 0 of the key. Moments in bf16 or codes use
     streams 1, 2 and 3. Of packed moments, only the first is signed.
     """
 
@@ -112,8 +113,10 @@ def _works(rule: str, slots: Iterable[Slot], settings: Settings, moment_counts: 
         tensors = [grad, weight] if remainder is None else [grad, weight, remainder]
         for index, moment in enumerate(moments):
             if isinstance(moment, Packed):
-                formats.append(UNSIGNED if index else SIGNED)
-                tensors += moment
+                # Not by its properties, each of which would be a Python call for each parameter.
+                codes, scales, four_bit_shape = moment
+                formats.append(PACKED_FORMATS[torch.uint8 if four_bit_shape is None else UINT4][index == 0])
+                tensors += codes, scales
             else:
                 formats.append(_WHOLE.get(moment.dtype, FP32))
                 tensors.append(moment)
@@ -178,7 +181,7 @@ def split(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def join(weight: Tensor, remainder: Tensor) -> Tensor:
     """Undo `split`. A remainder left from another weight moves this one by at most half a bf16 step."""
-    return _decode(SPLIT, weight, remainder)
+    return _decode(SPLIT, (weight, remainder), weight.shape)
 
 
 def round_stochastically(values: Tensor, key: Key, stream: int) -> Tensor:
@@ -188,32 +191,35 @@ def round_stochastically(values: Tensor, key: Key, stream: int) -> Tensor:
     return rounded
 
 
-def pack(values: Tensor, signed: bool, key: Key, stream: int) -> Packed:
-    """Round to 8 bits without bias, over 31 octaves below a block's largest magnitude, or 63 if unsigned.
+def pack(values: Tensor, signed: bool, key: Key, stream: int, dtype: torch.dtype = torch.uint8) -> Packed:
+    """Round to codes without bias, as far below a block's largest magnitude as they reach.
 
-    Further down, signed values become zero and unsigned ones are raised, so that an Adam step can only shrink.
+    In 8 bits that is 31 octaves, or 63 if unsigned. In 4 bits it is all the way, or 14 octaves if unsigned. Further
+    down, signed values become zero and unsigned ones are raised, so that an Adam step can only shrink.
     """
-    packed = packed_zeros(values.shape, values.device, signed)
-    _copy(FP32, [values], SIGNED if signed else UNSIGNED, packed, key, stream)
+    packed = packed_zeros(values.shape, values.device, dtype)
+    _copy(FP32, [values], PACKED_FORMATS[dtype][signed], packed.parts, key, stream)
     return packed
 
 
 def unpack(packed: Packed, signed: bool) -> Tensor:
-    return _decode(SIGNED if signed else UNSIGNED, *packed)
+    return _decode(PACKED_FORMATS[packed.dtype][signed], packed.parts, packed.shape)
 
 
-def packed_zeros(shape: Sequence[int], device: torch.device | str, signed: bool) -> Packed:
+def packed_zeros(shape: Sequence[int], device: torch.device | str, dtype: torch.dtype = torch.uint8) -> Packed:
     """A moment of zeros, which has the same bytes whether signed or not."""
-    codes = torch.zeros(shape, dtype=torch.uint8, device=device)
-    return Packed(codes, torch.zeros(count_blocks(codes.numel()), 2, dtype=torch.int16, device=device))
+    of_codes, of_scales = packed_shapes(shape, dtype)
+    codes = torch.zeros(of_codes, dtype=torch.uint8, device=device)
+    scales = torch.zeros(of_scales, dtype=torch.int16, device=device)
+    return Packed(codes, scales, torch.Size(shape) if dtype is UINT4 else None)
 
 
 def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _decode(stored: Format, *parts: Tensor) -> Tensor:
-    values = _empty(parts[0], torch.float32)
+def _decode(stored: Format, parts: Sequence[Tensor], shape: torch.Size) -> Tensor:
+    values = parts[0].new_empty(shape, dtype=torch.float32)
     _copy(stored, parts, FP32, [values])
     return values
 

@@ -46,7 +46,7 @@ def _slices(work: Work) -> list[_Slice]:
     widths = [part.numel(BLOCK) for part in work.variant.parts]
     slices = []
     for row, tensors in enumerate(work.tensors):
-        blocks = -(-tensors[0].numel() // BLOCK)
+        blocks = -(-tensors[work.variant.full_part].numel() // BLOCK)
         if blocks > BUCKET_BLOCKS:
             cuts = [t.view(-1).split(BUCKET_BLOCKS * width) for t, width in zip(tensors, widths, strict=True)]
             for first, cut in zip(range(0, blocks, BUCKET_BLOCKS), zip(*cuts, strict=True), strict=True):

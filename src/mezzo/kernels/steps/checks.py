@@ -10,7 +10,7 @@ from torch import Tensor
 from mezzo import hardware
 from mezzo._torch.modes import without_modes
 from mezzo.errors import MezzoError, UsageError
-from mezzo.formats import BF16, BLOCK, FP32, SIGNED, SPLIT, UNSIGNED, Format, bf16_as_bits
+from mezzo.formats import BF16, BLOCK, FP32, SIGNED, SIGNED4, SPLIT, UNSIGNED, UNSIGNED4, Format, bf16_as_bits
 from mezzo.kernels.reference import steps as reference
 from mezzo.kernels.steps import plain
 from mezzo.kernels.steps.work import Counters, Variant, Work
@@ -24,21 +24,23 @@ _SETTINGS: dict[str, reference.Settings] = {
 # Where the reference's CPU has no fused multiply-add, a last bit now and then tips a rounding the other way.
 _MOST_TIPPED = 0.005
 _COARSEST_GAP = 0.25
+# In 4 bits, the next code may be twice the value, or a quarter of the block's maximum away from it.
+_COARSEST_4BIT_GAP = 1.0
 
 
 def variants() -> Iterator[Variant]:
     """All that the presets use."""
-    stored = [(FP32, FP32, FP32), (SPLIT, FP32, FP32), (BF16, BF16, BF16), (BF16, SIGNED, UNSIGNED)]
-    for weight, first, second in stored:
+    whole = [(FP32, FP32, FP32), (SPLIT, FP32, FP32), (BF16, BF16, BF16)]
+    for weight, first, second in (*whole, (BF16, SIGNED, UNSIGNED), (BF16, SIGNED4, UNSIGNED4)):
         for grad in (FP32,) if weight is FP32 else (BF16, FP32):
             yield Variant("adam", (grad, weight, first, second))
             yield Variant("adam", (grad, weight, first, second, second))
             yield Variant("sgd", (grad, weight, first))
-            if first is not SIGNED:
+            if first in (FP32, BF16):
                 yield Variant("sgd", (grad, weight))
     for source in (FP32, SPLIT, BF16):
         yield Variant("average", (source, FP32))
-    for target in (SPLIT, BF16, SIGNED, UNSIGNED):
+    for target in (SPLIT, BF16, SIGNED, UNSIGNED, SIGNED4, UNSIGNED4):
         yield Variant("copy", (FP32, target))
         if target is not BF16:
             yield Variant("copy", (target, FP32))
@@ -52,7 +54,7 @@ def sample(variant: Variant, device: torch.device, sizes: tuple[int, ...] = SIZE
         tensors = []
         for place, stored in enumerate(variant.formats):
             values = random.standard_normal(size, np.float32) * np.exp2(random.integers(-6, 1, size), dtype=np.float32)
-            is_square = stored is UNSIGNED or place > 2
+            is_square = stored in (UNSIGNED, UNSIGNED4) or place > 2
             tensors += stored_as(stored, torch.from_numpy(np.square(values) if is_square else values))
         rows.append([_shifted(tensor, device) if row == len(SIZES) - 1 else tensor.to(device) for tensor in tensors])
     seeds = random.integers(-(2**31), 2**31, (len(sizes), len(variant.formats) - 1, 2)).astype(np.int32)
@@ -89,7 +91,9 @@ def mismatch(found: Work, expected: Work) -> str | None:
     for place, stored in enumerate(found.variant.formats):
         ours, theirs = (_values(work, place) for work in (found, expected))
         differing = ~torch.isclose(ours, theirs, rtol=1e-5, atol=1e-7, equal_nan=True)
-        is_far = ~torch.isclose(ours, theirs, rtol=_COARSEST_GAP, atol=1e-7, equal_nan=True)
+        gap = _COARSEST_4BIT_GAP if stored in (SIGNED4, UNSIGNED4) else _COARSEST_GAP
+        slack = _COARSEST_GAP * theirs.nan_to_num(0, 0, 0).abs().max().item() if stored is SIGNED4 else 1e-7
+        is_far = ~torch.isclose(ours, theirs, rtol=gap, atol=slack, equal_nan=True)
         if is_far.any() or differing.sum() > (_MOST_TIPPED * len(ours) if stored.is_stochastic and place else 0):
             return f"{int(differing.sum())} of the {len(ours)} values of its {stored.name} operand {place} differ"
     return None

@@ -31,7 +31,8 @@ def _check(work: Work) -> None:
         for counters, dtype in ((work.counters.steps, torch.float32), (work.counters.draws, torch.int32)):
             if False in [c.dtype is dtype and c.device == device and c.ndim == 0 for c in counters]:
                 raise UsageError(f"A step's count must be one {dtype} number on {device}.")
-    sizes = [tensors[0].numel() for tensors in work.tensors]
+    full = work.variant.full_part
+    sizes = [tensors[full].numel() for tensors in work.tensors]
     for (dtype, span, width), column in zip(work.variant.parts, zip(*work.tensors, strict=True), strict=True):
         for tensor, size in zip(column, sizes, strict=True):
             needed = -(-size // span) * width

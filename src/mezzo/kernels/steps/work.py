@@ -1,5 +1,6 @@
 """How a pass over many parameters is described to the kernel and to the routes in plain PyTorch."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,8 +22,15 @@ class Variant(NamedTuple):
         return "_".join((self.rule, *(stored.name for stored in self.formats)))
 
     @property
-    def parts(self) -> list[Part]:
-        return [part for stored in self.formats for part in stored.parts]
+    @functools.cache  # noqa: B019
+    def parts(self) -> Sequence[Part]:
+        return tuple(part for stored in self.formats for part in stored.parts)
+
+    @property
+    @functools.cache  # noqa: B019
+    def full_part(self) -> int:
+        """The place of a part that has an element for each value, and so tells their number."""
+        return next((place for place, part in enumerate(self.parts) if part.span == 1), 0)
 
     @property
     def source_parts(self) -> int:

@@ -14,6 +14,14 @@ SIGN = tl.constexpr(formats.SIGN)
 INFINITY = tl.constexpr(formats.INFINITY)
 NAN = tl.constexpr(formats.NAN)
 MAX_SHIFT = tl.constexpr(formats.MAX_SHIFT)
+SMALL_BLOCK = tl.constexpr(formats.SMALL_BLOCK)
+LEAST_SMALL_SHIFT = tl.constexpr(formats.SMALL_SHIFTS[0])
+MAX_SMALL_SHIFT = tl.constexpr(formats.SMALL_SHIFTS[-1])
+LARGEST_MULTIPLE = tl.constexpr(formats.LARGEST_MULTIPLE)
+UNIT_SHIFT = tl.constexpr(formats.UNIT_SHIFT)
+LEAST_UNIT = tl.constexpr(formats.LEAST_UNIT)
+LARGEST_UNIT = tl.constexpr(formats.LARGEST_UNIT)
+NAN_CODE = tl.constexpr(formats.NAN_CODE)
 
 
 @triton.jit
@@ -39,6 +47,8 @@ def read(
         values = (magnitude | (bits & SIGN)).to(tl.float32, bitcast=True)
     elif FORMAT == "signed" or FORMAT == "unsigned":
         values = _read_packed(parts, start, places, mask, FORMAT == "signed")
+    elif FORMAT == "signed4" or FORMAT == "unsigned4":
+        values = _read_four_bit(parts, start, places, mask, FORMAT == "signed4")
     else:
         tl.static_assert(FORMAT == "", "This format has no Triton kernel.")
         values = tl.zeros(places.shape, tl.float32)
@@ -66,6 +76,8 @@ def write(
         rounded = tl.where((bits & MAGNITUDE) < INFINITY, bits + 0x8000, bits)
         store(parts[0], start, places, mask, (rounded >> 16).to(tl.int16))
         store(parts[1], start, places, mask, bits.to(tl.int16))
+    elif FORMAT == "signed4" or FORMAT == "unsigned4":
+        _write_four_bit(parts, seeds, start, places, mask, bits, FORMAT == "signed4")
     elif FORMAT != "":
         _write_packed(parts, _noise(seeds, start, places), start, places, mask, bits, FORMAT == "signed")
 
@@ -117,9 +129,7 @@ def _read_packed(
 ) -> tl.tensor:
     base, shift = _read_scales(parts[1], start, places, mask)
     codes = load(parts[0], start, places, mask, tl.uint8).to(tl.int32)
-    code = codes & (0x7F if SIGNED else 0xFF)
-    gap = _power_of_two(16 + shift)
-    bits = tl.where(code > 0, code * gap + base * gap, 0)
+    bits = _from_grid(codes & (0x7F if SIGNED else 0xFF), base, shift)
     if SIGNED:
         bits |= (codes << 24) & SIGN
     return bits.to(tl.float32, bitcast=True)
@@ -135,13 +145,33 @@ def _write_packed(
     bits: tl.tensor,
     SIGNED: tl.constexpr,
 ) -> None:
-    LARGEST: tl.constexpr = 0x7F if SIGNED else 0xFF
+    code, base, shift = _onto_grid(bits, noise, 0x7F if SIGNED else 0xFF, 0, MAX_SHIFT, SIGNED)
+    store(parts[0], start, places, mask, code.to(tl.uint8))
+    _write_scales(parts[1], start, mask, base, shift)
+
+
+@triton.jit
+def _from_grid(code: tl.tensor, base: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    gap = _power_of_two(16 + shift)
+    return tl.where(code > 0, code * gap + base * gap, 0)
+
+
+@triton.jit
+def _onto_grid(
+    bits: tl.tensor,
+    noise: tl.tensor,
+    LARGEST: tl.constexpr,
+    FIRST_SHIFT: tl.constexpr,
+    LAST_SHIFT: tl.constexpr,
+    SIGNED: tl.constexpr,
+) -> tl.tuple:
+    """The codes, and each row's base and shift."""
     magnitude = tl.minimum(bits & MAGNITUDE, NAN)
     top = (tl.max(magnitude, 1, keep_dims=True) + 0xFFFF) >> 16
     below = tl.min((magnitude - 1).to(tl.uint32), 1, keep_dims=True)  # A zero wraps round, and so is left out.
     bottom = (tl.minimum(below, MAGNITUDE - 1).to(tl.int32) + 1) >> 16
-    shift = tl.zeros_like(top)
-    for trial in tl.static_range(MAX_SHIFT):
+    shift = tl.zeros_like(top) + FIRST_SHIFT
+    for trial in tl.static_range(FIRST_SHIFT, LAST_SHIFT):
         shift += (-(-top >> trial) - (bottom >> trial) >= LARGEST).to(tl.int32)
     base = tl.maximum(-(-top >> shift) - LARGEST, 0)
 
@@ -153,5 +183,79 @@ def _write_packed(
         code = tl.maximum(code, 0) | ((bits >> 24) & 0x80)
     else:
         code = tl.where(magnitude > 0, tl.maximum(code, 1), 0)
-    store(parts[0], start, places, mask, code.to(tl.uint8))
-    _write_scales(parts[1], start, mask, base, shift)
+    return code, base, shift
+
+
+@triton.jit
+def _small_blocks(places: tl.tensor) -> tl.tuple:
+    """The places of a tile's 4-bit scales and of its bytes of codes, with a row for each small block."""
+    blocks = tl.arange(0, places.numel // SMALL_BLOCK)[:, None]
+    return blocks, blocks * (SMALL_BLOCK // 2) + tl.arange(0, SMALL_BLOCK // 2)
+
+
+@triton.jit
+def _read_four_bit(
+    parts: tl.tuple, start: tl.tensor, places: tl.tensor, mask: tl.tensor | None, SIGNED: tl.constexpr
+) -> tl.tensor:
+    blocks, pairs = _small_blocks(places)
+    if mask is None:
+        codes = load(parts[0], start >> 1, pairs, None, tl.uint8).to(tl.int32)
+        scales = tl.load(pointer(parts[1], start // SMALL_BLOCK, tl.int16, False) + blocks).to(tl.int32)
+    else:
+        size = tl.sum(mask.to(tl.int32))
+        codes = load(parts[0], start >> 1, pairs, 2 * pairs < size, tl.uint8).to(tl.int32)
+        scales = load(parts[1], start // SMALL_BLOCK, blocks, blocks * SMALL_BLOCK < size, tl.int16).to(tl.int32)
+    nibbles = tl.interleave(codes & 15, codes >> 4)
+    if SIGNED:
+        code = nibbles & 7
+        magnitude = ((code * (code + 1)) >> 1).to(tl.float32) * widen_bf16(scales)
+        bits = tl.where(nibbles == NAN_CODE, NAN, magnitude.to(tl.int32, bitcast=True) | ((nibbles << 28) & SIGN))
+    else:
+        bits = _from_grid(nibbles, scales >> 3, scales & 7)
+    return bits.to(tl.float32, bitcast=True).reshape(places.shape)
+
+
+@triton.jit
+def _write_four_bit(
+    parts: tl.tuple,
+    seeds: tl.tuple,
+    start: tl.tensor,
+    places: tl.tensor,
+    mask: tl.tensor | None,
+    bits: tl.tensor,
+    SIGNED: tl.constexpr,
+) -> None:
+    blocks, pairs = _small_blocks(places)
+    bits = bits.reshape(blocks.shape[0], SMALL_BLOCK)
+    noise = _noise(seeds, start, blocks * SMALL_BLOCK + tl.arange(0, SMALL_BLOCK))
+    if SIGNED:
+        nibbles, scales = _in_units(bits, noise, _noise(seeds, start, blocks * SMALL_BLOCK))
+    else:
+        nibbles, base, shift = _onto_grid(bits, noise, 15, LEAST_SMALL_SHIFT, MAX_SMALL_SHIFT, False)
+        scales = (base << 3) | shift
+    low, high = nibbles.reshape(pairs.shape[0], pairs.shape[1], 2).split()
+    codes = (low | (high << 4)).to(tl.uint8)
+    if mask is None:
+        store(parts[0], start >> 1, pairs, None, codes)
+        tl.store(pointer(parts[1], start // SMALL_BLOCK, tl.int16, False) + blocks, scales.to(tl.int16))
+    else:
+        size = tl.sum(mask.to(tl.int32))
+        store(parts[0], start >> 1, pairs, 2 * pairs < size, codes)
+        store(parts[1], start // SMALL_BLOCK, blocks, blocks * SMALL_BLOCK < size, scales.to(tl.int16))
+
+
+@triton.jit
+def _in_units(bits: tl.tensor, noise: tl.tensor, first_noise: tl.tensor) -> tl.tuple:
+    """The signed 4-bit codes, and each row's unit."""
+    is_finite = (bits & MAGNITUDE) < INFINITY
+    magnitude = tl.where(is_finite, bits & MAGNITUDE, 0)
+    top = tl.max(magnitude, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    multiple = tl.full(top.shape, LARGEST_MULTIPLE, tl.float32)
+    unit_noise = (((first_noise & 0xFF) << 9) | 1) << (UNIT_SHIFT - 1)
+    unit = ((tl.div_rn(top, multiple).to(tl.int32, bitcast=True) + unit_noise) >> (16 + UNIT_SHIFT)) << UNIT_SHIFT
+    is_kept = unit >= LEAST_UNIT
+    twice_units = magnitude.to(tl.float32, bitcast=True) * tl.where(is_kept, tl.div_rn(2 * multiple, top), 0)
+    centred = ((noise << 7) | 0x3F800040).to(tl.float32, bitcast=True) - 1.5
+    code = (tl.sqrt_rn(centred * centred + twice_units) - centred).to(tl.int32)
+    code = tl.where(code > 0, code | ((bits >> 28) & 8), 0)
+    return tl.where(is_finite, code, NAN_CODE), tl.where(is_kept, tl.minimum(unit, LARGEST_UNIT), 0)

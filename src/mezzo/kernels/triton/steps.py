@@ -58,7 +58,7 @@ def run(work: Work) -> None:
     device = work.tensors[0][0].device
     table = np.zeros(count + 1, _ROW)  # The last row is for the settings.
     rows = table[:count]
-    rows["size"] = [tensors[0].numel() for tensors in work.tensors]
+    rows["size"] = [tensors[variant.full_part].numel() for tensors in work.tensors]
     columns = [2 * place + part for place, stored in enumerate(variant.formats) for part in range(len(stored.parts))]
     addresses = [tensor.data_ptr() for tensors in work.tensors for tensor in tensors]
     rows["addresses"][:, columns] = np.array(addresses).reshape(count, -1)
