@@ -26,6 +26,12 @@ def torchao_8bit(groups):
     return AdamW8bit(groups, bf16_stochastic_round=True)
 
 
+def torchao_4bit(groups):
+    from torchao.optim import AdamW4bit
+
+    return AdamW4bit(groups, bf16_stochastic_round=True)
+
+
 def optimi_kahan(groups):
     from optimi import AdamW
 
@@ -46,9 +52,10 @@ PEERS = {
     "plain-bf16": Peer(torch_adamw),
     "torchao-sr": Peer(torchao_stochastic),
     "torchao-8bit": Peer(torchao_8bit),
+    "torchao-4bit": Peer(torchao_4bit),
     "optimi-kahan": Peer(optimi_kahan),
 }
-PRESETS = ("bf16", "bf16-split", "bf16-true", "bf16-compact")
+PRESETS = ("bf16", "bf16-split", "bf16-true", "bf16-compact", "bf16-minimal")
 
 
 class PeerTraining:

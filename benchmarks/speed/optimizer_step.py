@@ -20,6 +20,7 @@ from mezzo import hardware
 
 WIDTH = 1024
 SETTINGS = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+PRESETS = ("bf16-split", "bf16-true", "bf16-compact", "bf16-minimal")
 BASELINE = "PyTorch, fused, fp32"
 
 
@@ -53,11 +54,12 @@ def optimi(layers):
 CONTENDERS = {
     BASELINE: functools.partial(pytorch, dtype=torch.float32),
     "PyTorch, fused, plain bf16": functools.partial(pytorch, dtype=torch.bfloat16),
-    **{f"mezzo {name}": functools.partial(preset, name=name) for name in ("bf16-split", "bf16-true", "bf16-compact")},
+    **{f"mezzo {name}": functools.partial(preset, name=name) for name in PRESETS},
 }
 PEERS = {
     "torchao, stochastic rounding": functools.partial(torchao, name="_AdamW"),
     "torchao, 8-bit, stochastic rounding": functools.partial(torchao, name="AdamW8bit"),
+    "torchao, 4-bit, stochastic rounding": functools.partial(torchao, name="AdamW4bit"),
     "torch-optimi, Kahan": optimi,
 }
 

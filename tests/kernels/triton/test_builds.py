@@ -33,7 +33,7 @@ def test_each_kernel_moves_memory_in_vectors_rounds_exactly_and_spills_nothing(a
     launches = dict(map(json.loads, lines))
     assert launches.keys() == build.calls().keys()
     for name, kernels in launches.items():
-        assert len(kernels) == (2 if name.startswith(("adam", "sgd")) else 1)
+        assert len(kernels) == (2 if name.startswith(("adam", "bounded_adam", "sgd")) else 1)
         assert [(found["spilled"], found["approximations"]) for found in kernels] == [(0, [])] * len(kernels), name
     builds = {name: kernels[-1] | {"name": name} for name, kernels in launches.items()}
     for variant in checks.variants():

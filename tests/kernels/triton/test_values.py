@@ -26,7 +26,7 @@ pytestmark = pytest.mark.triton
 CPU = torch.device("cpu")
 VARIANTS = list(checks.variants())
 COMPACT = Variant("adam", (BF16, BF16, SIGNED, UNSIGNED))
-MINIMAL = Variant("adam", (BF16, BF16, SIGNED4, UNSIGNED4))
+MINIMAL = Variant("bounded_adam", (BF16, BF16, SIGNED4, UNSIGNED4))
 TRUE = Variant("adam", (BF16, BF16, BF16, BF16))
 
 # Near the ends of a block, a tile and a chunk.

@@ -8,6 +8,7 @@ order of operations, and which are fused by `addcmul`, follow PyTorch's fused CP
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from mezzo.formats import INFINITY, Format, bf16_as_bits
 
 # A tensor in the reference, and a `simd.Value` in the kernel. Coefficients start as Python floats.
 Value = Any
+# Keeps a divisor from zero, and the quotient within fp32.
+TINY = 2.0**-100
 
 
 def apply(
@@ -111,6 +114,7 @@ class AdamCoefficients(NamedTuple):
     root_of_correction2: Value
     eps: Value
     step_size: Value
+    largest_ratio: Value
 
 
 class SgdCoefficients(NamedTuple):
@@ -137,6 +141,9 @@ class AdamSettings(NamedTuple):
     weight_decay: Value
 
     def at(self, step: Value) -> AdamCoefficients:
+        # By Cauchy-Schwarz, no gradients bring the first moment above `largest_ratio` times the root of the second.
+        # If the first outlasts that root, the margin is negative and there is no bound.
+        margin = 1 - self.beta1**2 / (self.beta2 + TINY)
         return AdamCoefficients(
             grad_factor=self.grad_factor * self.sign,
             l2_penalty=self.l2_penalty,
@@ -147,6 +154,7 @@ class AdamSettings(NamedTuple):
             root_of_correction2=(1 - self.beta2**step) ** 0.5,
             eps=self.eps,
             step_size=self.lr / (1 - self.beta1**step),
+            largest_ratio=(1 - self.beta1) / ((1 - self.beta2) * (margin + abs(margin)) / 2 + TINY) ** 0.5,
         )
 
 
@@ -189,15 +197,25 @@ def advance(
     return seeds, coefficients, is_taken
 
 
-def adam(ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *moments: Value) -> Sequence[Value]:
+def adam(
+    ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *moments: Value, is_bounded: bool = False
+) -> Sequence[Value]:
+    """If `is_bounded`, the first moment is held to what exact moments could reach, and so is the step.
+
+    In 4 bits, a quiet value beside an outlier is now and then rounded up to hundreds of times its size.
+    """
     c = AdamCoefficients(*coefficients)
     grad = _penalized(ops, grad * c.grad_factor, weight, c.l2_penalty)
     exp_avg = _lerp(ops, moments[0], grad, c.one_minus_beta1)
     exp_avg_sq = ops.addcmul(moments[1] * c.beta2, c.one_minus_beta2 * grad, grad)
     # Only AMSGrad has a third moment, and divides by that.
-    moments = (exp_avg, exp_avg_sq, *[ops.maximum(peak, exp_avg_sq) for peak in moments[2:]])
-    denominator = ops.sqrt(moments[-1]) / c.root_of_correction2 + c.eps
-    return weight * c.weight_factor - c.step_size * exp_avg / denominator, *moments
+    squares = (exp_avg_sq, *[ops.maximum(peak, exp_avg_sq) for peak in moments[2:]])
+    root = ops.sqrt(squares[-1])
+    if is_bounded:
+        bound = root * c.largest_ratio
+        exp_avg = ops.where(exp_avg > bound, bound, ops.where(exp_avg < -bound, -bound, exp_avg))
+    denominator = root / c.root_of_correction2 + c.eps
+    return weight * c.weight_factor - c.step_size * exp_avg / denominator, exp_avg, *squares
 
 
 def sgd(ops: Any, coefficients: Sequence[Value], grad: Value, weight: Value, *moments: Value) -> Sequence[Value]:
@@ -239,9 +257,16 @@ def _lerp(ops: Any, start: Value, end: Value, fraction: Value) -> Value:
     return ops.addcmul(nearer, ops.where(is_near_start, fraction, fraction - 1), end - start)
 
 
-RULES: dict[str, Callable[..., Sequence[Value]]] = {"adam": adam, "sgd": sgd, "average": average, "copy": copy}
+RULES: dict[str, Callable[..., Sequence[Value]]] = {
+    "adam": adam,
+    "bounded_adam": partial(adam, is_bounded=True),
+    "sgd": sgd,
+    "average": average,
+    "copy": copy,
+}
 COEFFICIENT_COUNTS = {
     "adam": len(AdamCoefficients._fields),
+    "bounded_adam": len(AdamCoefficients._fields),
     "sgd": len(SgdCoefficients._fields),
     "average": 2,
     "copy": 0,

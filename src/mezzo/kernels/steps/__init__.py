@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mezzo.errors import UsageError
-from mezzo.formats import BF16, FP32, PACKED_FORMATS, SPLIT, Format, Packed, packed_shapes
+from mezzo.formats import BF16, FP32, PACKED_FORMATS, SIGNED4, SPLIT, Format, Packed, packed_shapes
 from mezzo.kernels.reference.steps import AdamSettings, Key, Settings, SgdSettings, seeds_at, streams_of
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Counters, Variant, Work
@@ -121,9 +121,11 @@ def _works(rule: str, slots: Iterable[Slot], settings: Settings, moment_counts: 
                 formats.append(_WHOLE.get(moment.dtype, FP32))
                 tensors.append(moment)
         alike[tuple(formats), grad.device].append((tensors, key, step))
-    return [
-        _work(Variant(rule, stored), settings, *zip(*alike[stored, device], strict=True)) for stored, device in alike
-    ]
+    works = []
+    for (stored, _), members in alike.items():
+        variant = Variant("bounded_adam" if rule == "adam" and SIGNED4 in stored else rule, stored)
+        works.append(_work(variant, settings, *zip(*members, strict=True)))
+    return works
 
 
 def _work(

@@ -21,6 +21,7 @@ _SETTINGS: dict[str, reference.Settings] = {
     "adam": reference.AdamSettings(0.0, 0.5, -1.0, 0.01, lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1),
     "sgd": reference.SgdSettings(0.0, 0.5, -1.0, 0.01, lr=0.01, momentum=0.9, dampening=0.1, is_nesterov=1.0),
 }
+_SETTINGS["bounded_adam"] = _SETTINGS["adam"]
 # Where the reference's CPU has no fused multiply-add, a last bit now and then tips a rounding the other way.
 _MOST_TIPPED = 0.005
 _COARSEST_GAP = 0.25
@@ -32,9 +33,10 @@ def variants() -> Iterator[Variant]:
     """All that the presets use."""
     whole = [(FP32, FP32, FP32), (SPLIT, FP32, FP32), (BF16, BF16, BF16)]
     for weight, first, second in (*whole, (BF16, SIGNED, UNSIGNED), (BF16, SIGNED4, UNSIGNED4)):
+        adam = "bounded_adam" if first is SIGNED4 else "adam"
         for grad in (FP32,) if weight is FP32 else (BF16, FP32):
-            yield Variant("adam", (grad, weight, first, second))
-            yield Variant("adam", (grad, weight, first, second, second))
+            yield Variant(adam, (grad, weight, first, second))
+            yield Variant(adam, (grad, weight, first, second, second))
             yield Variant("sgd", (grad, weight, first))
             if first in (FP32, BF16):
                 yield Variant("sgd", (grad, weight))

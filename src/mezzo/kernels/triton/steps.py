@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mezzo.formats import UNSIGNED
 from mezzo.kernels.operands import upload
+from mezzo.kernels.reference.steps import TINY
 from mezzo.kernels.steps.work import Counters, Variant, Work
 from mezzo.kernels.triton.formats import INFINITY, NAN, read, scramble, write
 from mezzo.kernels.triton.table import (
@@ -49,6 +50,7 @@ _ADDRESSES, _STEP, _DRAWS, _IS_SKIPPED, _SEEDS, _COEFFICIENTS = (
     tl.constexpr(_ROW.fields[name][1] // 8) for name in _ROW.names[len(HEAD) :]
 )
 _SETTING_ADDRESSES = tl.constexpr(_MOST_SETTINGS)
+_TINY = tl.constexpr(TINY)
 _ROWS_AT_ONCE = tl.constexpr(32)
 
 
@@ -106,7 +108,7 @@ def advance(table: tl.tensor, count: tl.tensor, RULE: tl.constexpr, HAS_DRAWS: t
     if not is_skipped:
         step = _count_one_more(rows + _STEP, exists, tl.float32)
         coefficients = (rows + _COEFFICIENTS).to(tl.pointer_type(tl.float32))
-        if RULE == "adam":
+        if RULE != "sgd":  # noqa: SIM108
             values = _adam_coefficients(settings, step.to(tl.int32))
         else:
             values = _sgd_coefficients(settings, step)
@@ -152,6 +154,7 @@ def _adam_coefficients(settings: tl.tensor, step: tl.tensor) -> tl.tuple:
     lr = _setting(settings, 4)
     beta1 = _setting(settings, 5)
     beta2 = _setting(settings, 6)
+    margin = 1 - beta1 * beta1 / (beta2 + _TINY)
     return (
         _setting(settings, 1) * _setting(settings, 2),
         _setting(settings, 3),
@@ -162,6 +165,7 @@ def _adam_coefficients(settings: tl.tensor, step: tl.tensor) -> tl.tuple:
         tl.sqrt(1 - _power(beta2, step)),
         _setting(settings, 7),
         lr / (1 - _power(beta1, step)),
+        (1 - beta1) / tl.sqrt((1 - beta2) * tl.maximum(margin, 0) + _TINY),
     )
 
 
@@ -194,7 +198,7 @@ def apply(
     if tl.load(row + _IS_SKIPPED) == 0:
         parts = _read_row(row + _ADDRESSES, 10)
         seeds = _read_row((row + _SEEDS).to(tl.pointer_type(tl.int32)), 8)
-        coefficients = _read_row((row + _COEFFICIENTS).to(tl.pointer_type(tl.float32)), 9)
+        coefficients = _read_row((row + _COEFFICIENTS).to(tl.pointer_type(tl.float32)), 10)
         combined = parts[0]
         for place in tl.static_range(1, 10):
             combined |= parts[place]
@@ -241,8 +245,10 @@ def _apply_to_tile(
     first = read(parts[4:6], start, places, mask, FIRST)
     second = read(parts[6:8], start, places, mask, SECOND)
     third = read(parts[8:10], start, places, mask, THIRD)
-    if RULE == "adam":
-        target, first, second, third = _adam(coefficients, source, target, first, second, third, THIRD != "")
+    if RULE == "adam" or RULE == "bounded_adam":
+        target, first, second, third = _adam(
+            coefficients, source, target, first, second, third, THIRD != "", RULE == "bounded_adam"
+        )
     elif RULE == "sgd":
         target, first = _sgd(coefficients, source, target, first, FIRST != "")
     elif RULE == "average":
@@ -265,15 +271,20 @@ def _adam(
     exp_avg_sq: tl.tensor,
     peak: tl.tensor,
     IS_AMSGRAD: tl.constexpr,
+    IS_BOUNDED: tl.constexpr,
 ) -> tl.tuple:
-    grad_factor, l2_penalty, weight_factor, fraction, beta2, one_minus_beta2, root, eps, step_size = coefficients
+    grad_factor, l2_penalty, weight_factor, fraction, beta2, one_minus_beta2, root, eps, step_size = coefficients[0:9]
     grad = _penalized(grad * grad_factor, weight, l2_penalty)
     is_near_start = fraction < 0.5
     nearer = tl.where(is_near_start, exp_avg, grad)
     exp_avg = tl.fma(tl.where(is_near_start, fraction, fraction - 1), grad - exp_avg, nearer)
     exp_avg_sq = tl.fma(one_minus_beta2 * grad, grad, exp_avg_sq * beta2)
     peak = tl.maximum(peak, exp_avg_sq, tl.PropagateNan.ALL) if IS_AMSGRAD else exp_avg_sq
-    denominator = tl.div_rn(tl.sqrt_rn(peak), root) + eps
+    scale = tl.sqrt_rn(peak)
+    if IS_BOUNDED:
+        bound = scale * coefficients[9]
+        exp_avg = tl.where(exp_avg > bound, bound, tl.where(exp_avg < -bound, -bound, exp_avg))
+    denominator = tl.div_rn(scale, root) + eps
     return weight * weight_factor - tl.div_rn(step_size * exp_avg, denominator), exp_avg, exp_avg_sq, peak
 
 

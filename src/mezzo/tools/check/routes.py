@@ -222,6 +222,7 @@ ROUTES = (
     ),
     Route("gradient norm", _norm, _on_cpu("cpu.norms.kernel") | _in_triton("triton.norms"), is_cpu_only=False),
     Route("Adam step", _rule("adam"), _STEPS, "plain PyTorch", is_cpu_only=False),
+    Route("4-bit Adam step", _rule("bounded_adam"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("SGD step", _rule("sgd"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("moving average", _rule("average"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("conversions", _rule("copy"), _STEPS, "plain PyTorch", is_cpu_only=False),
