@@ -23,14 +23,14 @@ CONTEXT, BATCH, HELD_OUT_WINDOWS = 64, 4, 64
 
 
 class Pretrained(nn.Module):
-    """From tokens to logits, with dropout off so that every contender descends the same function."""
+    """From tokens to their loss, with dropout off so that every contender descends the same function."""
 
     def __init__(self, source):
         super().__init__()
         self.inner = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
 
-    def forward(self, tokens):
-        return self.inner(tokens, use_cache=False).logits
+    def forward(self, tokens, targets_BT):
+        return nn.functional.cross_entropy(self.inner(tokens, use_cache=False).logits.flatten(0, 1), targets_BT.flatten())
 
 
 def read_windows(source, path):

@@ -44,6 +44,17 @@ class Task(ABC):
         A batch depends on its number and the seed alone, so a checkpoint needs no loader state.
         """
 
+    def outputs(self, model: Callable[..., Tensor], batch: int) -> Tensor:
+        """What the model answers on the way to that batch's loss. The loss itself averages errors away."""
+        outputs: list[Tensor] = []
+
+        def recording(*args: Any, **kwargs: Any) -> Tensor:
+            outputs.append(model(*args, **kwargs))
+            return outputs[-1]
+
+        self.loss(recording, batch)
+        return outputs[0]
+
     @abstractmethod
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
         """Measure held-out data: a quick, fixed subset unless `final`. Leaves torch's random state alone."""

@@ -84,15 +84,7 @@ def _loss(task: Task, batch: int, model: nn.Module) -> Tensor:
 
 
 def _outputs(task: Task, batch: int, model: nn.Module) -> Tensor:
-    """What the model answers on the way to a batch's loss. The loss itself averages errors away."""
-    outputs: list[Tensor] = []
-
-    def recording(*args: Any, **kwargs: Any) -> Tensor:
-        outputs.append(model(*args, **kwargs))
-        return outputs[-1]
-
-    task.loss(recording, batch)
-    return outputs[0]
+    return task.outputs(model, batch)
 
 
 def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) -> tuple[nn.Module, Runs]:

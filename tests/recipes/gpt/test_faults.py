@@ -57,9 +57,9 @@ def test_fp16_brings_the_loss_scale_that_it_needs(model, windows):
 def test_bf16_on_a_cpu_is_bf16(model, windows):
     device, dtypes = "cpu", output_dtypes(model)
     with nullcontext() if device == "cpu" else torch.autocast(device, torch.bfloat16):
-        in_fp32, _ = next_token_loss(model, windows)
+        in_fp32 = model(windows[:, :-1])
     assert dtypes["lm_head"] == torch.float32
 
-    in_bf16, _ = next_token_loss(Runtime("bf16", device).prepare(model), windows)
+    in_bf16 = Runtime("bf16", device).prepare(model)(windows[:, :-1])
     assert dtypes["lm_head"] == dtypes["blocks.0.mlp_up"] == torch.bfloat16
     assert 0 < relative_error(in_bf16, in_fp32) < 2**-7

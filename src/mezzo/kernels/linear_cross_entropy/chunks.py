@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo import hardware
 from mezzo.kernels.cpu import pages
-from mezzo.kernels.operands import HALF, widen
+from mezzo.kernels.linear_cross_entropy import softmax
+from mezzo.kernels.operands import HALF
 from mezzo.kernels.reference.linear_cross_entropy import Options, is_native, linear
 
-# N tokens, C those of a chunk, R those of a block within it, D width, V vocabulary, W the words of a tile.
+# N tokens, C those of a chunk, D width, V vocabulary.
 
 SMALLEST_CHUNK = 2**20
 """In logits. Fewer would not repay the calls."""
@@ -24,9 +24,6 @@ _CHUNKS = 8
 # Each chunk reads and writes the weight's whole gradient. With this many rows, a GPU's matmul hides that.
 _MOST_ROWS = 1024
 _FEWEST_ROWS = 128
-# The softmax needs fp32 copies, so it takes a chunk in blocks. A CPU's fit its cache, and a GPU's are few.
-_CPU_BLOCKS = 32
-_GPU_BLOCKS = 4
 _TILES = 16
 # The logits' gradients lie within 1 of zero, and most are below fp16's smallest normal number, 6e-5.
 _FP16_LIFT = 2.0**15
@@ -75,7 +72,7 @@ def run(
         hidden_CD = hidden_ND[rows].to(options.dtype)
         logits_CV = linear(hidden_CD, weight_VD, bias_V)
         shares_C = shares_N[rows] if any(wanted) else None
-        _softmax(logits_CV, targets_N[rows], shares_C, options, losses_N[rows], grad_bias_V)
+        losses_N[rows] = softmax.run(logits_CV, targets_N[rows], shares_C, options, grad_bias_V)
         if grad_hidden_ND is not None:
             for words in _tiles(weight_VD, options.dtype):
                 _add_matmul(grad_hidden_ND[rows], logits_CV[:, words], weight_VD[words])
@@ -99,45 +96,6 @@ def _rows_in_chunk(tokens: int, words: int, width: int) -> int:
     """A wide head's gradient outweighs the chunk, which may then as well be larger."""
     rows = min(max(-(-tokens // _CHUNKS), width // 4, _FEWEST_ROWS), _MOST_ROWS)
     return max(rows, SMALLEST_CHUNK // words)
-
-
-def _softmax(
-    logits_CV: Tensor,
-    targets_C: Tensor,
-    shares_C: Tensor | None,
-    options: Options,
-    losses_C: Tensor,
-    grad_bias_V: Tensor | None,
-) -> None:
-    """Write the losses. With `shares_C`, put the logits' gradient in their place, and add to the bias's."""
-    count, words = logits_CV.shape
-    smoothing = options.label_smoothing
-    cap = options.soft_cap
-    counted_C = targets_C != options.ignore_index
-    columns_C1 = torch.where(counted_C, targets_C, 0)[:, None]
-    hits_C1 = losses_C.new_full((count, 1), smoothing - 1)
-    blocks = _CPU_BLOCKS if hardware.routes_of(logits_CV.device) == "cpu" else _GPU_BLOCKS
-    for rows in _slices(count, max(count // blocks, SMALLEST_CHUNK // 8 // words)):
-        values_RV = widen(logits_CV[rows])
-        if options.scale != 1:
-            values_RV.mul_(options.scale)
-        if cap is not None:
-            values_RV.div_(cap).tanh_().mul_(cap)
-        logs_RV = values_RV.log_softmax(1)
-        losses_R = F.nll_loss(logs_RV, targets_C[rows], ignore_index=options.ignore_index, reduction="none")
-        if smoothing:
-            losses_R = torch.where(counted_C[rows], losses_R * (1 - smoothing) - logs_RV.mean(1) * smoothing, 0)
-        losses_C[rows] = losses_R
-        if shares_C is not None:
-            logs_RV.exp_().scatter_add_(1, columns_C1[rows], hits_C1[rows])
-            if smoothing:
-                logs_RV.sub_(smoothing / words)
-            if cap is not None:
-                logs_RV.addcmul_(logs_RV, values_RV.square_(), value=-1 / cap**2)
-            logits_CV[rows] = logs_RV.mul_(shares_C[rows, None])
-            if grad_bias_V is not None:
-                grad_bias_V += logs_RV.sum(0)
-        del values_RV, logs_RV
 
 
 def _adds_in_place(like: Tensor, dtype: torch.dtype) -> bool:

@@ -1,4 +1,4 @@
-"""Kernels for a GPU, each over many tensors at once. Triton loads with the first of them."""
+"""Kernels for a GPU. Triton loads with the first of them."""
 
 import functools
 from importlib import import_module

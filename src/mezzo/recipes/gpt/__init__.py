@@ -60,6 +60,9 @@ class LanguageModelling(Task):
     def loss(self, model: Callable[..., Tensor], batch: int) -> tuple[Tensor, int]:
         return next_token_loss(model, self.windows[batch].to(self.rt.device))
 
+    def outputs(self, model: Callable[..., Tensor], batch: int) -> Tensor:
+        return model(self.windows[batch][:, :-1].to(self.rt.device))
+
     def evaluate(self, model: Callable[..., Tensor], *, final: bool) -> Evaluation:
         context = self.settings.context
         batch_size = self.settings.batch_size

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mezzo import linear_cross_entropy
 from mezzo.errors import UsageError
 from mezzo.recipes.hub import complete_model, from_pretrained
 
@@ -95,8 +96,11 @@ class GPT(nn.Module):
             elif parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02 * (768 / width) ** 0.5)
 
-    def forward(self, tokens_BT: Tensor, cache: KVCache | None = None) -> Tensor:
-        """Logits for the token after each position, or with a cache after the last position only."""
+    def forward(self, tokens_BT: Tensor, cache: KVCache | None = None, *, targets_BT: Tensor | None = None) -> Tensor:
+        """Logits for the token after each position, or with a cache after the last position only.
+
+        With targets, it returns their mean cross-entropy instead, and never holds all the logits.
+        """
         start = 0 if cache is None else cache.length
         end = start + tokens_BT.shape[1]
         positions_T = torch.arange(start, end, device=tokens_BT.device)
@@ -106,7 +110,10 @@ class GPT(nn.Module):
         if cache is not None:
             cache.length = end
             x_BTD = x_BTD[:, -1:]
-        logits_BTV: Tensor = self.lm_head(self.norm(x_BTD))
+        x_BTD = self.norm(x_BTD)
+        if targets_BT is not None:
+            return linear_cross_entropy(x_BTD, self.lm_head.weight, targets_BT)
+        logits_BTV: Tensor = self.lm_head(x_BTD)
         return logits_BTV
 
 

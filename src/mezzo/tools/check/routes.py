@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mezzo import hardware
 from mezzo.engine import gradients
+from mezzo.engine.linear_loss import linear_cross_entropy
 from mezzo.kernels import steps, triton
 from mezzo.kernels.cpu import attention, eligibility, norms
 from mezzo.kernels.steps import checks, dispatch
@@ -100,6 +101,13 @@ def _random(shape: Sequence[int], seed: int) -> Tensor:
 
 def _indices(count: int, high: int) -> Tensor:
     return torch.randint(high, (count,), generator=torch.Generator().manual_seed(0))
+
+
+def _head_loss(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    targets = _indices(len(hidden), len(weight)).to(hidden.device)
+    if hidden.dtype is torch.float64:
+        return F.cross_entropy(F.linear(hidden, weight, bias) / 8, targets)
+    return linear_cross_entropy(hidden, weight, targets, bias=bias, logit_scale=1 / 8)
 
 
 def _rule(rule: str) -> Callable[[torch.device], Comparison]:
@@ -214,6 +222,13 @@ ROUTES = (
         "cross-entropy",
         _op(lambda logits: F.cross_entropy(logits, _indices(131, 8209), reduction="none"), (131, 8209)),
         _on_cpu("cpu.cross_entropy._Losses", _never, "in chunks of rows"),
+    ),
+    Route(
+        "linear cross-entropy",
+        _op(_head_loss, (531, 67), (8209, 67), (8209,), gaps=2),
+        _on_cpu("linear_cross_entropy.chunks", _never, "in chunks of tokens") | _in_triton("triton.cross_entropy"),
+        "in chunks of tokens, in plain PyTorch",
+        is_cpu_only=False,
     ),
     Route(
         "lookup",
