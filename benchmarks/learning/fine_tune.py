@@ -30,7 +30,9 @@ class Pretrained(nn.Module):
         self.inner = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
 
     def forward(self, tokens, targets_BT):
-        return nn.functional.cross_entropy(self.inner(tokens, use_cache=False).logits.flatten(0, 1), targets_BT.flatten())
+        return nn.functional.cross_entropy(
+            self.inner(tokens, use_cache=False).logits.flatten(0, 1), targets_BT.flatten()
+        )
 
 
 def read_windows(source, path):

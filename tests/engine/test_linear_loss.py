@@ -228,7 +228,9 @@ def test_released_gradients_with_clipping_take_the_same_step():
         rt = cpu_runtime("bf16")
         model = rt.prepare(Tied())
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        rt.updater(optimizer, clip_norm=0.01, release_gradients=release_gradients)(model(tokens(), linear_cross_entropy))
+        rt.updater(optimizer, clip_norm=0.01, release_gradients=release_gradients)(
+            model(tokens(), linear_cross_entropy)
+        )
         return [new - old for new, old in zip(model.parameters(), Tied().parameters(), strict=True)]
 
     assert max(map(relative_error, step(True), step(False))) < 1e-3

@@ -132,11 +132,6 @@ def _refuse_second_pass(_: None) -> Tensor:
     raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True the first time.")
 
 
-def keeps_graph() -> bool:
-    """Whether the backward pass that is running has `retain_graph=True`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

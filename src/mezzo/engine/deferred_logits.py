@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mezzo.engine.linear_loss import head_dtype, loss_with
 from mezzo.errors import UsageError
+from mezzo.kernels.linear_cross_entropy import summarise
 from mezzo.kernels.operands import Args, Kwargs
 from mezzo.kernels.reference.linear_cross_entropy import Options
 
@@ -168,6 +169,12 @@ class DeferredLogits(NoLogits):
         if func is torch.tanh:
             return args[0].tanh()
         raise NoLogitsError(f"`{func.__name__}`")
+
+    def summarise(self) -> tuple[Tensor, Tensor]:
+        """Each position's entropy and likeliest word. It takes one more matmul."""
+        options = Options(self.dtype, scale=self.scale, soft_cap=self.cap)
+        entropies, choices = summarise(self.hidden.flatten(0, -2), self.weight, self.bias, options)
+        return entropies.view(self.shape[:-1]), choices.view(self.shape[:-1])
 
     def _of(self, hidden: Tensor) -> "DeferredLogits":
         return DeferredLogits(hidden, self.weight, self.bias, self.dtype, self.scale, self.cap)

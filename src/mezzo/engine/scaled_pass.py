@@ -250,7 +250,8 @@ class ScaledPass:
         for node, edges in graph.nodes.items():
             if not ends.keys().isdisjoint(map(_node_of_edge, edges)):
                 places = list(itertools.compress(itertools.count(), map(ends.__contains__, map(_node_of_edge, edges))))
-                stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places)))
+                are_new = getattr(node, "sends_new_tensors", False)
+                stack.enter_context(node.register_hook(functools.partial(self._unscale_edges, places, are_new)))
                 if hooked and not hooked.isdisjoint(map(_node_of_edge, edges)):
                     stack.enter_context(node.register_hook(lambda *_: self._give_up_if_overflowed()))
         for node in graph.custom_nodes():
@@ -262,7 +263,9 @@ class ScaledPass:
         true = [g if g is None or not g.is_floating_point() else self._unscaled(widen(g)) for g in grads]
         return map_tensors(lambda grad: widen(grad) * self._scale, backward(*true))
 
-    def _unscale_edges(self, places: list[int], sent: tuple[Any, ...], received: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _unscale_edges(
+        self, places: list[int], are_new: bool, sent: tuple[Any, ...], received: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
         results = list(sent)
         is_cast = len(sent) == len(received) == 1 and getattr(received[0], "dtype", None) is torch.float16
         for place in places:
@@ -271,7 +274,7 @@ class ScaledPass:
                 continue
             is_plain = type(grad) is Tensor and grad.dtype is torch.float32 and grad.layout is torch.strided
             is_plain = is_plain and not (self._is_transformed or grad.requires_grad)
-            if is_cast and is_plain and grad.device == self._device and grad.is_contiguous():
+            if (is_cast or are_new) and is_plain and grad.device == self._device and grad.is_contiguous():
                 unscale_and_check([grad], self._overflow, self._inverse)  # A weight's own new copy, so in place.
             else:
                 results[place] = self._unscaled(grad)

@@ -6,7 +6,7 @@ The model's `forward` runs as it is written. While it has labels, its head retur
 import inspect
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -35,6 +35,8 @@ class _Forward:
         self.inner = layers.instance_forward(model)
         self.is_on = True
         self.head: nn.Module | None = None
+        self.around: Callable[..., Any] | None = None
+        """Gets a call with labels, and the function that runs it. It may use the deferred logits."""
         self.callers: list[int | None] = []
         """The threads that are in a call with labels. None is one that the compiler traces."""
         names = list(self.__signature__.parameters)
@@ -55,7 +57,8 @@ class _Forward:
         caller = None if is_dynamo_compiling() else threading.get_ident()
         self.callers.append(caller)
         try:
-            return _without_logits(self._run(args, kwargs))
+            outputs = self._run(args, kwargs) if self.around is None else self.around(self._run, args, kwargs)
+            return _without_logits(outputs)
         finally:
             self.callers.remove(caller)
 
@@ -201,6 +204,8 @@ def _refuse_head_in_block(model: Any) -> None:
 
 def _try_call(model: Any) -> None:
     """Only a call shows what the model does with its logits, so make one on a few tokens."""
+    if model.main_input_name != "input_ids":  # Such as audio. Its first real call will tell.
+        return
     device = next(model.parameters()).device
     tokens = torch.ones((1, _PROBE_TOKENS), dtype=torch.int64, device=device)
     modes = {module: module.training for module in model.modules()}
@@ -211,7 +216,7 @@ def _try_call(model: Any) -> None:
             outputs = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=tokens, return_dict=True)
     except NoLogitsError as error:
         raise _refusal(model, f"its forward needs the logits for {error.use}") from error
-    except Exception:  # It needs more than tokens, such as audio. Its first real call will tell.
+    except Exception:  # It needs more than tokens, and a model's own checks share no narrower base.
         return
     finally:
         for module, training in modes.items():

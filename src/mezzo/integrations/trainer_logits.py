@@ -1,7 +1,6 @@
 """`logits=False` for a trainer: the settings that would need the logits, and the evaluations that get them."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,10 +10,9 @@ from torch import nn
 from mezzo._torch import hooks
 from mezzo._torch.compiler import on_import
 from mezzo.errors import UsageError
-from mezzo.integrations import logits
+from mezzo.integrations import logits, trl
 
 _HOST = "transformers.trainer"
-_TRL_SFT = "trl.trainer.sft_trainer"
 
 
 def check(trainer: Any) -> None:
@@ -23,10 +21,8 @@ def check(trainer: Any) -> None:
         raise _refusal(trainer, "label_smoothing_factor has it compute the loss from the logits")
     if trainer.compute_loss_func is not None:
         raise _refusal(trainer, "its compute_loss_func reads the logits")
-    owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
-    is_trls = owner.__module__.startswith("trl.")
-    if is_trls and owner.__module__ != _TRL_SFT and not hasattr(sys.modules[owner.__module__], "add_fused_lm_head"):
-        raise _refusal(trainer, "it computes a loss of its own from the logits")
+    if trl.has_own_loss(trainer):
+        raise _refusal(trainer, "it computes a loss of its own, and not the model's")
 
 
 def _refusal(trainer: Any, cause: str) -> UsageError:
@@ -35,6 +31,7 @@ def _refusal(trainer: Any, cause: str) -> UsageError:
 
 def install() -> None:
     on_import(_HOST, _hook_into)
+    trl.install()
 
 
 def _hook_into(host: ModuleType) -> None:
@@ -70,6 +67,6 @@ def _evaluate(
 
 def _call_model_init(plain: Callable[..., nn.Module], trainer: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
     model = plain(trainer, *args, **kwargs)
-    if hasattr(trainer, "model") and logits.are_dropped(trainer.model):
+    if getattr(trainer, "model", None) is not None and logits.are_dropped(trainer.model):
         logits.drop(model)
     return model

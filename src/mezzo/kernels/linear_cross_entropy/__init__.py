@@ -3,6 +3,6 @@
 `chunks` has the matmuls, `softmax` the step between them, and `operator` ties those to autograd and the compiler.
 """
 
-from mezzo.kernels.linear_cross_entropy.operator import loss
+from mezzo.kernels.linear_cross_entropy.operator import loss, summarise
 
-__all__ = ["loss"]
+__all__ = ["loss", "summarise"]

@@ -86,6 +86,19 @@ def run(
     return Results(losses_N, grad_hidden_ND, None if grad_weight is None else grad_weight.finish(unit), grad_bias_V)
 
 
+def summarise(hidden_ND: Tensor, weight_VD: Tensor, bias_V: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    """Each token's entropy, and its likeliest word."""
+    entropies_N = hidden_ND.new_empty(len(hidden_ND), dtype=sum_dtype(options))
+    choices_N = hidden_ND.new_empty(len(hidden_ND), dtype=torch.int64)
+    weight_VD = pages.cast(weight_VD, options.dtype)
+    bias_V = None if bias_V is None else bias_V.to(options.dtype)
+    for rows in _slices(len(hidden_ND), _rows_in_chunk(len(hidden_ND), *weight_VD.shape)):
+        logits_CV = linear(hidden_ND[rows].to(options.dtype), weight_VD, bias_V)
+        softmax.summarise(logits_CV, options, entropies_N[rows], choices_N[rows])
+        del logits_CV
+    return entropies_N, choices_N
+
+
 def _slices(total: int, most: int) -> list[slice]:
     """As few as hold it all, and of about one size."""
     size = -(-total // max(-(-total // max(most, 1)), 1))

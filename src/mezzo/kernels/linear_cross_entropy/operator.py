@@ -1,7 +1,8 @@
 """The chunked loss under autograd, and as one operator for the compiler, which would keep every chunk.
 
 The gradients of a mean or a sum are computed in forward, and backward only multiplies them by a number. With no
-reduction each token's factor is unknown until backward, which computes the logits again.
+reduction each token's factor is unknown until backward, which computes the logits again. So does a second backward,
+since the first has handed on the gradients' memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mezzo._torch import tagging
-from mezzo._torch.autograd import is_transformed, keeps_graph
-from mezzo._torch.compiler import is_tracing, leave_uncompiled
+from mezzo._torch.autograd import is_transformed
+from mezzo._torch.compiler import is_tracing, leave_uncompiled, never_traced
 from mezzo._torch.dispatcher import without_autocast
 from mezzo.kernels.cpu.eligibility import needs_reference_backward
 from mezzo.kernels.cpu.operators import define
@@ -41,6 +42,13 @@ def loss(
         if is_transformed() or len(hidden_ND) * len(weight_VD) <= chunks.SMALLEST_CHUNK:
             return reference.losses(hidden_ND, weight_VD, bias_V, targets_N, options, reduction)
         return _Loss.apply(*arguments)  # type: ignore[no-any-return]
+
+
+@never_traced
+def summarise(hidden_ND: Tensor, weight_VD: Tensor, bias_V: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    """Each token's entropy and likeliest word, with no gradient."""
+    with _as_given(), torch.no_grad():
+        return chunks.summarise(hidden_ND, weight_VD, bias_V, options)
 
 
 @contextmanager
@@ -94,7 +102,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
 
 
-def _backward(ctx: Any, grad: Tensor | None, is_eager: bool) -> Gradients:
+def _backward(ctx: Any, grad: Tensor | None, ready: list[Tensor] | None, is_eager: bool) -> Gradients:
+    """`ready` are the gradients from forward, if this pass may overwrite them."""
     rest = [None] * (3 + len(Options._fields))
     if grad is None:
         return None, None, None, *rest
@@ -111,22 +120,24 @@ def _backward(ctx: Any, grad: Tensor | None, is_eager: bool) -> Gradients:
             wanted = ctx.wanted
             # With every target ignored, a division by their number sends an infinite factor.
             factor = torch.where((targets_N != ctx.options.ignore_index).any(), grad, 0)
-            is_last = is_eager and not keeps_graph()
-            grads = [_multiply(saved, factor, is_last) for saved in grads]
+            if is_eager:
+                grads = ready or _forward(*operands, targets_N, ctx.reduction, wanted, *ctx.options)[1:]
+                _multiply(grads, factor)
+            else:
+                grads = [saved.to(factor.dtype) * factor for saved in grads]
         found = iter(grads)
         pairs = zip(operands, wanted, strict=True)
         return *(next(found).to(operand.dtype) if is_wanted else None for operand, is_wanted in pairs), *rest
 
 
-def _multiply(saved: Tensor, factor: Tensor, is_last: bool) -> Tensor:
-    """The last pass takes the saved memory for its result."""
-    result = saved.detach() if is_last else torch.empty_like(saved)
-    if saved.dtype is factor.dtype or is_tracing():
-        return result.mul_(factor) if is_last else (saved.to(factor.dtype) * factor).to(saved.dtype)
-    # PyTorch would round the factor to bf16 first, which errs the same way in every element.
-    for source, target in zip(saved.chunk(8), result.chunk(8), strict=True):
-        target.copy_(source.to(factor.dtype).mul_(factor))
-    return result
+def _multiply(grads: Sequence[Tensor], factor: Tensor) -> None:
+    for grad in grads:
+        if grad.dtype is factor.dtype:
+            grad.mul_(factor)
+            continue
+        # PyTorch would round the factor to bf16 first, which errs the same way in every element.
+        for part in grad.chunk(8):
+            part.copy_(part.to(factor.dtype).mul_(factor))
 
 
 def _differentiable(
@@ -147,13 +158,14 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output[0]
+        result, *ctx.ready = _forward(*inputs)
+        ctx.sends_new_tensors = True
+        _save(ctx, inputs, [result])
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Gradients:
-        return _backward(ctx, grad, is_eager=not is_tracing())
+        return _backward(ctx, grad, vars(ctx).pop("ready", None), is_eager=True)
 
 
 def _empty_gradients(hidden_ND: Tensor, weight_VD: Tensor, *others: Any) -> list[Tensor]:
@@ -178,7 +190,7 @@ define(
     f"linear_cross_entropy({_OPERANDS}, str reduction, {_SETTINGS}) -> Tensor[]",
     _forward,
     _empty,
-    (_save, lambda ctx, grads: _backward(ctx, grads[0], is_eager=False)),
+    (_save, lambda ctx, grads: _backward(ctx, grads[0], None, is_eager=False)),
     key="CompositeExplicitAutograd",
 )
 define(

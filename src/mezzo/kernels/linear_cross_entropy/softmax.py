@@ -34,6 +34,29 @@ def run(
     return losses_C
 
 
+def summarise(logits_CV: Tensor, options: Options, entropies_C: Tensor, choices_C: Tensor) -> None:
+    for rows in _blocks(logits_CV):
+        logs_RV = _transformed(logits_CV[rows], options).log_softmax(1)
+        choices_C[rows] = logs_RV.max(1).indices
+        entropies_C[rows] = -logs_RV.exp().mul_(logs_RV).nansum(1)  # A masked word gives 0 * -inf.
+
+
+def _blocks(logits_CV: Tensor) -> list[slice]:
+    count, words = logits_CV.shape
+    size = max(-(-count // (_CPU_BLOCKS if logits_CV.is_cpu else _GPU_BLOCKS)), _SMALLEST_BLOCK // words)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _transformed(logits_RV: Tensor, options: Options) -> Tensor:
+    """In fp32. It may overwrite the logits."""
+    values_RV = widen(logits_RV)
+    if options.scale != 1:
+        values_RV.mul_(options.scale)
+    if options.soft_cap is not None:
+        values_RV.div_(options.soft_cap).tanh_().mul_(options.soft_cap)
+    return values_RV
+
+
 def _in_blocks(
     logits_CV: Tensor, targets_C: Tensor, shares_C: Tensor | None, options: Options, grad_bias_V: Tensor | None
 ) -> Tensor:
@@ -44,13 +67,8 @@ def _in_blocks(
     columns_C1 = torch.where(counted_C, targets_C, 0)[:, None]
     losses_C = logits_CV.new_empty(count, dtype=torch.promote_types(logits_CV.dtype, torch.float32))
     hits_C1 = losses_C.new_full((count, 1), smoothing - 1)
-    size = max(-(-count // (_CPU_BLOCKS if logits_CV.is_cpu else _GPU_BLOCKS)), _SMALLEST_BLOCK // words)
-    for rows in (slice(start, start + size) for start in range(0, count, size)):
-        values_RV = widen(logits_CV[rows])
-        if options.scale != 1:
-            values_RV.mul_(options.scale)
-        if cap is not None:
-            values_RV.div_(cap).tanh_().mul_(cap)
+    for rows in _blocks(logits_CV):
+        values_RV = _transformed(logits_CV[rows], options)
         logs_RV = values_RV.log_softmax(1)
         losses_R = F.nll_loss(logs_RV, targets_C[rows], ignore_index=options.ignore_index, reduction="none")
         if smoothing:
