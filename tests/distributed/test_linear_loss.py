@@ -38,6 +38,21 @@ def test_a_step_is_that_of_the_plain_loss(on_ranks, strategy, precision, is_insi
         assert relative_error(change, exact) < 2**-6
 
 
+def outside_with_no_gathered_head(strategy):
+    model = Runtime("bf16-true", "cpu", strategy).prepare(Tied())
+    with torch.no_grad():
+        hidden = model(tokens())
+        loss = Tied.loss(model, hidden, tokens(), linear_cross_entropy)
+    if strategy == "fsdp":
+        with pytest.raises(MezzoError, match="does not hold it gathered"):
+            Tied.loss(model, hidden, tokens(), linear_cross_entropy)
+    return loss.item()
+
+
+def test_a_sharded_head_is_gathered_to_evaluate_but_not_to_train(on_ranks):
+    assert on_ranks(2, outside_with_no_gathered_head, "fsdp") == [outside_with_no_gathered_head("single")] * 2
+
+
 def hub_model(strategy, precision, logits, blocks=None):
     import transformers
 

@@ -173,9 +173,10 @@ def test_preparing_leaves_the_modes_and_the_random_state():
     assert [module for module in model.modules() if not module.training] == [model.transformer.drop]
 
 
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable:FutureWarning")
 def test_it_is_checkpointed():
     ours = cpu_runtime("fp32").prepare(build().train(), logits=False)
-    (getattr(ours, "activation_checkpointing_enable", None) or ours.gradient_checkpointing_enable)()
+    ours.gradient_checkpointing_enable()
     assert_same(ours, build())
 
 

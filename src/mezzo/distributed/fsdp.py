@@ -33,6 +33,7 @@ class _Member:
 
     def on_gathered(self, gathered: Tensor) -> None:
         _share_record(self.shard.local, gathered)
+        self.shard.gathered = gathered
         if gathered.dtype is torch.float16:
             gathered.grad_dtype = torch.float32  # In true units it would underflow.
 

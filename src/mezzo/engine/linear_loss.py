@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from mezzo._torch import tagging
 from mezzo._torch.tensors import is_dtensor
 from mezzo.engine.records import RECORD, ParameterRecord
 from mezzo.engine.region import active_key
 from mezzo.engine.rules import mark_with_engine
+from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
 from mezzo.kernels import linear_cross_entropy as kernel
 from mezzo.kernels.operands import HALF
@@ -89,12 +91,21 @@ def head_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return promoted if record is None or record.engine is None else record.engine.policy.compute
 
 
-def _gathered(parameter: Any) -> Tensor:
-    """Outside its model's forward, a weight is sharded. Its gradient is then the mean over ranks, as FSDP's is."""
+def _gathered(parameter: Any) -> Any:
+    """Outside its model's forward, a weight is sharded. FSDP keeps those of no block gathered until backward."""
     if not is_dtensor(parameter):
-        return parameter  # type: ignore[no-any-return]
-    mean = [torch.distributed.tensor.Partial("avg")] * parameter.device_mesh.ndim
-    return parameter.full_tensor(grad_placements=mean)  # type: ignore[no-any-return]
+        return parameter
+    shard = shard_of(parameter)
+    gathered = None if shard is None else shard.gathered
+    if torch.is_grad_enabled() and gathered is not None and gathered.untyped_storage().nbytes():
+        return gathered
+    if torch.is_grad_enabled() and parameter.requires_grad:
+        raise UsageError(
+            "The head is sharded, and FSDP does not hold it gathered here. "
+            "Call mezzo.linear_cross_entropy in the forward of the module that owns it."
+        )
+    with tagging.suspended():
+        return parameter.full_tensor()
 
 
 def _check_tensors(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> None:

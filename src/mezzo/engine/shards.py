@@ -25,6 +25,8 @@ class Shard:
     """Whether this rank has sent a real gradient for it, and not zeros, since anyone last asked."""
     is_muted: bool = False
     """This rank's batch has no weight. It then sends zeros, since a mean over no items is NaN."""
+    gathered: Tensor | None = None
+    """The whole weight that forward reads. It has memory only while FSDP holds it gathered."""
 
     def cut(self, value: Tensor) -> Tensor:
         """This rank's rows of a tensor that has the parameter's whole shape."""
