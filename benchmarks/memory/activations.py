@@ -11,6 +11,7 @@ import argparse
 import dataclasses
 import functools
 import gc
+import warnings
 import weakref
 from collections.abc import Callable
 
@@ -122,7 +123,9 @@ CASES = {
     "recipe-gpt": Case(
         functools.partial(GPT, vocabulary=VOCABULARY, context=TOKENS, layers=LAYERS, heads=HEADS, width=WIDTH), text
     ),
-    "recipe-quiz": Case(functools.partial(QuizTransformer, grid_size=4, layers=LAYERS, heads=HEADS, width=WIDTH), quizzes),
+    "recipe-quiz": Case(
+        functools.partial(QuizTransformer, grid_size=4, layers=LAYERS, heads=HEADS, width=WIDTH), quizzes
+    ),
     "recipe-unet": Case(recipe_unet, lambda rows: (*latents(rows), torch.ones(rows, 4, dtype=torch.bool)), layers=1),
 }
 
@@ -189,7 +192,9 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
+    for library in (transformers, diffusers):
+        library.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "In CPU autocast")
 
     print(f"{'':16}" + "".join(f"{name:>12}" for name in SETTINGS))
     for name in options.cases:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +18,13 @@ from torch.utils.hooks import RemovableHandle
 from mezzo._torch.modes import without_modes
 
 Node = Any
+Slot = list[Callable[[], Tensor]]
+"""Holds the function that rebuilds a saved tensor, until `release_saved_tensors` empties it."""
+
+_LAYOUT_OPS = ("Clone", "Expand", "Permute", "ReshapeAlias", "T", "Transpose", "UnsafeView", "Unsqueeze", "View")
+LAYOUT_NODES = frozenset(f"{op}Backward0" for op in _LAYOUT_OPS)
+CAST_NODES = frozenset({"ToCopyBackward0", "_CastBackward"})
+DROPOUT_NODES = frozenset({"NativeDropoutBackward0", "MulBackward0"})
 
 _ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
@@ -114,12 +121,69 @@ def release_saved_tensors(nodes: Iterable[Node]) -> None:
                     pass
 
 
-def saving_as(pack: Callable[[Tensor], Callable[[], Tensor]]) -> AbstractContextManager[Any]:
-    """Have autograd keep, for each saved tensor, a function that rebuilds it. `release_saved_tensors` frees those."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: [pack(tensor)], _rebuild)
+def may_replace_saved_tensors() -> bool:
+    autograd: Any = torch._C._autograd
+    return torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled() and not is_func_transforming()
 
 
-def _rebuild(packed: list[Callable[[], Tensor]]) -> Tensor:
+def call_with_empty_slots(
+    op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[tuple[Slot, Tensor]]]:
+    """The op's result, and a slot for each tensor that it would have saved. The caller must fill each."""
+    slots: list[tuple[Slot, Tensor]] = []
+
+    def pack(tensor: Tensor) -> Slot:
+        slots.append(([], tensor))
+        return slots[-1][0]
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, _rebuild):
+            return op(*args, **kwargs), slots.copy()
+    finally:
+        slots.clear()  # The graph holds on to `pack`.
+
+
+def keep(tensor: Tensor) -> Callable[[], Tensor]:
+    """Save a tensor as autograd would here, through a checkpoint's hooks or any others, for the function to return."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None:
+        # An output that held its own node would never be freed.
+        return functools.partial(_unchanged, tensor.detach(), None if tensor.is_inference() else tensor._version)
+    pack, unpack = hooks
+    with torch.no_grad():
+        return functools.partial(unpack, pack(tensor))
+
+
+def _unchanged(tensor: Tensor, version: int | None) -> Tensor:
+    """Autograd skips its own check for tensors that went through a hook."""
+    if version is not None and tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a {tensor.dtype} operand of shape {list(tensor.shape)}"
+        )
+    return tensor
+
+
+def replace_saved_result(node: Node, pack: Callable[[Tensor], Callable[[], Tensor]]) -> None:
+    """Have a node keep a function that rebuilds its result, unless hooks have that, or it is freed or overwritten."""
+    saved = node._raw_saved_result
+    if saved.unpack_hook is None and saved.data is not None and saved.data._version == 0:
+        slot = [pack(saved.data)]
+        saved.register_hooks(lambda _: slot, _rebuild)
+
+
+def kind_of(node: Node) -> str:
+    return type(node).__name__
+
+
+def skip_nodes(node: Node | None, kinds: frozenset[str]) -> Node | None:
+    """The first node of another kind, going back along first operands."""
+    while type(node).__name__ in kinds:
+        node = node.next_functions[0][0]  # type: ignore[union-attr]
+    return node
+
+
+def _rebuild(packed: Slot) -> Tensor:
     return packed[0]() if packed else _refuse_second_pass(None)
 
 
@@ -170,12 +234,6 @@ def nodes_of(tensor: Tensor) -> list[Node]:
         tensor = torch._C._functorch.get_unwrapped(tensor)
         nodes.append(tensor.grad_fn)
     return [node for node in nodes if node is not None]
-
-
-def may_set_saved_tensor_hooks() -> bool:
-    """They do not nest, so those of activation checkpointing or offloading take precedence."""
-    autograd: Any = torch._C._autograd
-    return bool(autograd._saved_tensors_hooks_is_enabled()) and autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def wrap_hooks(leaf: Tensor, wrap: Callable[[Any], Any]) -> None:

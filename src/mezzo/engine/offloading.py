@@ -86,7 +86,7 @@ def _follow(module: nn.Module) -> None:
         return
     device = devices.pop()
     if device.type not in scopes:
-        moved = Rules(device, rules.compute, rules.tf32, rules.in_model, rules.packs)
+        moved = Rules(device, *rules.key[1:])
         scopes[device.type] = dataclasses.replace(record.scope, rules=moved)
     record.scope = scopes[device.type]
 

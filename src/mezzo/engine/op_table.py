@@ -11,6 +11,12 @@ class Rule(enum.Enum):
     """Operands are cast to the compute dtype."""
     FP32_AS_ON_CUDA = enum.auto()
     """Operands are widened, as CUDA autocast does by itself."""
+    NORM = enum.auto()
+    """As `FP32_AS_ON_CUDA`. In a lean model, the result is rounded to the dtype of 16-bit weights."""
+    POWER = enum.auto()
+    """As `FP32_AS_ON_CUDA`. In a lean model, a term of an activation's polynomial keeps its dtype."""
+    SOFTMAX = enum.auto()
+    """As `FP32_AS_ON_CUDA`. In a lean model, backward keeps attention's weights in 16 bits."""
     FP32 = enum.auto()
     """Operands are widened, where CUDA autocast would round, refuse or find no 16-bit kernel."""
     CROSS_ENTROPY = enum.auto()
@@ -49,9 +55,9 @@ _NAMES = {
         lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     """,
     Rule.FP32_AS_ON_CUDA: """
-        acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt pow softplus
-        sum prod cumsum cumprod trapezoid cumulative_trapezoid logsumexp softmax log_softmax
-        special_softmax special_log_softmax layer_norm native_layer_norm rms_norm group_norm
+        acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt softplus
+        sum prod cumsum cumprod trapezoid cumulative_trapezoid logsumexp log_softmax
+        special_softmax special_log_softmax native_layer_norm
         norm linalg_vector_norm frobenius_norm nuclear_norm renorm dist pdist cdist pairwise_distance cosine_similarity
         nll_loss nll_loss2d nll_loss_nd poisson_nll_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
         cosine_embedding_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss soft_margin_loss
@@ -88,6 +94,9 @@ _NAMES = {
     Rule.LOOKUP: "embedding index index_select gather",
     Rule.EMBEDDING_BAG: "embedding_bag",
     Rule.STATISTICS: "batch_norm native_batch_norm instance_norm",
+    Rule.NORM: "layer_norm rms_norm group_norm",
+    Rule.POWER: "pow",
+    Rule.SOFTMAX: "softmax",
     Rule.CROSS_ENTROPY: "cross_entropy_loss",
     Rule.GELU: "gelu",
     Rule.SIGMOID: "sigmoid",
@@ -99,6 +108,7 @@ _NAMES = {
 }
 
 RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+AS_ON_CUDA = (Rule.FP32_AS_ON_CUDA, Rule.NORM, Rule.POWER, Rule.SOFTMAX)
 
 _PYTHON_MATMULS = ("rmatmul", "grouped_mm", "multi_dot", "vecdot", "multi_head_attention_forward")
 

@@ -191,8 +191,8 @@ def tracing_kept_matrices(scope: Scope) -> AbstractContextManager[None]:
     return nullcontext() if mode is None else compiler.traced_function_mode(mode)
 
 
-def _enter_in_graph(device: str, compute: torch.dtype | None, tf32: bool, in_model: bool, packs: bool = False) -> None:
-    rules = Rules(device, compute, tf32, in_model, packs)
+def _enter_in_graph(device: str, compute: torch.dtype | None, *switches: bool) -> None:
+    rules = Rules(device, compute, *switches)
     _graph_entries.undos.append(_switch_to(Scope(rules), rules.lowers))
 
 

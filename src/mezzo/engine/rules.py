@@ -16,18 +16,19 @@ from torch import Tensor, nn
 
 from mezzo import hardware
 from mezzo._torch import dispatcher, tf32_switches
-from mezzo._torch.autograd import is_func_transforming, nodes_of
+from mezzo._torch.autograd import is_func_transforming, may_replace_saved_tensors, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
-from mezzo.engine import activations, draws, gates, recurrent, repeated_rows, weight_cache
+from mezzo.engine import activations, attention_weights, draws, gates, recurrent, repeated_rows, weight_cache
 from mezzo.engine.lowering import is_lowered
-from mezzo.engine.op_table import RULES, Rule
+from mezzo.engine.op_table import AS_ON_CUDA, RULES, Rule
 from mezzo.engine.records import RECORD, peek_all
 from mezzo.errors import log
 from mezzo.kernels.cpu import attention, cross_entropy, gelu, lookups, matmul, pages
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors, tensors_in, widen
 from mezzo.kernels.reference import tf32, widened
+from mezzo.kernels.saved import call_widened
 
 if TYPE_CHECKING:
     from mezzo.engine.core import Engine
@@ -36,20 +37,25 @@ CASTABLE = (torch.float32, *HALF)
 _DENSE = (torch.strided, torch.jagged)
 _COMPUTES = (None, *CASTABLE)
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_GROUP_NORM = torch.ops.aten.group_norm.default
+_POWER = torch.ops.aten.pow.Tensor_Scalar
+_SOFTMAX = torch.ops.aten.softmax.int
+_BATCHED = (torch.ops.aten.matmul.default, torch.ops.aten.bmm.default, torch.ops.aten.einsum.default)
 # For ops that every layer of a transformer calls. These parse their arguments sooner than the op objects do.
 _BINDINGS: dict[Op, Op] = {
     _ATTENTION: torch.nn.functional.scaled_dot_product_attention,
-    torch.ops.aten.pow.Tensor_Scalar: torch.pow,
+    _POWER: torch.pow,
     torch.ops.aten.rsqrt.default: torch.rsqrt,
 }
 
-RulesKey = tuple[str, torch.dtype | None, bool, bool, bool]
+RulesKey = tuple[str, torch.dtype | None, bool, bool, bool, bool]
 
 
 class Rules:
     """Never changed once made, so that any thread may use it.
 
     With no `compute`, the code's own autocast regions choose the dtype, and outside them nothing is cast.
+    In a model with bf16 weights (`is_lean`), they keep no more for backward than plain bf16 does.
     """
 
     is_policy = True
@@ -63,12 +69,17 @@ class Rules:
         tf32: bool = False,
         in_model: bool = False,
         packs: bool = False,
+        is_lean: bool = False,
     ) -> None:
         device = torch.device(device)
-        self.key: RulesKey = str(device), compute, tf32, in_model, packs
-        self.number = 16 * packs + 4 * _COMPUTES.index(compute) + 2 * tf32 + in_model
+        # In fp16 a cube overflows from 41 on, and no preset trains fp16 weights.
+        self.is_lean = is_lean and in_model and compute is torch.bfloat16
+        self.key: RulesKey = str(device), compute, tf32, in_model, packs, self.is_lean
+        row = len(_COMPUTES) if self.is_lean else _COMPUTES.index(compute)
+        self.number = 8 * row + 4 * tf32 + 2 * in_model + packs
         self.device_type = device.type
         self.has_cpu_routes = hardware.routes_of(device) == "cpu"
+        self.has_cuda_routes = hardware.routes_of(device) == "cuda"
         self.compute = compute
         self.lowers = compute in HALF
         self.tf32 = tf32
@@ -135,7 +146,11 @@ class Rules:
         if len(operands) > 3 and self.device_type == "cuda" and op in recurrent.OPS:
             args = recurrent.with_packed_weights(op, args, self.compute if lowering else torch.float32)
         if lowering:
-            result = self._multiply(op, *self._cast(self.compute, args, kwargs))
+            args, kwargs = self._cast(self.compute, args, kwargs)
+            if self.is_lean and op in _BATCHED and may_replace_saved_tensors() and not is_tracing():
+                for operand in tensors_in(args, kwargs):
+                    attention_weights.keep_rounded(operand)
+            result = self._multiply(op, args, kwargs)
             if self.compute is torch.float16:
                 map_tensors(mark_with_engine, result)
             return result
@@ -168,9 +183,38 @@ class Rules:
         return widened.matmul(op, args, kwargs, self.compute)
 
     def _fp32(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if kwargs.get("dtype") not in HALF:  # CUDA's autocast heeds it too, and a norm would refuse to narrow.
-            args, kwargs = self._cast(torch.float32, args, kwargs)
+        if kwargs.get("dtype") in HALF:  # CUDA's autocast heeds it too, and a norm would refuse to narrow.
+            return op(*args, **kwargs)
+        if self.is_lean and torch.is_grad_enabled() and self._is_here(args[0]):
+            return call_widened(op, args, kwargs)
+        args, kwargs = self._cast(torch.float32, args, kwargs)
         return op(*args, **kwargs)
+
+    def _is_here(self, operand: Any) -> bool:
+        return isinstance(operand, Tensor) and operand.device.type == self.device_type
+
+    def _norm(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        source, *parameters = tensors_in(args, kwargs)
+        # An fp32 class token or scale makes the whole residual stream fp32, though its layers are not.
+        is_layers = {tensor.dtype for tensor in parameters or [source]} == {self.compute} and source.dtype in CASTABLE
+        if not (self.is_lean and lowering and is_layers and self._is_here(source)):
+            return self._fp32(lowering, op, args, kwargs)
+        # The other 16-bit kernels round their statistics, or the running sum of the weight's gradient.
+        if self.has_cuda_routes and source.dtype is self.compute and op is not _GROUP_NORM:
+            return op(*args, **kwargs)
+        return call_widened(op, args, kwargs, self.compute, is_norm=True)
+
+    def _power(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        # A compiler fuses the casts, and recomputes what it would have kept.
+        if self.is_lean and lowering and op is _POWER and not is_tracing() and gates.is_term_of_activation():
+            return op(*args, **kwargs)
+        return self._fp32(lowering, op, args, kwargs)
+
+    def _softmax(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_widened = op is _SOFTMAX and args[0].dtype is self.compute and len(args) == 2
+        wide, kwargs = self._cast(torch.float32, args, kwargs)
+        result = op(*wide, **kwargs)
+        return attention_weights.mark(result, args[1]) if self.is_lean and is_widened else result
 
     def _cross_entropy(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         result = cross_entropy.attempt(*args) if self.lowers and self.has_cpu_routes else None
@@ -247,6 +291,9 @@ class _AutocastRules(Rules):
 _HANDLERS: dict[Rule, Callable[[Rules, bool, Op, Args, Kwargs], Any]] = {
     Rule.MATMUL: Rules._matmul,
     Rule.FP32_AS_ON_CUDA: Rules._fp32,
+    Rule.NORM: Rules._norm,
+    Rule.POWER: Rules._power,
+    Rule.SOFTMAX: Rules._softmax,
     Rule.FP32: Rules._fp32,
     Rule.CROSS_ENTROPY: Rules._cross_entropy,
     Rule.GELU: Rules._gelu,
@@ -325,7 +372,9 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
     """On a GPU, Python is the whole cost of a small op. So the calls that need no cast take just this one frame."""
     rule = RULES[dispatcher.name_of(op)]
     call = _BINDINGS.get(op) or dispatcher.unboxed(op)
-    is_left_to_cuda = has_cuda_rule and rule is Rule.FP32_AS_ON_CUDA
+    is_left_to_cuda = has_cuda_rule and rule in AS_ON_CUDA
+    saves_nothing = dispatcher.name_of(op) == "sum"
+    has_lean_dtype = rule in (Rule.NORM, Rule.POWER)
 
     @leave_uncompiled
     def by_rule(*args: Any, **kwargs: Any) -> Any:
@@ -345,6 +394,10 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
                 return by_rule(*args, **kwargs)
             with without_autocast():
                 return call(*args, **kwargs)
+        scope = current.scope
+        if scope is not None and scope.rules.is_lean and (has_lean_dtype or (arg.requires_grad and not saves_nothing)):
+            current.rules_applied += 1
+            return scope.rules.apply(rule, op, args, kwargs)
         if is_left_to_cuda and arg.is_cuda and torch.is_autocast_enabled("cuda"):
             current.rules_applied += 1
             with without_rules():  # Its softmax and sums widen as they read, with no fp32 copy.
@@ -381,4 +434,4 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
 
     if op is _ATTENTION:
         return attend
-    return in_fp32 if rule in (Rule.FP32, Rule.FP32_AS_ON_CUDA, Rule.SIGMOID, Rule.NEW) else by_rule
+    return in_fp32 if rule in (*AS_ON_CUDA, Rule.FP32, Rule.SIGMOID, Rule.NEW) else by_rule

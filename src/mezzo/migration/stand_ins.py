@@ -81,7 +81,7 @@ def _share_engine(top: nn.Module) -> None:
     engines = (known.engine for known in map(peek, parameters) if known.has_optimizer)
     engine = next(engines, None) or Engine(_policy_of(rules, parameters), device)
 
-    scope = Scope(Rules(device, rules.compute, rules.tf32, in_model=True), engine)
+    scope = Scope(Rules(device, rules.compute, rules.tf32, in_model=True, is_lean=engine.is_lean), engine)
     kept_scope = Scope(Rules(device, torch.float32, in_model=True), engine)
     for record in records:
         record.scope = kept_scope if record.is_kept else scope

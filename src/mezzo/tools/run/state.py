@@ -44,7 +44,8 @@ class Run:
     def model_scope(self) -> Scope:
         compute, tf32 = (None, False) if self.policy is None else (self.policy.compute, self.policy.tf32)
         packs = self.engine is not None and self.engine.scope.rules.packs
-        return Scope(Rules(self.device, compute, tf32, in_model=True, packs=packs), self.engine)
+        is_lean = self.engine is not None and self.engine.is_lean
+        return Scope(Rules(self.device, compute, tf32, in_model=True, packs=packs, is_lean=is_lean), self.engine)
 
     @property
     @leave_uncompiled
