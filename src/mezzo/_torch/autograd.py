@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from mezzo._torch.modes import without_modes
+from mezzo._torch.tensors import untracked_alias, version
 
 Node = Any
 Slot = list[Callable[[], Tensor]]
@@ -143,20 +144,34 @@ def call_with_empty_slots(
         slots.clear()  # The graph holds on to `pack`.
 
 
-def keep(tensor: Tensor) -> Callable[[], Tensor]:
-    """Save a tensor as autograd would here, through a checkpoint's hooks or any others, for the function to return."""
+@dataclasses.dataclass(slots=True)
+class Kept:
+    """A tensor that is kept for backward in another form than the op saved it in. Calling it gives the op's form."""
+
+    restore: Callable[[], Tensor]
+    convert: Callable[[Tensor], Tensor] | None
+    operand: Tensor | None = None
+    """What is kept, with its history, if that is one of the op's operands and no hook has taken it."""
+
+    def __call__(self) -> Tensor:
+        return self.restore() if self.convert is None else self.convert(self.restore().detach())
+
+
+def keep(tensor: Tensor, convert: Callable[[Tensor], Tensor] | None = None, is_operand: bool = False) -> Kept:
+    """Save a tensor as autograd would here, through a checkpoint's hooks or any others."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks is None:
-        # An output that held its own node would never be freed.
-        return functools.partial(_unchanged, tensor.detach(), None if tensor.is_inference() else tensor._version)
-    pack, unpack = hooks
-    with torch.no_grad():
-        return functools.partial(unpack, pack(tensor))
+    if hooks is not None:
+        pack, unpack = hooks
+        with torch.no_grad():
+            return Kept(functools.partial(unpack, pack(tensor)), convert)
+    # A node that held the tensor itself would never be freed, once that was its result or was written from it.
+    restore = functools.partial(_unchanged, tensor.detach(), None if tensor.is_inference() else version(tensor))
+    return Kept(restore, convert, untracked_alias(tensor) if is_operand and tensor.grad_fn is not None else None)
 
 
-def _unchanged(tensor: Tensor, version: int | None) -> Tensor:
+def _unchanged(tensor: Tensor, saved_version: int | None) -> Tensor:
     """Autograd skips its own check for tensors that went through a hook."""
-    if version is not None and tensor._version != version:
+    if saved_version is not None and version(tensor) != saved_version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a {tensor.dtype} operand of shape {list(tensor.shape)}"
@@ -167,7 +182,7 @@ def _unchanged(tensor: Tensor, version: int | None) -> Tensor:
 def replace_saved_result(node: Node, pack: Callable[[Tensor], Callable[[], Tensor]]) -> None:
     """Have a node keep a function that rebuilds its result, unless hooks have that, or it is freed or overwritten."""
     saved = node._raw_saved_result
-    if saved.unpack_hook is None and saved.data is not None and saved.data._version == 0:
+    if saved.unpack_hook is None and saved.data is not None and version(saved.data) == 0:
         slot = [pack(saved.data)]
         saved.register_hooks(lambda _: slot, _rebuild)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from mezzo._torch.autograd import Node, _rebuild, _saved_names
+from mezzo._torch.autograd import Kept, Node, _rebuild, _saved_names
 from mezzo._torch.tensors import version
 
 _OPERATOR = re.compile(r"GeneratedBackwardFor_(\w+?)_default")
@@ -23,7 +23,11 @@ class Saved(NamedTuple):
 
     def replace(self, rebuild: Callable[[], Tensor]) -> None:
         """Let go of the tensor. Backward calls `rebuild` in its place, and no longer checks its version."""
-        self.slot.register_hooks(lambda _: [rebuild], _rebuild)
+        if isinstance(self.slot, Kept):
+            self.slot.restore = rebuild
+            self.slot.operand = None
+        else:
+            self.slot.register_hooks(lambda _: [rebuild], _rebuild)
 
 
 def name_of(node: Node) -> str:
@@ -50,9 +54,13 @@ def saved_by(node: Node) -> Iterator[Saved]:
     for raw_name in _saved_names(node.__class__):
         try:
             slot = getattr(node, raw_name)
-            if type(slot) is tuple or slot.unpack_hook is not None:
+            if type(slot) is tuple:
                 continue
-            tensor = getattr(node, raw_name.removeprefix("_raw"))
+            if slot.unpack_hook is None:
+                tensor = getattr(node, raw_name.removeprefix("_raw"))
+            else:
+                slot = slot.data[0] if slot.unpack_hook is _rebuild and slot.data else None
+                tensor = slot.operand if isinstance(slot, Kept) else None
         except RuntimeError:  # It has been freed, or changed in place.
             continue
         if tensor is not None:

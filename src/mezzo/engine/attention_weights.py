@@ -4,7 +4,7 @@ A softmax cannot know what it is for, so its result is fp32. Only when a batched
 itself as attention's. The matmul reads it rounded, and from then on so does the softmax's backward.
 """
 
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -30,13 +30,13 @@ def keep_rounded(operand: Tensor) -> None:
     axis = softmax.metadata.pop(_AXIS)
     is_plain_cast = autograd.skip_nodes(operand.grad_fn, autograd.CAST_NODES) is softmax
 
-    def pack(probabilities: Tensor) -> Callable[[], Tensor]:
-        restore = autograd.keep(operand if is_plain_cast else probabilities.to(operand.dtype))
-        return lambda: _normalised(restore(), axis)
+    def pack(probabilities: Tensor) -> autograd.Kept:
+        rounded = operand if is_plain_cast else probabilities.to(operand.dtype)
+        return autograd.keep(rounded, functools.partial(_normalised, axis))
 
     autograd.replace_saved_result(softmax, pack)
 
 
-def _normalised(rounded: Tensor, axis: int) -> Tensor:
+def _normalised(axis: int, rounded: Tensor) -> Tensor:
     # Backward subtracts a mean under these weights. Unless they sum to 1, little is left of a confident row's gradient.
     return rounded / rounded.sum(axis, keepdim=True, dtype=torch.float32)

@@ -1,6 +1,6 @@
 """Having backward keep 16-bit tensors where an op ran on their fp32 copies."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -38,46 +38,38 @@ def call_widened(
     args, kwargs = map_arguments(widen, args, kwargs)
     if not (pairs and autograd.may_replace_saved_tensors()) or is_tracing():
         return map_tensors(round_result, op(*args, **kwargs))
+    operands = len(pairs)
     result, slots = autograd.call_with_empty_slots(op, args, kwargs)
     result = map_tensors(round_result, result)
     for slot, saved in slots:
-        slot.append(_keep_centred(saved) if saved is stream else _keep_narrow(saved, pairs))
+        slot.append(_keep_centred(saved) if saved is stream else _keep_narrow(saved, pairs, operands))
     return result
 
 
-def _keep_narrow(saved: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], Tensor]:
-    """A function that rebuilds `saved`: from 16 bits if it is a view or a copy of the fp32 half of a pair."""
+def _keep_narrow(saved: Tensor, pairs: list[tuple[Tensor, Tensor]], operands: int) -> autograd.Kept:
+    """In 16 bits, if it is a view or a copy of the fp32 half of a pair. The first pairs are the op's operands."""
     if saved.dtype is not torch.float32 or saved.layout is not torch.strided or saved.is_nested:
         return autograd.keep(saved)
-    for wide, narrow in pairs:
+    for place, (wide, narrow) in enumerate(pairs):
         if (saved is wide or base(saved) is wide) and base(wide) is None and not narrow.is_inference():
-            return _widening(autograd.keep(narrow), wide, saved)
+            layout = saved.size(), saved.stride(), saved.storage_offset()
+            return autograd.keep(narrow, functools.partial(_view_widened, wide.stride(), layout), place < operands)
     origin = autograd.skip_nodes(saved.grad_fn, autograd.LAYOUT_NODES)
-    for wide, narrow in pairs:
-        if origin is not None and origin is wide.grad_fn and autograd.kind_of(origin) in autograd.CAST_NODES:
-            with torch.no_grad():
-                restore = autograd.keep(saved.to(narrow.dtype))
-            return lambda: pages.cast(restore(), torch.float32)
+    for wide, narrow in pairs[:operands]:
+        if origin is not None and origin is wide.grad_fn:
+            return autograd.keep(saved.to(narrow.dtype), Tensor.float, is_operand=True)
     return autograd.keep(saved)
 
 
-def _keep_centred(saved: Tensor) -> Callable[[], Tensor]:
+def _keep_centred(saved: Tensor) -> autograd.Kept:
     """A norm subtracts the mean, so an offset must not use up the bits."""
     if saved.is_nested:
         return autograd.keep(saved)
-    with torch.no_grad():
-        mean = saved.mean(-1, keepdim=True)
-        restore = autograd.keep((saved - mean).bfloat16())
-    return lambda: restore() + mean
+    mean = saved.detach().mean(-1, keepdim=True)
+    return autograd.keep((saved - mean).bfloat16(), mean.add, is_operand=True)
 
 
-def _widening(restore: Callable[[], Tensor], wide: Tensor, view: Tensor) -> Callable[[], Tensor]:
-    strides = wide.stride()
-    layout = view.size(), view.stride(), view.storage_offset()
-
-    def rebuild() -> Tensor:
-        narrow = restore().detach()  # A hook of the user's may give it back with other strides.
-        copy = torch.empty_strided(narrow.shape, strides, dtype=torch.float32, device=narrow.device)
-        return pages.advised(copy).copy_(narrow).as_strided(*layout)
-
-    return rebuild
+def _view_widened(strides: tuple[int, ...], layout: tuple[Any, ...], narrow: Tensor) -> Tensor:
+    # A hook may give it back with other strides.
+    wide = torch.empty_strided(narrow.shape, strides, dtype=torch.float32, device=narrow.device)
+    return pages.advised(wide).copy_(narrow).as_strided(*layout)
