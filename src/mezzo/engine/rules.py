@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import hardware
-from mezzo._torch import dispatcher, tf32_switches
+from mezzo._torch import dispatcher, tagging, tf32_switches
 from mezzo._torch.autograd import is_func_transforming, may_replace_saved_tensors, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
@@ -185,7 +185,8 @@ class Rules:
     def _fp32(self, lowering: bool, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if kwargs.get("dtype") in HALF:  # CUDA's autocast heeds it too, and a norm would refuse to narrow.
             return op(*args, **kwargs)
-        if self.is_lean and torch.is_grad_enabled() and self._is_here(args[0]):
+        # Outside a layer, the fp32 copy of a lean weight may have more bits than the weight shows.
+        if self.is_lean and torch.is_grad_enabled() and tagging.is_ignoring() and self._is_here(args[0]):
             return call_widened(op, args, kwargs)
         args, kwargs = self._cast(torch.float32, args, kwargs)
         return op(*args, **kwargs)
