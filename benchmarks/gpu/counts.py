@@ -126,10 +126,12 @@ def plain_loop(rt, model, optimizer):
     return step
 
 
+TWO_PASSES = "released, clipped"
 LOOPS = {
     "plain loop": plain_loop,
     "updater": lambda rt, model, optimizer: rt.updater(optimizer, clip_norm=1.0),
     "released": lambda rt, model, optimizer: rt.updater(optimizer, release_gradients=True),
+    TWO_PASSES: lambda rt, model, optimizer: rt.updater(optimizer, release_gradients=True, clip_norm=1.0),
 }
 
 
@@ -145,13 +147,16 @@ def counts_for(preset, layers, traffic):
     optimizer = rt.prepare(torch.optim.AdamW(model.parameters(), 1e-4))
     passes = count(lambda: loss_of(model).backward(), traffic, lambda: (optimizer.step(), optimizer.zero_grad()))
     passes[1] = 0  # A wait anywhere in the step stalls it.
+    backward = passes - count(lambda: loss_of(model), traffic)
+    backward[1] = 0
 
-    def of_loop(loop):
+    def of_loop(name):
         model = rt.prepare(network(layers))
-        step = loop(rt, model, rt.prepare(torch.optim.AdamW(model.parameters(), 1e-4)))
-        return count(lambda: step(loss_of(model)), traffic) - passes
+        step = LOOPS[name](rt, model, rt.prepare(torch.optim.AdamW(model.parameters(), 1e-4)))
+        found = count(lambda: step(loss_of(model)), traffic) - passes
+        return found - backward if name == TWO_PASSES else found
 
-    return [*map(of_loop, LOOPS.values()), count(rt.ema(model, 0.999).update, traffic)]
+    return [*map(of_loop, LOOPS), count(rt.ema(model, 0.999).update, traffic)]
 
 
 def counts_of_pytorch(layers):

@@ -1,15 +1,19 @@
 """Released gradients with `clip_norm` give what the updater gives when it keeps them."""
 
+import collections
 import functools
 import math
+import weakref
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
+import mezzo
+from mezzo.engine.guard import SKIP_LIMIT
 from mezzo.training import stepping
-from tests.support import LEAN_PRESETS, cpu_runtime, flat
+from tests.support import LEAN_PRESETS, cpu_runtime, flat, watching_gradients
 
 
 class Network(nn.Module):
@@ -33,7 +37,7 @@ class Network(nn.Module):
 class Run:
     def __init__(self, precision, release, kind=optim.AdamW, build=Network, stepped=nn.Module.parameters, scale=256.0):
         torch.manual_seed(0)
-        self.rt = cpu_runtime(precision)
+        self.rt = cpu_runtime(precision) if isinstance(precision, str) else mezzo.Runtime(precision, "cpu")
         if self.rt.policy.scale_loss:  # Kept gradients repeat a pass that overflows, recomputation and all.
             self.rt._engine.loss_scale.value = scale
         self.model = self.rt.prepare(build())
@@ -144,3 +148,141 @@ def test_other_tensors_get_their_gradient_once(precision, reentrant):
             run.update(loss * scale)
         found.append(flat([scale.grad, loss.grad, run.model.block[0].weight.grad]))
     assert torch.equal(*found)
+
+
+def hook_everywhere(model, hook):
+    """`hook(place, gradient)`, on a parameter before and after accumulation, on an activation, and on a module."""
+
+    def on_output(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda grad: hook("activation", grad))
+
+    model.block[0].weight.register_hook(lambda grad: hook("parameter", grad))
+    model.block[3].weight.register_post_accumulate_grad_hook(lambda weight: hook("accumulated", weight.grad))
+    model.block[0].register_forward_hook(on_output)
+    model.block[3].register_full_backward_hook(lambda module, inputs, outputs: hook("module", inputs[0]))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16-true"])
+@pytest.mark.parametrize("count", [None, 2], ids=["all stepped", "some stepped"])
+def test_a_hook_that_only_looks_gets_each_gradient_once(precision, reentrant, count):
+    found = []
+    for release in (False, True):
+        run = Run(precision, release, build=lambda: Network(reentrant), stepped=lambda m: [*m.parameters()][:count])
+        found.append(collections.defaultdict(list))
+        hook_everywhere(run.model, lambda place, grad: found[-1][place].append(grad.data.tolist()))
+        run.update(run.model())
+    assert len(found[1]) == 4
+    assert found[1] == found[0]
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_hook_that_changes_a_gradient_changes_it_in_both_passes(precision, reentrant):
+    def triple_unseen(place, grad):
+        grad.data.mul_(3)
+
+    def make(release):
+        run = Run(precision, release, build=lambda: Network(reentrant))
+        hook_everywhere(run.model, triple_unseen)
+        run.model.shift.register_hook(lambda grad: -grad)
+        return run
+
+    assert_same(make)
+
+
+class Detaching(Network):
+    def forward(self):
+        return self.block(self.embed.weight @ self.block[3].weight.detach().T).square().mean()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+def test_a_weight_that_backward_reads_again_is_stepped_last(precision):
+    assert_same(functools.partial(Run, precision, build=Detaching))
+
+
+class Deep(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(64))
+        self.reentrant = reentrant
+
+    def forward(self):
+        hidden = torch.randn(4, 8, requires_grad=True)
+        for layer in self.layers:
+            is_plain = self.reentrant is None
+            hidden = layer(hidden) if is_plain else checkpoint(layer, hidden, use_reentrant=self.reentrant)
+        return hidden[:, 0].sum()
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_neither_pass_holds_the_gradients_or_what_it_has_recomputed(reentrant):
+    run = Run("fp32", release=True, build=lambda: Deep(reentrant))
+    made = []
+    alive = []
+
+    def note(module, inputs):
+        made.append(weakref.ref(inputs[0].untyped_storage()))
+        alive.append(sum(reference() is not None for reference in made))
+
+    for layer in run.model.layers:
+        layer[1].register_forward_pre_hook(note)
+    with watching_gradients(run.model) as shares:
+        loss = run.model()
+        assert run.update(loss).stepped
+    assert max(shares) < 2 / 64
+    assert reentrant is None or max(alive) <= 2
+    assert not any(reference() for reference in made)
+
+
+@pytest.fixture
+def compiling():
+    torch.compiler.reset()
+    with torch._functorch.config.patch(donated_buffer=True):
+        yield functools.partial(torch.compile, backend="aot_eager")
+    torch.compiler.reset()
+
+
+def test_compiled_blocks_take_the_same_steps(compiling):
+    def make(release):
+        torch.compiler.reset()
+        run = Run("bf16-true", release, build=Deep)
+        run.model.layers = run.model.layers[:2]
+        for layer in run.model.layers:
+            layer.forward = compiling(layer.forward)
+        return run
+
+    assert_same(make)
+
+
+def test_a_graph_that_was_compiled_for_one_pass_is_refused_and_a_whole_one_warns(compiling):
+    rt = cpu_runtime("fp32")
+    model = rt.prepare(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)))
+    loss = compiling(lambda: model(torch.ones(4, 8)).square().sum())
+    loss().backward()
+    model.zero_grad()
+    update = rt.updater(optim.SGD(model.parameters()), clip_norm=1.0, release_gradients=True)
+    with pytest.warns(UserWarning, match="Compile each block"), pytest.raises(mezzo.MezzoError, match=r"reset\(\)"):
+        update(loss())
+    torch.compiler.reset()
+    assert [update(loss()).stepped for _ in range(2)] == [True, True]
+
+
+class Language(Network):
+    def forward(self):
+        hidden = self.block(self.embed(torch.arange(6)))
+        return mezzo.linear_cross_entropy(hidden, self.head.weight, torch.arange(6).flip(0))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16-true"])
+def test_the_chunked_loss_and_int8_activations_bear_a_second_pass(precision):
+    policy = mezzo.Policy.parse(precision).replace(activations="int8")
+    assert_same(functools.partial(Run, policy, build=Language))
+
+
+def test_endless_skips_name_the_parameter():
+    run = Run("fp32", release=True, build=Deep)
+    run.update._guard.skips_in_a_row = SKIP_LIMIT - 1
+    with pytest.raises(mezzo.MezzoError, match=r"first parameter with one is layers\.5\.1\.bias"):
+        run.update(run.model() + run.model.layers[5][1].bias.sum() * math.nan)

@@ -77,3 +77,12 @@ def test_a_gradient_that_arrives_in_parts_is_an_error():
 def test_what_needs_all_gradients_is_refused(settings):
     with pytest.raises(MezzoError, match=f"{next(iter(settings))} needs them all at once"):
         setup("bf16-compact", release_gradients=True, **settings)
+
+
+def test_a_weight_that_backward_reads_again_is_stepped_last():
+    results = []
+    for release in (False, True):
+        rt, model, update = setup("bf16-true", release_gradients=release)
+        update(model[1:](model[0].weight @ model[2].weight.detach() @ model[2].weight.detach().T).square().mean())
+        results.append(flat(rt.full_state_dict(model).values()))
+    assert torch.equal(*results)

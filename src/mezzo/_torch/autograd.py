@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -49,10 +49,6 @@ class Graph:
     def functions(self) -> list[type]:
         """The class of each of those."""
         return [node._forward_cls for node in self.custom_nodes()]
-
-
-def is_custom(node: Node) -> bool:
-    return isinstance(node, BackwardCFunction)
 
 
 def graph_of(outputs: Iterable[Any]) -> Graph:
@@ -125,6 +121,16 @@ def release_saved_tensors(nodes: Iterable[Node]) -> None:
 def may_replace_saved_tensors() -> bool:
     autograd: Any = torch._C._autograd
     return torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled() and not is_func_transforming()
+
+
+def saved_tensors(node: Node) -> list[Tensor]:
+    """Those that it holds as they are. Unpacking the others could start a checkpoint's recomputation."""
+    found = []
+    for name in _saved_names(node.__class__):
+        with suppress(RuntimeError):  # They have been freed.
+            saved = getattr(node, name)
+            found += [tensor.data for tensor in (saved if type(saved) is tuple else (saved,)) if tensor is not None]
+    return [tensor for tensor in found if isinstance(tensor, Tensor)]
 
 
 def call_with_empty_slots(
@@ -255,6 +261,13 @@ def wrap_hooks(leaf: Tensor, wrap: Callable[[Any], Any]) -> None:
     """Put `wrap(hook)` in place of each hook that is on the leaf. Their handles still remove them."""
     hooks: Any = leaf._backward_hooks or {}
     hooks.update({key: wrap(hook) for key, hook in hooks.items()})
+
+
+def hook_tables(leaf: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Its hooks from before and from after accumulation, each in the table that autograd reads."""
+    before: Any = leaf._backward_hooks
+    after: Any = leaf._post_accumulate_grad_hooks
+    return before or {}, after or {}
 
 
 def has_hooks(leaf: Tensor) -> bool:

@@ -129,6 +129,11 @@ def may_retain_graph(function: Any) -> bool:
     return getattr(function, "compiled_bw", None) is None or not function.metadata.bw_donated_idxs
 
 
+def is_compiled_function(function: type) -> bool:
+    """Whether this `autograd.Function` is a compiled graph."""
+    return hasattr(function, "compiled_bw")
+
+
 def stop_donating_buffers() -> None:
     """Have the graphs that are compiled from now on leave what forward saved as it is."""
     config: Any = torch._functorch.config

@@ -7,25 +7,26 @@ a second computes the same gradients again and steps on them.
 import collections
 import functools
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mezzo._torch.autograd import Graph, graph_of
 from mezzo._torch.optimizers import runs_users_code
 from mezzo._torch.tensors import is_aliased, set_grad, sparse_values
 from mezzo.engine import backward, gradients, step
 from mezzo.engine.core import Engine
-from mezzo.engine.guard import Check, Guard, Pending, found_inf
+from mezzo.engine.guard import SKIP_LIMIT, Check, Guard, Pending, found_inf
 from mezzo.engine.loss_scale import FLOOR, RETREAT
 from mezzo.engine.optim import borrowing
 from mezzo.errors import MezzoError
 from mezzo.kernels import steps
-from mezzo.training import arguments, repeating, stepping
+from mezzo.training import arguments, arriving, repeating, stepping
+from mezzo.training.arriving import Arrivals
 from mezzo.training.isolation import Isolation
 from mezzo.training.repeating import Repeat
 from mezzo.training.stepping import Step
@@ -55,6 +56,8 @@ class Releaser:
         self._clip_norm = clip_norm
         # How many parts each gradient came in last time: one for each reentrant checkpoint that shares its parameter.
         self._parts: Mapping[Tensor, int] = {}
+        self._late: set[Tensor] = set()
+        self._inspected: set[int] = set()
         if clip_norm is not None:
             repeating.install()
 
@@ -72,7 +75,15 @@ class Releaser:
         run = self._in_one_pass if self._clip_norm is None else self._in_two_passes
         return run(loss, weight, places, retain_graph)
 
+    def _inspect(self, graph: Graph, parameters: Sequence[Tensor]) -> None:
+        """It reads every saved tensor, which is too slow for each step. A graph is known by its size."""
+        self._inspected.add(len(graph.nodes))
+        self._late |= arriving.needed_late(graph, parameters)
+        arriving.warn_if_compiled_whole(graph, parameters)
+
     def _in_one_pass(self, loss: Tensor, weight: float | Tensor, places: Places, retain_graph: bool) -> Step:
+        if not self._inspected:
+            self._inspect(graph_of([loss]), list(places))
         device = self._engine.device
         counts = (weight > 0) & (weight < math.inf) if isinstance(weight, Tensor) else None
         is_seen = any(map(runs_users_code, self._optimizers))
@@ -92,7 +103,7 @@ class Releaser:
                 _own_grad(parameter)
                 self._step(bucket, places, factor)
 
-        self._backward(loss, retain_graph, _Arrivals(list(places), step_if_finite), nullcontext())
+        self._backward(loss, retain_graph, Arrivals(list(places), step_if_finite, self._late), nullcontext())
         check = self._guard.read(self._guard.measure(_total(list(norms.values()))), weight, *norms.values())
         if not self._counts(check):
             return Step()
@@ -106,7 +117,12 @@ class Releaser:
     def _in_two_passes(self, loss: Tensor, weight: float | Tensor, places: Places, retain_graph: bool) -> Step:
         parameters = list(places)
         size = int(_BUCKET_SHARE * sum(p.numel() for p in parameters if p.requires_grad))
-        repeat = Repeat(loss, parameters, self._engine)
+        if self._guard.skips_in_a_row + 1 >= SKIP_LIMIT:
+            size = 0  # One more skip is an error, which names a parameter.
+        graph = graph_of([loss])
+        if len(graph.nodes) not in self._inspected:
+            self._inspect(graph, parameters)
+        repeat = Repeat(graph, parameters, self._engine)
         check, suspects = self._measure(loss, weight, parameters, size, repeat)
         if not self._counts(check):
             return Step()
@@ -116,15 +132,16 @@ class Releaser:
             factor = stepping.clip_factor(check.norm, self._clip_norm)
             is_shown = factor != 1 and stepping.shows_gradients(self._optimizers, parameters)
             take = functools.partial(self._step_clipped, places, factor, is_shown)
-            self._backward(loss, retain_graph, _Arrivals(parameters, take, size, self._parts), repeat.last_pass())
+            arrivals = Arrivals(parameters, take, self._late, size, self._parts)
+            self._backward(loss, retain_graph, arrivals, repeat.last_pass())
         # Only now, since it moves the loss scale, which both passes must share.
-        faulty = (self._guard.labels(parameters)[parameter] for parameter in suspects)
+        faulty = (self._guard.labels(parameters)[p] for p in parameters if p in suspects)
         self._guard.conclude(check, faulty, had_bad_batch=not math.isfinite(check.others[1]))
         return Step(stepped, not stepped, check.norm)
 
     def _measure(
         self, loss: Tensor, weight: float | Tensor, parameters: list[Tensor], size: int, repeat: Repeat
-    ) -> tuple[Check, list[Tensor]]:
+    ) -> tuple[Check, set[Tensor]]:
         """Return what the step's one wait shows, and the parameters whose gradients may not be finite."""
         norms: list[Tensor] = []
         buckets: list[list[Tensor]] = []
@@ -133,20 +150,27 @@ class Releaser:
             buckets.append(bucket)
             norms.append(gradients.total_norm(gradients.of(bucket), self._engine.device))
 
-        arrivals = _Arrivals(parameters, measure, size, self._parts)
+        arrivals = Arrivals(parameters, measure, self._late, size, self._parts)
         self._backward(loss, True, arrivals, repeat.early_pass())
+        changes = [number for _, number in repeat.hooks.changes]
+        check = self._guard.read(self._guard.measure(_total(norms)), weight, loss.detach(), *norms, *changes)
+        numbers = check.others[2:]
+        repeat.hooks.learn(numbers[len(norms) :])
+        # The norms of a gradient's parts do not give that of their sum.
         was_early = any(count > self._parts.get(parameter, 1) for parameter, count in arrivals.counts.items())
         self._parts = arrivals.counts
-        if was_early:  # The norms of a gradient's parts do not give that of their sum.
+        if was_early or self._lower_first_scale(check):
             return self._measure(loss, weight, parameters, size, repeat)
-        check = self._guard.read(self._guard.measure(_total(norms)), weight, loss.detach(), *norms)
+        pairs = zip(buckets, numbers, strict=False)
+        return check, {parameter for bucket, norm in pairs if not math.isfinite(norm) for parameter in bucket}
+
+    def _lower_first_scale(self, check: Check) -> bool:
+        """The first steps in fp16 would otherwise be skipped one after another while the loss scale came down."""
         scale = self._engine.loss_scale
-        if scale is not None and check.overflowed and not scale.has_stepped and scale.value > FLOOR:
-            # The first steps would be skipped one after another while the scale came down.
-            scale.value = max(scale.value / RETREAT, FLOOR)
-            return self._measure(loss, weight, parameters, size, repeat)
-        pairs = zip(buckets, check.others[2:], strict=True)
-        return check, [max(bucket, key=Tensor.numel) for bucket, norm in pairs if not math.isfinite(norm)]
+        if scale is None or scale.has_stepped or not check.overflowed or scale.value <= FLOOR:
+            return False
+        scale.value = max(scale.value / RETREAT, FLOOR)
+        return True
 
     def _step_clipped(self, places: Places, factor: float, is_shown: bool, bucket: list[Tensor]) -> None:
         for parameter in bucket:
@@ -170,7 +194,7 @@ class Releaser:
                 optimizer.step()
 
     def _backward(
-        self, loss: Tensor, retain_graph: bool, arrivals: "_Arrivals", around: AbstractContextManager[Any]
+        self, loss: Tensor, retain_graph: bool, arrivals: Arrivals, around: AbstractContextManager[Any]
     ) -> None:
         with self._isolation.around_backward(), around:
             arrivals.during(functools.partial(backward.run_unreduced, loss, self._engine, retain_graph))
@@ -183,66 +207,6 @@ class Releaser:
         self._guard.drop(check)
         arguments.checked_weight(weight, self._engine.device)
         return False
-
-
-class _Arrivals:
-    """Hands whole gradients to `take`, in buckets of at least `size` elements, and then frees them."""
-
-    def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        take: Callable[[list[Tensor]], None],
-        size: int = 0,
-        parts: Mapping[Tensor, int] | None = None,
-    ) -> None:
-        self._parameters = parameters
-        self._take = take
-        self._size = size
-        self._parts = parts or {}
-        self._bucket: dict[Tensor, None] = {}
-        self._elements = 0
-        # Each device's backward has a thread of its own, and a step hides the other parameters from its optimiser.
-        self._turn = threading.RLock()
-        self.counts: dict[Tensor, int] = {}
-
-    def during(self, run: Callable[[], None]) -> None:
-        with ExitStack() as stack:
-            stack.callback(gradients.clear, self._parameters)
-            for parameter in self._parameters:
-                if parameter.requires_grad:
-                    stack.enter_context(parameter.register_post_accumulate_grad_hook(self._arrive))
-            run()
-            # Such as those that only an earlier, plain backward pass has reached.
-            for parameter in self._parameters:
-                if parameter.grad is not None and parameter not in self._bucket:
-                    self.counts.setdefault(parameter, 1)
-                    self._add(parameter)
-            if self._bucket:
-                self._flush()
-
-    def _arrive(self, parameter: Tensor) -> None:
-        with self._turn:
-            if parameter.grad is not None:
-                count = self.counts[parameter] = self.counts.get(parameter, 0) + 1
-                if count >= self._parts.get(parameter, 1):
-                    self._add(parameter)
-
-    def _add(self, parameter: Tensor) -> None:
-        self._bucket[parameter] = None
-        self._elements += parameter.numel()
-        if self._elements >= self._size:
-            self._flush()
-
-    @torch.no_grad()
-    def _flush(self) -> None:
-        bucket = list(self._bucket)
-        self._bucket = {}
-        self._elements = 0
-        for parameter in bucket:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                set_grad(parameter, parameter.grad.coalesce())  # Repeated rows must add up before they are squared.
-        self._take(bucket)
-        gradients.clear(bucket)
 
 
 def _own_grad(parameter: Tensor) -> None:

@@ -4,10 +4,10 @@ Each pass starts from the same random state and buffers, since a checkpoint's re
 writes to the other. Only the last leaves gradients on tensors that the updater does not own.
 """
 
-import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,23 +21,29 @@ from mezzo.engine import backward
 from mezzo.engine.core import Engine
 from mezzo.engine.output_gradients import retained_in
 from mezzo.errors import UsageError
-from mezzo.training import random_state
+from mezzo.training import gradient_hooks, random_state
+from mezzo.training.gradient_hooks import GradientHooks, Hook
+
+_PART_OF = "mezzo.repeat"
 
 
 def install() -> None:
     """Before the forward passes whose backward will be repeated."""
     compiler.stop_donating_buffers()
+    gradient_hooks.install()
 
 
 class Repeat:
-    def __init__(self, loss: Tensor, parameters: Sequence[Tensor], engine: Engine) -> None:
-        self._graph = autograd.graph_of([loss])
-        if not all(map(compiler.may_retain_graph, self._graph.functions())):
+    def __init__(self, graph: Graph, parameters: Sequence[Tensor], engine: Engine) -> None:
+        if not all(map(compiler.may_retain_graph, graph.functions())):
             raise UsageError(
                 "Clipping released gradients runs backward twice, but this model was compiled to overwrite its "
                 "activations in backward. Make the updater before the model's first call, or call "
                 "torch.compiler.reset() after making it."
             )
+        self._graph = graph
+        self._mark = mark = object()
+        self.hooks = GradientHooks(lambda node: node in graph.nodes or node.metadata.get(_PART_OF) is mark)
         self._own = set(parameters)
         self._plain = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
         self._device = engine.device
@@ -50,7 +56,7 @@ class Repeat:
         self._rewind()
         for parameter, plain in self._plain.items():
             set_grad(parameter, plain.clone())
-        with ExitStack() as undo, self._meeting_graphs(functools.partial(self._set_aside, undo)):
+        with self._running(is_last=False):
             yield
 
     @contextmanager
@@ -58,7 +64,8 @@ class Repeat:
         self._rewind()
         while self._plain:
             set_grad(*self._plain.popitem())
-        yield
+        with self._running(is_last=True):
+            yield
 
     def _rewind(self) -> None:
         if self._has_run:
@@ -67,29 +74,49 @@ class Repeat:
         self._has_run = True
 
     @contextmanager
-    def _meeting_graphs(self, meet: "functools.partial[None]") -> Iterator[None]:
-        """Call `meet` with the loss's graph, and with each that a reentrant checkpoint builds as the pass runs."""
-        inside: weakref.WeakSet[Node] = weakref.WeakSet(self._graph.custom_nodes())
+    def _running(self, is_last: bool) -> Iterator[None]:
+        with ExitStack() as undo:
 
-        def on_inner_pass(node: Node, call: BackwardCall) -> None:
-            if autograd.is_custom(node) and node in inside:
-                graph = autograd.graph_of(call.outputs)
-                inside.update(graph.custom_nodes())
-                meet(graph)
+            def on_inner_pass(node: Node, call: BackwardCall) -> None:
+                if self.hooks.owns(node):  # Such as a reentrant checkpoint, which has only now built its graph.
+                    self.hooks.inner_passes += 1
+                    graph = autograd.graph_of(call.outputs)
+                    for inner in graph.nodes:
+                        inner.metadata[_PART_OF] = self._mark
+                    self._meet(graph, undo, is_last)
 
-        meet(self._graph)
-        backward.inner_pass_hooks.append(on_inner_pass)
-        try:
+            for parameter in self._own:
+                before, after = autograd.hook_tables(parameter)
+                _wrap_hooks(before, self.hooks.on_tensor, undo)
+                _wrap_hooks(after, self.hooks.after_accumulation, undo)
+            self._meet(self._graph, undo, is_last)
+            backward.inner_pass_hooks.append(on_inner_pass)
+            undo.callback(backward.inner_pass_hooks.remove, on_inner_pass)
+            gradient_hooks.running.append(self.hooks)
+            undo.callback(gradient_hooks.running.remove, self.hooks)
             yield
-        finally:
-            backward.inner_pass_hooks.remove(on_inner_pass)
 
-    def _set_aside(self, undo: ExitStack, graph: Graph) -> None:
-        for tensor in [*graph.leaves.values(), *retained_in(graph)]:
-            if tensor is not None and tensor not in self._own:
+    def _meet(self, graph: Graph, undo: ExitStack, is_last: bool) -> None:
+        """See to the tensors that get a gradient, other than the updater's parameters."""
+        others = [leaf for leaf in graph.leaves.values() if leaf not in self._own]
+        for leaf in others:
+            before, after = autograd.hook_tables(leaf)
+            _wrap_hooks(before, self.hooks.on_tensor, undo)
+            if not is_last:
+                _wrap_hooks(after, lambda hook: lambda leaf: None, undo)
+        for tensor in () if is_last else [*others, *retained_in(graph)]:
+            if tensor is not None:
                 # Weakly, or each checkpoint's input would keep its gradient to the end of the pass.
                 undo.callback(_put_back, weakref.ref(tensor), tensor.grad)
                 put_grad(tensor, None)
+
+
+def _wrap_hooks(table: dict[int, Any], wrap: Callable[[Hook], Hook], undo: ExitStack) -> None:
+    """Their handles still remove them."""
+    if table:
+        plain = dict(table)
+        table.update({key: wrap(hook) for key, hook in plain.items()})
+        undo.callback(lambda: table.update({key: hook for key, hook in plain.items() if key in table}))
 
 
 def _put_back(reference: "weakref.ref[Tensor]", grad: Tensor | None) -> None:
