@@ -50,6 +50,12 @@ def test_the_readmes_loop_moves_the_weights_as_fp32_does(precision, tmp_path, mo
     assert 0 < (low - exact).norm() / (exact - start).norm() < 2**-2
 
 
+def test_the_code_on_the_loss_page_runs():
+    names = run_code("docs/loss.md")
+    assert names["hidden"].grad.any()
+    assert names["model"].lm_head.weight.grad.any()
+
+
 def test_the_code_on_the_trainers_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny_trainers.llama(tiny_trainers.save_models(tmp_path), torch.float32)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mezzo import MezzoError, Runtime, linear_cross_entropy, predict_memory
+from mezzo import MezzoError, Policy, Runtime, linear_cross_entropy, predict_memory
 from mezzo.kernels.linear_cross_entropy import chunks, softmax
 from tests.pretend_cuda import counters
 from tests.support import TRAINING_PRESETS, OpLog, cpu_runtime, pretend_native, relative_error
@@ -220,6 +220,24 @@ def test_a_second_backward_gives_the_same_bits(precision, reduction):
     assert all(map(torch.equal, passes[0] * 2, passes[1] + passes[2]))
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
+
+
+@pytest.mark.usefixtures("chunked")
+def test_int8_activations_leave_the_heads_gradient_exact():
+    def before_a_matmul(model, hidden, *args, **kwargs):
+        """Each matmul has the nodes that lead to it packed."""
+        return model.mix(hidden * linear_cross_entropy(hidden, *args, **kwargs)).mean()
+
+    def passes(activations):
+        model = Runtime(Policy.parse("bf16-true").replace(activations=activations), "cpu").prepare(Tied(tied=False))
+        loss = model(tokens().repeat(4, 1), functools.partial(before_a_matmul, model))
+        return [torch.autograd.grad(loss, model.head.weight, retain_graph=True)[0] for _ in range(2)]
+
+    first, second = passes("int8")
+    exact = passes(None)[0]
+    assert torch.equal(first, second)
+    # The later product is packed, which moves the loss's factor alone.
+    assert relative_error(first / first.norm(), exact / exact.norm()) < 2**-7
 
 
 @pytest.mark.usefixtures("chunked")

@@ -1,5 +1,10 @@
 """The loss's Triton kernel against the plain head and loss in float64."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -71,3 +76,19 @@ def test_the_loss_takes_it(through_triton, monkeypatch, dtype):
         monkeypatch.setattr(cross_entropy, "run", lambda *args: 1.01 * right(*args))
         with pytest.raises(MezzoError, match="disagrees with its reference"):
             results(linear_cross_entropy, dtype)
+
+
+BUILD = """
+import json, torch
+from tests.kernels.triton import build, test_cross_entropy as tests
+for dtype, options in zip(tests.DTYPES, [{}, {"soft_cap": 30.0}, {"label_smoothing": 0.1}]):
+    operands = torch.zeros(2, 65536, dtype=dtype), torch.zeros(2).long(), torch.ones(2), tests.Options(dtype, **options)
+    print(json.dumps(build.describe(*build.build(lambda: tests.cross_entropy.run(*operands), 90))))
+"""
+
+
+def test_it_compiles_for_a_gpu_moves_memory_in_vectors_and_spills_nothing():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    lines = subprocess.check_output([sys.executable, "-c", BUILD], env=environment, text=True).splitlines()
+    builds = list(map(json.loads, lines))
+    assert [(found["spilled"], found["vector_bytes_stored"] >= 16) for found in builds] == [(0, True)] * 3

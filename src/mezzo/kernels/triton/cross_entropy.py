@@ -37,6 +37,7 @@ def run(logits_CV: Tensor, targets_C: Tensor, shares_C: Tensor | None, options: 
             HAS_SMOOTHING=options.label_smoothing != 0,
             HAS_GRADIENT=shares_C is not None,
             num_warps=_WARPS,
+            enable_fp_fusion=True,
         )
     return torch.where(counted_C, losses_C, 0)
 
