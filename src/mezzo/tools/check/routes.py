@@ -107,7 +107,8 @@ def _head_loss(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     targets = _indices(len(hidden), len(weight)).to(hidden.device)
     if hidden.dtype is torch.float64:
         return F.cross_entropy(F.linear(hidden, weight, bias) / 8, targets)
-    return linear_cross_entropy(hidden, weight, targets, bias=bias, logit_scale=1 / 8)
+    # The logits are rounded to the operands' dtype, which therefore sets the tolerance.
+    return linear_cross_entropy(hidden, weight, targets, bias=bias, logit_scale=1 / 8).to(hidden.dtype)
 
 
 def _rule(rule: str) -> Callable[[torch.device], Comparison]:
