@@ -35,7 +35,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     assert list(tmp_path.glob("runs/*/mezzo-manifest.json"))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact", "bf16-minimal"])
 def test_the_readmes_loop_moves_the_weights_as_fp32_does(precision, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = code_on("README.md")

@@ -201,5 +201,5 @@ def test_a_random_program_does_what_it_does_in_fp32(program):
             share = found @ exact[name] / (exact[name] @ exact[name])
             assert share == pytest.approx(1, abs=0.08), f"{name} in {precision}"
             # Stochastic rounding leaves a weight's move right on average only.
-            is_noisy = name == "weights" and precision in ("bf16-true", "bf16-compact")
+            is_noisy = name == "weights" and precision in ("bf16-true", "bf16-compact", "bf16-minimal")
             assert is_noisy or (found - exact[name]).norm() < 0.2 * exact[name].norm(), f"{name} in {precision}"

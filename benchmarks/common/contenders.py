@@ -132,7 +132,8 @@ def argument_parser(description, presets=PRESETS):
 
 def print_rows(header, names, row_of):
     """Print `row_of(name)` as each finishes. fp32 goes first, since the others are measured against it."""
-    print(f"{'':14}{header}", flush=True)
+    width = max(14, *map(len, names))
+    print(f"{'':{width}}{header}", flush=True)
     for name in sorted(names, key=lambda name: name != "fp32"):
         try:
             row = row_of(name)
@@ -141,4 +142,4 @@ def print_rows(header, names, row_of):
                 raise
             reason = str(error).strip().partition("\n")[0]
             row = f"  failed on this CPU: {type(error).__name__}: {reason}"
-        print(f"{name:14}{row}", flush=True)
+        print(f"{name:{width}}{row}", flush=True)

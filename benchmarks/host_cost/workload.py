@@ -8,7 +8,7 @@ import mezzo
 VOCABULARY = 128
 TOKENS = 8
 NEW_TOKENS = 16
-TRAINING_PRESETS = ("fp32", "bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact")
+TRAINING_PRESETS = ("fp32", "bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact", "bf16-minimal")
 # Enough for fp16's loss scale to settle, and for every kernel to load.
 WARM_UP = 3
 

@@ -1,6 +1,6 @@
 """The run behind the committed checkpoint of each format version.
 
-`python -m tests.checkpoint.sample_run FOLDER` saves it. Do that for a new version; keep the older folders.
+`python -m tests.checkpoint.sample_run FOLDER [PRESET]` saves it. Do that for a new version; keep the older folders.
 """
 
 import random
@@ -52,4 +52,4 @@ def save(folder, precision="fp16"):
 
 
 if __name__ == "__main__":
-    save(sys.argv[1])
+    save(*sys.argv[1:])

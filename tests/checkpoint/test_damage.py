@@ -93,8 +93,8 @@ def test_what_is_not_a_checkpoint_is_refused(tmp_path):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     save(tmp_path, epoch=1)
-    write_manifest(tmp_path, read_manifest(tmp_path) | {"version": 3})
-    with pytest.raises(UsageError, match=r"has version 3.*Upgrade mezzo"):
+    write_manifest(tmp_path, read_manifest(tmp_path) | {"version": 4})
+    with pytest.raises(UsageError, match=r"has version 4.*Upgrade mezzo"):
         load(tmp_path)
 
 
@@ -150,7 +150,7 @@ def test_any_manifest_loads_or_raises_a_mezzo_error(tmp_path):
     fuzz()
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16-compact", "bf16-minimal"])
 def test_a_run_with_any_damage_behind_its_checksums_loads_or_is_refused(tmp_path, precision):
     sample_run.save(tmp_path / "sound", precision)
 

@@ -119,9 +119,9 @@ def test_a_version_1_run_loads_exactly_and_goes_on_as_it_did_but_for_rounding_no
     assert error_of_going_on(forgets_moments=True) > 0.5
 
 
-@pytest.mark.parametrize("folder", ["version-1", "version-2"])
+@pytest.mark.parametrize("folder", ["version-1", "version-2", "version-3"])
 def test_the_committed_checkpoint_of_each_version_opens_whole(folder):
-    runtime, run = sample_run.build(seed=1)
+    runtime, run = sample_run.build("bf16-minimal" if folder == "version-3" else "fp16", seed=1)
     values = runtime.load(Path(__file__).parent / folder, **run)
     assert values["epoch"] == 3
     assert fingerprint(values["notes"]) == fingerprint(sample_run.NOTES)
@@ -136,6 +136,16 @@ def test_the_committed_checkpoint_of_each_version_opens_whole(folder):
     runtime, twin = sample_run.build()
     sample_run.advance(runtime, sample_run.SAVED_AFTER, **twin)
     assert fingerprint(draws) == fingerprint((torch.rand(4), torch.rand(4, generator=twin["draws"])))
+
+
+def test_the_committed_4_bit_moments_are_those_of_the_run_that_saved_them():
+    runtime, run = sample_run.build("fp32", seed=1)
+    runtime.load(Path(__file__).parent / "version-3", **run)
+    runtime, exact = sample_run.build("fp32")
+    sample_run.advance(runtime, sample_run.SAVED_AFTER, **exact)
+    for name in ("exp_avg", "exp_avg_sq"):
+        found = [flat(state[name] for state in each["optimizer"].state.values()) for each in (run, exact)]
+        assert relative_error(*found) < 0.4
 
 
 def test_importing_loads_neither_the_compiler_nor_distributed_checkpoint():

@@ -79,7 +79,7 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, name, value):
     Run().refuses(tmp_path, f"Cannot load 'optimizer'.* the {name} of group 0 is ")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16-compact", "bf16-minimal"])
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -100,11 +100,25 @@ def test_state_that_cannot_work_is_refused(tmp_path, precision, name, value):
 
 
 @pytest.mark.parametrize("scales", [torch.zeros(1, 2), torch.zeros(2, 2, dtype=torch.int16)], ids=["dtype", "shape"])
-def test_scales_that_do_not_fit_their_codes_are_refused(tmp_path, scales):
-    source = Run("bf16-compact", calls=3)
+@pytest.mark.parametrize("precision", ["bf16-compact", "bf16-minimal"])
+def test_scales_that_do_not_fit_their_codes_are_refused(tmp_path, precision, scales):
+    source = Run(precision, calls=3)
     source.state["exp_avg_scales"] = scales
     source.save(tmp_path)
-    Run("bf16-compact").refuses(tmp_path, "the table of scales for the exp_avg of 'weight' is ")
+    Run(precision).refuses(tmp_path, "the table of scales for the exp_avg of 'weight' is ")
+
+
+@pytest.mark.parametrize("precision", ["bf16-minimal", "bf16-compact", "fp32"])
+@pytest.mark.parametrize(
+    "damage",
+    [{"four_bit_shape": torch.Size((3, 2))}, {"codes": torch.zeros(2, dtype=torch.uint8)}],
+    ids=["shape", "codes"],
+)
+def test_4_bit_codes_that_do_not_fit_their_parameter_are_refused(tmp_path, precision, damage):
+    source = Run("bf16-minimal", calls=3)
+    source.state["exp_avg"] = dict.get(source.state, "exp_avg")._replace(**damage)
+    source.save(tmp_path)
+    Run(precision).refuses(tmp_path, "Cannot load 'optimizer'")
 
 
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"LBFGS", "Muon", "SGD"}))

@@ -21,7 +21,7 @@ def train_and_resume(precision, order, folder):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("precision", ["fp16", "bf16-split", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16-split", "bf16-compact", "bf16-minimal"])
 def test_two_ranks_train_as_one_does_in_fp32_and_resume(on_ranks, precision, order, tmp_path):
     with isolated():
         exact = build(None, batch=8)

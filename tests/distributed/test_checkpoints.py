@@ -62,7 +62,9 @@ def go_on(job):
     return before, job.weights(), (average, draws)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16-split", 0.03), ("bf16-compact", 0.2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16-split", 0.03), ("bf16-compact", 0.2), ("bf16-minimal", 0.3)]
+)
 @pytest.mark.parametrize(
     ("source", "target"),
     [

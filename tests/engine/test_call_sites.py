@@ -90,7 +90,7 @@ def test_from_its_third_step_a_loop_waits_only_in_the_step(cuda, precision, loop
         with waits() as places:
             loop(model, optimizer, model(x).square().mean())
     # A step that rounds stochastically reads its counters to round in what the user's arithmetic has left.
-    has_remainders_to_round = loop is decaying_by_hand and precision in ("bf16-true", "bf16-compact")
+    has_remainders_to_round = loop is decaying_by_hand and precision in ("bf16-true", "bf16-compact", "bf16-minimal")
     assert len(places) == 1 + has_remainders_to_round, places
 
 

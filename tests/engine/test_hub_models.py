@@ -124,7 +124,7 @@ def notices(caplog):
     return lambda: [message for message in caplog.messages if "has rounded it" in message]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true", "bf16-compact", "fp16-true"])
+@pytest.mark.parametrize("precision", ["bf16", "bf16-split", "bf16-true", "bf16-compact", "bf16-minimal", "fp16-true"])
 def test_learned_rotary_frequencies_keep_their_bits(notices, precision):
     original, inputs = mochi_case()
 

@@ -36,7 +36,7 @@ from tests.integrations.tiny_lightning import (
 )
 
 PRESETS = ["fp32", "tf32", "bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact", "fp8"]
-LEAN = ["bf16-split", "bf16-true", "bf16-compact"]
+LEAN = ["bf16-split", "bf16-true", "bf16-compact", "bf16-minimal"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning.*")
 
@@ -360,7 +360,7 @@ def test_a_trained_module_can_be_copied_and_pickled():
 # Devices
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16-split", "bf16-compact"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16-split", "bf16-compact", "bf16-minimal"])
 def test_a_model_trains_on_the_hosts_device_and_runs_wherever_it_goes_next(precision, cuda):
     model = Model(1e-5)
     low = change(model, precision, accelerator="cuda", count=32)

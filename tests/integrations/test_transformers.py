@@ -159,5 +159,5 @@ def test_what_is_saved_loads_by_default_with_every_bit(preset, variant, tmp_path
     assert torch.equal(values(loaded), values(model))
     assert not torch.equal(values(loaded), start)
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
-    assert (loaded.dtype is BF16) == (preset in ("bf16-true", "bf16-compact") and variant == "resized")
+    assert (loaded.dtype is BF16) == (preset in ("bf16-true", "bf16-compact", "bf16-minimal") and variant == "resized")
     assert model.dtype is stored

@@ -98,7 +98,9 @@ def test_plain_bf16_loses_those_updates():
     assert (flat(model.parameters()) == start).float().mean() > 0.85
 
 
-@pytest.mark.parametrize(("precision", "size"), [("bf16-split", 14), ("bf16-true", 8), ("bf16-compact", 6)])
+@pytest.mark.parametrize(
+    ("precision", "size"), [("bf16-split", 14), ("bf16-true", 8), ("bf16-compact", 6), ("bf16-minimal", 5.125)]
+)
 def test_bytes_per_parameter(precision, size):
     model = nn.Linear(256, 256, bias=False)
     model, optimizer = cpu_runtime(precision).prepare(model, optim.AdamW(model.parameters()))

@@ -199,7 +199,7 @@ def test_a_preset_with_wrong_gradients_is_caught(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["bf16-split", "bf16-true", "bf16-compact"])
+@pytest.mark.parametrize("name", ["bf16-split", "bf16-true", "bf16-compact", "bf16-minimal"])
 def test_a_preset_with_short_steps_is_caught(monkeypatch, name):
     adam = steps.adam
     monkeypatch.setattr(steps, "adam", lambda slots, lr, **settings: adam(slots, lr=0.7 * lr, **settings))

@@ -23,7 +23,10 @@ def made(kind=torch.optim.AdamW):
     return model, kind(model.parameters(), 1e-3)
 
 
-@pytest.mark.parametrize(("preset", "size"), [("bf16", 16), ("bf16-split", 14), ("bf16-true", 8), ("bf16-compact", 6)])
+@pytest.mark.parametrize(
+    ("preset", "size"),
+    [("bf16", 16), ("bf16-split", 14), ("bf16-true", 8), ("bf16-compact", 6), ("bf16-minimal", 5.125)],
+)
 def test_bytes_per_parameter(preset, size):
     with launched(preset):
         model = nn.Linear(256, 256, bias=False).cuda()

@@ -15,13 +15,15 @@ from mezzo.engine.optim import borrowing, moments, weights
 from mezzo.engine.records import memory_of
 from mezzo.kernels import steps
 from mezzo.kernels.operands import HALF
-from mezzo.policy import Policy
+from mezzo.policy import UINT4, Policy
 
 # Enough to keep the cost of a call small, and the fp32 copies to a few hundred megabytes.
 _BATCH_ELEMENTS = 2**23
 # Tells a state that has been cleared from one that is always empty. It is hidden during the step, since optimisers
 # take an empty state for a new one.
 COUNT = "rounding_step"
+# They divide a first moment by a second. In 4 bits that takes a bound on the first, which only Adam's kernel has.
+_UNBOUNDED = (torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam)
 
 
 def policy_for(optimizer: Optimizer, policy: Policy) -> Policy:
@@ -29,6 +31,8 @@ def policy_for(optimizer: Optimizer, policy: Policy) -> Policy:
     if isinstance(optimizer, torch.optim.RMSprop) and any(group["centered"] for group in optimizer.param_groups):
         # It takes the root of a difference between two moments, which rounding them would make negative.
         return dataclasses.replace(policy, moments=torch.float32)
+    if policy.moments is UINT4 and isinstance(optimizer, _UNBOUNDED):
+        return dataclasses.replace(policy, moments=torch.uint8)
     return policy
 
 
