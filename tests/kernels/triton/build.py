@@ -61,6 +61,7 @@ def describe(compiled):
         "spilled": resources["STACK"] + resources["LOCAL"],
         "vector_bytes_loaded": vector_bytes["ld"],
         "vector_bytes_stored": vector_bytes["st"],
+        "single_bytes_moved": len(re.findall(r"\b(?:ld|st)\.global\.b8", compiled.asm["ptx"])),
         "approximations": sorted(
             set(re.findall(r"\b(?:div|sqrt|rsqrt|rcp)\.(?:approx|full)[.\w]*", compiled.asm["ptx"]))
         ),

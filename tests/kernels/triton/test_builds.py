@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mezzo.formats import UNSIGNED
+from mezzo.formats import SIGNED4, UNSIGNED, UNSIGNED4
 from mezzo.kernels.steps import checks
 
 pytest.importorskip("triton")
@@ -17,7 +17,7 @@ from tests.kernels.triton import build
 pytestmark = pytest.mark.triton
 
 VALUES_PER_THREAD = table.TILE.value // (32 * table.WARPS)
-# Of 65,536 on a multiprocessor, so that 512 threads wait for memory at once. AMSGrad in 8 bits takes more.
+# Of 65,536 on a multiprocessor, so that 512 threads wait for memory at once. AMSGrad on codes takes more.
 MOST_REGISTERS = 128
 
 
@@ -38,7 +38,11 @@ def test_each_kernel_moves_memory_in_vectors_rounds_exactly_and_spills_nothing(a
     builds = {name: kernels[-1] | {"name": name} for name, kernels in launches.items()}
     for variant in checks.variants():
         found = builds[str(variant)]
-        assert found["registers"] <= MOST_REGISTERS or variant.formats.count(UNSIGNED) == 2, found
+        packed_squares = variant.formats.count(UNSIGNED) + variant.formats.count(UNSIGNED4)
+        assert found["registers"] <= MOST_REGISTERS or packed_squares == 2, found
+        # A thread's 4-bit codes are one word. Only the loop over a tensor's end reads and writes a byte of them.
+        if four_bit := variant.formats.count(SIGNED4) + variant.formats.count(UNSIGNED4):
+            assert found["single_bytes_moved"] <= 2 * four_bit, found
         read = variant.formats[:1] if variant.rule == "copy" else variant.formats
         assert found["vector_bytes_loaded"] >= bytes_per_thread(read), found
         assert found["vector_bytes_stored"] >= bytes_per_thread(variant.formats[1:]), found
