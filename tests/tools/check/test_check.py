@@ -119,7 +119,7 @@ def test_a_norm_that_misses_a_nan_is_caught(monkeypatch, device):
     assert "misses a NaN" in outcome.detail
 
 
-@pytest.mark.parametrize("name", ["Adam step", "SGD step", "moving average", "conversions"])
+@pytest.mark.parametrize("name", ["Adam step", "4-bit Adam step", "SGD step", "moving average", "conversions"])
 def test_a_step_kernel_that_misses_a_tensors_end_is_caught(monkeypatch, one_variant_of_each_rule, device, name):
     assert ROUTES[name].check(device).status is Status.OK
 
