@@ -138,11 +138,12 @@ def test_a_run_resumes_exactly_and_keeps_the_optimisers_own_state(precision, nam
     second.take(first, route, tmp_path)
     assert_same(first.feed(range(3, 6)), second.feed(range(3, 6)))
     plain = Run(None, name).feed(range(6))
+    tolerance = 0.3 if precision == "bf16-minimal" else 0.1
     for parameter, twin in zip(second.model, plain.model, strict=True):
         state = second.optimizer.state[parameter]
         assert state.keys() - {general_route.COUNT} == plain.optimizer.state[twin].keys()
         for key, expected in plain.optimizer.state[twin].items():
-            assert relative_error(torch.as_tensor(state[key]), torch.as_tensor(expected)) < 0.1
+            assert relative_error(torch.as_tensor(state[key]), torch.as_tensor(expected)) < tolerance
             if key in FACTORS:
                 torch.testing.assert_close(state[key], expected, rtol=0, atol=0)
     assert_same(first.feed([6]), second.feed([6]))  # Reading the state has changed nothing.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mezzo import hardware
 from mezzo.errors import UsageError
-from mezzo.policy import UINT4, Policy
+from mezzo.policy import Policy
 from mezzo.runtime import Runtime
 from mezzo.tools.check.model import Size, loss_of, random_tokens, transformer
 from mezzo.tools.check.rows import Outcome, Status, worst
@@ -157,7 +157,7 @@ def _epsilon(policy: Policy) -> float:
 def _tolerances(policy: Policy) -> dict[str, float]:
     # A model's rounding errors add up to about one epsilon. fp8's are those of one layer.
     matmuls = max((1 if policy.fp8 else 3) * _epsilon(policy), _LEAST_TOLERANCE)
-    # Each step rounds weights of about one by up to their epsilon. Codes keep two or three bits each, or one.
+    # Each step rounds weights of about one by up to their epsilon. Moments in codes keep a few bits each.
     weights = torch.finfo(torch.float32 if policy.remainder else policy.weights).eps / _LEARNING_RATE
-    moments = {torch.uint8: 2**-3, UINT4: 2**-2}.get(policy.moments) or torch.finfo(policy.moments).eps
+    moments = torch.finfo(policy.moments).eps if policy.moments.is_floating_point else 2**-3
     return {"output": matmuls, "gradient": matmuls, "step": max(weights / 2 + moments, 5 * _LEAST_TOLERANCE)}
