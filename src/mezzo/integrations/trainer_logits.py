@@ -17,12 +17,12 @@ _HOST = "transformers.trainer"
 
 def check(trainer: Any) -> None:
     """Refuse a trainer that would compute its loss from all the logits."""
+    if trl.has_own_loss(trainer):
+        raise _refusal(trainer, "it computes a loss of its own, and not the model's")
     if trainer.args.label_smoothing_factor:
         raise _refusal(trainer, "label_smoothing_factor has it compute the loss from the logits")
     if trainer.compute_loss_func is not None:
         raise _refusal(trainer, "its compute_loss_func reads the logits")
-    if trl.has_own_loss(trainer):
-        raise _refusal(trainer, "it computes a loss of its own, and not the model's")
 
 
 def _refusal(trainer: Any, cause: str) -> UsageError:
