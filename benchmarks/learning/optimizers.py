@@ -5,13 +5,16 @@ python -m benchmarks.learning.optimizers PATH/tinyshakespeare.txt --seeds 0 1 2
 
 import argparse
 import statistics
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import mezzo
 from benchmarks.common.contenders import print_rows
+from mezzo.engine.optim import general_route
 from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 
@@ -61,6 +64,7 @@ def main():
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--four-bits", action="store_true", help="under bf16-minimal, do not widen the moments to 8")
     options = parser.parse_args()
     tokens = torch.tensor(list(options.data.read_bytes())).unique(return_inverse=True)[1]
     seeds = "".join(f"{f'seed {seed}':>9}" for seed in options.seeds)
@@ -72,7 +76,9 @@ def main():
             return "".join(f"{loss:9.4f}" for loss in [*losses, statistics.fmean(losses)])
 
         print(name)
-        print_rows(f"{seeds}{'mean':>9}", options.presets, row)
+        as_preset = mock.patch.object(general_route, "policy_for", lambda _, policy: policy)
+        with as_preset if options.four_bits else nullcontext():
+            print_rows(f"{seeds}{'mean':>9}", options.presets, row)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from transformers.optimization import Adafactor as HubAdafactor
 import mezzo
 from mezzo import MezzoError, Runtime
 from mezzo.engine.optim import general_route
+from mezzo.kernels.cpu import pages
 from mezzo.tools.memory.tracker import MemoryTracker
 from tests.pretend_cuda.counters import waits
 from tests.support import LEAN_PRESETS, OpLog, flat, pretend_native, relative_error
@@ -207,6 +208,17 @@ def test_no_step_and_no_load_holds_more_than_a_few_buckets(precision, name):
         assert allocations.passing() <= 8 * bucket
 
 
+@pytest.mark.parametrize(("name", "counts"), [("Muon", [4, 4]), ("Adafactor", [4, 4]), ("transformers", [4, 8])])
+@pytest.mark.usefixtures("small_buckets")
+def test_the_heap_is_trimmed_only_after_buckets_that_allocate_state(name, counts, monkeypatch):
+    trims = []
+    monkeypatch.setattr(pages, "trim_heap", lambda: trims.append(None))
+    run = Run("bf16-compact", name, shapes=[(64, 64)] * 4)
+    for step, count in enumerate(counts):
+        run.feed([step])
+        assert len(trims) == count
+
+
 @every_optimizer
 @every_preset
 def test_released_gradients_take_the_same_steps(precision, name):
@@ -300,7 +312,7 @@ def test_on_cuda_a_loaded_run_waits_once_beyond_the_optimisers_own_code(cuda, pr
 
 @pytest.mark.parametrize(
     ("make", "sizes"),
-    [(muon_and_adamw, (2 + 4, 2, 1.03)), (optim.Adafactor, (2, 0, 0)), (HubAdafactor, (2, 0, 0))],
+    [(muon_and_adamw, (2 + 4, 2, 1.03, 1.03)), (optim.Adafactor, (2, 0, 0, 0)), (HubAdafactor, (2, 0, 0, 0))],
     ids=["Muon", "Adafactor", "transformers"],
 )
 def test_a_prediction_sizes_the_state_and_the_buckets(make, sizes):
@@ -310,7 +322,7 @@ def test_a_prediction_sizes_the_state_and_the_buckets(make, sizes):
         lambda: nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))),
         lambda model, size: model(torch.ones(size, width)).sum(),
         optimizer=make,
-        precision=LEAN_PRESETS[:3],
+        precision=LEAN_PRESETS,
         device="cuda",
     )
     for found, size in zip(prediction.values(), sizes, strict=True):

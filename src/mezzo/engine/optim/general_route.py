@@ -14,6 +14,7 @@ from mezzo.buckets import in_buckets
 from mezzo.engine.optim import borrowing, moments, weights
 from mezzo.engine.records import memory_of
 from mezzo.kernels import steps
+from mezzo.kernels.cpu import pages
 from mezzo.kernels.operands import HALF
 from mezzo.policy import UINT4, Policy
 
@@ -22,8 +23,6 @@ _BATCH_ELEMENTS = 2**23
 # Tells a state that has been cleared from one that is always empty. It is hidden during the step, since optimisers
 # take an empty state for a new one.
 COUNT = "rounding_step"
-# They divide a first moment by a second. In 4 bits that takes a bound on the first, which only Adam's kernel has.
-_UNBOUNDED = (torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam)
 
 
 def policy_for(optimizer: Optimizer, policy: Policy) -> Policy:
@@ -31,7 +30,9 @@ def policy_for(optimizer: Optimizer, policy: Policy) -> Policy:
     if isinstance(optimizer, torch.optim.RMSprop) and any(group["centered"] for group in optimizer.param_groups):
         # It takes the root of a difference between two moments, which rounding them would make negative.
         return dataclasses.replace(policy, moments=torch.float32)
-    if policy.moments is UINT4 and isinstance(optimizer, _UNBOUNDED):
+    if policy.moments is UINT4 and not borrowing.is_adam_or_sgd(optimizer):
+        # Muon raises weak directions to the size of strong ones, and with them the noise of 4 bits. Adam's fused pass
+        # bounds the step that such noise can cause, and an optimiser's own step does not.
         return dataclasses.replace(policy, moments=torch.uint8)
     return policy
 
@@ -49,6 +50,30 @@ def place_statistics(optimizer: Optimizer, parameter: Tensor, state: moments.Sta
 
 def batches(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     return in_buckets(parameters, Tensor.numel, _BATCH_ELEMENTS)
+
+
+class Trimmer:
+    """On a CPU, state that a step allocates among its temporaries keeps malloc from using their memory again.
+
+    Those holes would add up to an fp32 copy of the model, so they go back to the system after each bucket's worth.
+    """
+
+    def __init__(self) -> None:
+        self._elements = 0
+
+    @contextmanager
+    def watching(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
+        before = {p: moments.held(optimizer.state.get(p, {})) for p in parameters if p.is_cpu}
+        yield
+        for parameter, earlier in before.items():
+            state = dict.items(optimizer.state.get(parameter, {}))
+            if any(isinstance(value, Tensor) and value is not earlier.get(name) for name, value in state):
+                self._elements += parameter.numel()
+
+    def trim(self) -> None:
+        if self._elements > _BATCH_ELEMENTS // 2:  # A bucket is seldom full.
+            pages.trim_heap()
+            self._elements = 0
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class Lean:
         self.policy = policy = general_route.policy_for(optimizer, policy)
         self._noise = Noise(borrowing.parameters_of(optimizer))
         self._rounds = not policy.remainder or policy.moments is not torch.float32
+        self._trimmer = general_route.Trimmer()
         self._handles = [
             *borrowing.load_without_casting(optimizer),
             optimizer.register_load_state_dict_post_hook(_after_load),
@@ -180,8 +181,10 @@ class Lean:
             with (
                 general_route.widened(optimizer, batch, self.policy, self._noise.next_key, grad_factor),
                 borrowing.only(optimizer, group, batch),
+                self._trimmer.watching(optimizer, batch),
             ):
                 own_step(optimizer)
+            self._trimmer.trim()
 
 
 def _take_kernel(wide: Sequence[Tensor]) -> bool:
