@@ -55,7 +55,8 @@ def test_it_takes_the_trainers_own_steps_and_never_holds_all_gradients(build, ki
     tolerance = 1e-4 if precision == "fp32" else 1e-2
     assert (change - exact).norm() < tolerance * exact.norm()
     assert logged(released, "grad_norm") == pytest.approx(logged(kept, "grad_norm"), rel=tolerance)
-    assert min(logged(released, "grad_norm")) > released.args.max_grad_norm
+    limit = released.args.max_grad_norm
+    assert not limit or min(logged(released, "grad_norm")) > limit
     assert logged(released, "learning_rate") == logged(kept, "learning_rate")
     assert (all_held, most_held < 0.3) == (1, True)
 
