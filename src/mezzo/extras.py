@@ -19,6 +19,7 @@ _EXTRA_OF = {
     "sklearn": "recipes",
     "transformers": "hf",
     "tokenizers": "hf",
+    "peft": "trainers",
     "lightning": "lightning",
     "torchao": "fp8",
 }

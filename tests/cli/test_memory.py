@@ -14,7 +14,7 @@ def memory(cli):
 
 def rows(result):
     assert result.code == 0
-    return {line.split()[0]: line.split()[1:] for line in result.out.splitlines()[2:-1]}
+    return {line.split()[0]: line.split()[1:] for line in result.out.partition("\n\n")[0].splitlines()[2:-1]}
 
 
 def test_every_preset_gets_a_row_for_the_model_that_would_train(memory, train):
@@ -37,6 +37,13 @@ def test_a_run_is_sized_for_cuda_on_any_machine(memory, configure):
     assert "CUDA's routes" in cuda.out
 
 
+def test_a_recipe_that_does_not_fit_is_told_the_lines_for_its_config(memory, configure):
+    configure(width=512, layers=4)  # 12.6M parameters, which take 193 MiB in bf16 and 97 MiB in bf16-true.
+    advice = memory("--fit", "110M").out.partition("\n\n")[2].splitlines()
+    assert advice[0].startswith("bf16-true fits in 110.0 MiB")
+    assert [line.split("  ")[1] for line in advice[1:]] == ['precision = "bf16-true"']
+
+
 def test_the_data_sets_the_vocabulary(memory):
     Path("other.txt").write_text("".join(map(chr, range(0x400, 0x500))), encoding="utf-8")
     assert rows(memory("--precision", "fp32", "--data", "other.txt")) != rows(memory("--precision", "fp32"))
@@ -49,6 +56,9 @@ def test_the_data_sets_the_vocabulary(memory):
         (("--fit", "-1G"), "such as 24GiB"),
         (("--precision", "bf61"), "Unknown precision"),
         (("--device", "mps"), "Use auto, cpu or cuda"),
+        (("--lora", "8"), "The recipe gpt has no --lora"),
+        (("--no-logits",), "The recipe gpt has no --no-logits"),
+        (("--context", "0"), "--context"),
         (("--data", "nowhere"), "does not exist"),
         (("--data", "empty.txt"), "is empty"),
     ],

@@ -165,7 +165,9 @@ def sample(
 
 @app.command()
 def memory(
-    recipe: RecipeName,
+    name: Annotated[
+        str, Argument(metavar="NAME", help=f"A transformers model's name or folder, or one of: {', '.join(RECIPES)}.")
+    ],
     data: Data = None,
     precision: Annotated[
         list[str] | None, Option(metavar="P", help=f"{PRECISIONS} May be repeated. Default: every preset.")
@@ -175,17 +177,34 @@ def memory(
         str | None, Option(metavar="D", help="cpu or cuda, which need not be on this machine. Default: auto.")
     ] = None,
     fit: Annotated[
-        str | None, Option(metavar="SIZE", help="Also find the largest batch that fits in, say, 24GiB.")
+        str | None, Option(metavar="SIZE", help="Also find the settings, and the largest batch, for 24GiB or the like.")
     ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", min=2, max=2**20, help="Tokens in an example. A model's default: up to 2048.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", min=1, max=2**16, help="Examples in a batch. A model's default: 1.")
+    ] = None,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", min=1, max=2**12, help="Train an adapter on a model's linear layers.")
+    ] = None,
+    checkpointing: Annotated[bool, Option("--checkpointing", help="Recompute each block in backward.")] = False,
+    release_gradients: Annotated[
+        bool, Option("--release-gradients", help="Step each parameter as its gradient arrives.")
+    ] = False,
+    no_logits: Annotated[bool, Option("--no-logits", help="Prepare a model with logits=False.")] = False,
     strategy: Strategy = None,
     ranks: Annotated[int, Option(metavar="N", help="How many processes. The figures are each one's.")] = 1,
 ) -> None:
-    """Predict a recipe's memory in each preset, without allocating it."""
-    from mezzo.recipes import runs
+    """Predict the memory of training a model or a recipe in each preset, without allocating it."""
+    from mezzo.recipes import sizing
     from mezzo.tools.memory.sizes import parse_size
 
     budget = None if fit is None else parse_size(fit)
-    say(runs.size(recipe, config, given(data=data, device=device, strategy=strategy), precision or (), budget, ranks))
+    flags = given(data=data, device=device, strategy=strategy, context=context, batch_size=batch_size, lora=lora)
+    flags |= given(checkpointing=checkpointing or None, release_gradients=release_gradients or None)
+    flags |= given(logits=False if no_logits else None)
+    say(sizing.size(name, config, flags, precision or (), budget, ranks))
 
 
 @app.command(context_settings=_REST_IS_THE_SCRIPTS)

@@ -5,7 +5,8 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +17,18 @@ from mezzo._torch.tensors import version
 from mezzo.distributed.world import World
 from mezzo.engine.names import plain_name
 from mezzo.errors import UsageError, log
+
+
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: list[int]
+
+    def read(self, rows: slice | EllipsisType, dtype: torch.dtype) -> Tensor:
+        """The file is mapped anew for each tensor, since every page that was read stays resident until it is closed."""
+        with safe_open(self.path, framework="pt", device="cpu") as file:
+            value: Tensor = file.get_slice(self.key)[rows].to(dtype, copy=True)
+        return value
 
 
 def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping[Tensor, slice]) -> set[Tensor]:
@@ -29,7 +42,7 @@ def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping
     for tensor, aliases in names.items():  # A tied weight is stored under one of its names.
         key = next((name for name in aliases if name in stored), None)
         if key is not None:
-            shape = stored[key].get_shape()
+            shape = stored[key].shape
             if shape != list(tensor.shape):
                 raise UsageError(
                     f"{key!r} is of shape {shape} in {source} and {list(tensor.shape)} in the model. "
@@ -46,18 +59,18 @@ def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping
     unused = sorted(stored.keys() - set(itertools.chain(*names.values())))
     if unused:
         log.warning("The model has no place for %d of the tensors in %s, such as %r.", len(unused), source, unused[0])
-    for tensor, lazy in found.items():
-        _become(tensor, lazy[rows.get(tensor, ...)].to(tensor.dtype, copy=True))
+    for tensor, entry in found.items():
+        _become(tensor, entry.read(rows.get(tensor, ...), tensor.dtype))
     return set(found)
 
 
-def _open(source: Path) -> dict[str, Any]:
+def _open(source: Path) -> dict[str, _Stored]:
     """Each tensor in a file or a folder of them, not yet read."""
     paths = sorted(source.iterdir()) if source.is_dir() else [source]
     paths = [p for p in paths if p is source or (p.suffix.lower() == ".safetensors" and not p.name.startswith("."))]
     if not paths:
         raise UsageError(f"{source} holds no .safetensors file. Give weights= such a file, or a folder of them.")
-    stored: dict[str, Any] = {}
+    stored: dict[str, _Stored] = {}
     for path in paths:
         try:
             file = safe_open(path, framework="pt", device="cpu")
@@ -66,7 +79,7 @@ def _open(source: Path) -> dict[str, Any]:
         twice = sorted(stored.keys() & file.keys())
         if twice:
             raise UsageError(f"More than one file in {source} holds {twice[0]!r}. Give weights= the one that you want.")
-        stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  (It is no dict.)
+        stored |= {key: _Stored(path, key, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     return stored
 
 

@@ -1,13 +1,17 @@
 """Models and tokenizers from the Hugging Face hub, or from a folder in its layout."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, first_line
 from mezzo.extras import import_extra
+
+# transformers' models import torchao if it is installed, which sets off the other two.
+_TALKATIVE = ("transformers", "torchao", "torch.utils._pytree")
 
 
 def from_pretrained(kind: str, source: str, **options: Any) -> Any:
@@ -16,10 +20,11 @@ def from_pretrained(kind: str, source: str, **options: Any) -> Any:
     if Path(source).is_absolute() and not Path(source).exists():
         raise UsageError(f"Cannot load {source}: it does not exist. Give a hub name or a model's folder.")
     try:
-        with _quiet(transformers.logging):
+        with quiet():
             return getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:  # The hub, the file readers and transformers share no narrower base.
-        raise UsageError(f"Cannot load {source}: {first_line(error)}. Give a hub name or a model's folder.") from error
+        reason = first_line(error).rstrip(".")
+        raise UsageError(f"Cannot load {source}: {reason}. Give a hub name or a model's folder.") from error
 
 
 def complete_model(kind: str, source: str, family: str) -> Any:
@@ -30,25 +35,37 @@ def complete_model(kind: str, source: str, family: str) -> Any:
     return model
 
 
-def first_line(error: Exception) -> str:
-    """Errors from transformers go on for paragraphs."""
-    return str(error).strip().partition("\n")[0].rstrip(".")
+def model_class(config: Any) -> Any:
+    """The class that a config names, or else the one that its kind of model is most often trained as."""
+    transformers = import_extra("transformers", "A pretrained model")
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    for task in ("FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_SPEECH_SEQ_2_SEQ_", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_", ""):
+        classes = getattr(transformers, f"MODEL_{task}MAPPING")
+        if type(config) in classes:
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    raise UsageError(f"transformers has no model for {type(config).__name__}. Name one under 'architectures' there.")
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """`complete_model` checks for missing weights, and unused ones, such as a T5's decoder, are expected."""
-    verbosity = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
+    bars = import_extra("transformers", "A pretrained model or tokenizer").logging
+    had_bars = bars.is_progress_bar_enabled()
+    levels = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+        bars.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        for logger, level in levels.items():
+            logger.setLevel(level)
         if had_bars:
-            logging.enable_progress_bar()
+            bars.enable_progress_bar()
 
 
 def pretrained_tokenizer(source: str) -> Any:

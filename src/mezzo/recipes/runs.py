@@ -1,16 +1,16 @@
-"""From flags and files to a recipe at work: starting a run, resuming one, sampling from it, and sizing it."""
+"""From flags and files to a recipe at work: starting a run, resuming one, and sampling from it."""
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mezzo import MezzoError, Runtime, files, predict_memory
+from mezzo import MezzoError, Runtime, files
 from mezzo.errors import UsageError, is_out_of_memory
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import given_settings, read_config
@@ -172,30 +172,6 @@ def _check_destination(out: Path, folder: RunFolder) -> None:
     stages = (RunFolder(metrics.parent) for metrics in folder.path.glob(f"*/{folder.metrics.name}"))
     if any(out.resolve().is_relative_to(path.resolve()) for run in (folder, *stages) for path in run.contents):
         raise UsageError(f"{out} belongs to the run. Choose another --out.")
-
-
-def size(
-    name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], fit: int | None, ranks: int
-) -> str:
-    """The memory that a new run would take in each of `precisions`, or in every preset, as a table."""
-    recipe = find_recipe(name)
-    settings = recipe.train_settings.for_new_run(given_settings(name, config, flags))
-    blueprint = recipe.blueprint(settings)
-    prediction = predict_memory(
-        blueprint.build_model,
-        blueprint.loss,
-        batch_size=settings.batch_size,
-        precision=precisions,
-        device=settings.device,
-        accumulate=settings.accumulate,
-        release_gradients=settings.release_gradients,
-        clip_norm=settings.clip_norm or None,
-        ema=bool(settings.ema_decay),
-        fit=fit,
-        strategy=settings.strategy,
-        ranks=ranks,
-    )
-    return str(prediction)
 
 
 def _runtime(precision: str, device: str, strategy: str) -> Runtime:

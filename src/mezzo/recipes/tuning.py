@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 import mezzo
 from mezzo import Policy, Runtime, files
-from mezzo.errors import UsageError
-from mezzo.extras import import_extra
+from mezzo.errors import UsageError, first_line
 from mezzo.recipes import find_recipe
 from mezzo.recipes.folder import RunFolder, restore
-from mezzo.recipes.hub import first_line, from_pretrained, pretrained_tokenizer
+from mezzo.recipes.hub import from_pretrained, model_class, pretrained_tokenizer
 from mezzo.recipes.recipe import Task
 from mezzo.recipes.runs import explain_memory_errors
 
@@ -94,8 +93,7 @@ def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) 
         )
     text = files.read_text(sample, "sample of input", limit=2**26)[:_MOST_CHARACTERS]
     config = from_pretrained("AutoConfig", source)
-    transformers = import_extra("transformers", "A pretrained model")
-    kind = next((name for name in config.architectures or () if hasattr(transformers, name)), "AutoModel")
+    kind = model_class(config).__name__ if config.architectures else "AutoModel"
     model = from_pretrained(kind, source, dtype=torch.float32, use_safetensors=True).to(rt.device).eval()
     if model.main_input_name != "input_ids":
         raise UsageError(f"{source} does not read text. Call mezzo.tune(model, run, ...) with a batch of its input.")
@@ -114,7 +112,7 @@ def _pretrained(source: str, sample: Path | None, rt: Runtime, gradients: bool) 
         if max(map(max, filter(None, windows))) >= model.get_input_embeddings().num_embeddings:
             raise IndexError("its tokenizer has more tokens than it has")
     except Exception as error:  # A model's own checks share no narrower base.
-        reason = first_line(error)
+        reason = first_line(error).rstrip(".")
         raise UsageError(f"{source} cannot run on text alone: {reason}. Call mezzo.tune with its input.") from error
     return model, [functools.partial(_read, ids, gradients) for ids in batches]
 

@@ -108,6 +108,7 @@ def predict_memory(
     accumulate: int = 1,
     release_gradients: bool = False,
     clip_norm: float | None = None,
+    logits: bool | None = None,
     ema: bool = False,
     fit: str | float | None = None,
     strategy: str = "auto",
@@ -126,6 +127,7 @@ def predict_memory(
         accumulate: The micro-batches in a step, as for `Runtime.updater`.
         release_gradients: As for `Runtime.updater`.
         clip_norm: As for `Runtime.updater`. With released gradients, the first of two passes keeps every activation.
+        logits: As for `Runtime.prepare`.
         ema: Count a moving average of the weights too.
         fit: A budget in bytes, or as text such as "24GiB", for which to find the largest batch.
         strategy: "ddp" or "fsdp", for several ranks.
@@ -158,7 +160,7 @@ def predict_memory(
     ):
         asked = [Runtime(each, device="cpu", strategy="single").policy for each in as_list(precision)]
         workload = Workload(
-            _built(model), loss, optimizer, accumulate, release_gradients, clip_norm, ema, chosen, ranks
+            _built(model), loss, optimizer, accumulate, release_gradients, clip_norm, logits, ema, chosen, ranks
         )
         for policy in asked or [preset for preset in PRESETS.values() if not preset.candidates]:
             try:

@@ -68,6 +68,7 @@ class Workload:
     accumulate: int
     release_gradients: bool
     clip_norm: float | None
+    logits: bool | None
     ema: bool
     strategy: Strategy
     ranks: int
@@ -87,7 +88,7 @@ class Simulation:
             if workload.optimizer and policy.trains and any(p.requires_grad for p in self._model.parameters()):
                 self._set_up_training(as_list(workload.optimizer(self._model.parameters())))
             else:
-                self._rt.prepare(self._model.eval())
+                self._rt.prepare(self._model.eval(), logits=workload.logits)
             self._tracker.label([*self._model.parameters(), *self._model.buffers()], Use.WEIGHTS)
 
     def _set_up_training(self, optimizers: list[Optimizer]) -> None:
@@ -96,7 +97,7 @@ class Simulation:
         workload = self._workload
         if not model.training:  # One that is already training may hold layers that were left out on purpose.
             model.train()
-        rt.prepare(model, *optimizers)
+        rt.prepare(model, *optimizers, logits=workload.logits)
         for parameter in filter(lambda p: p.requires_grad, model.parameters()):
             parameter.register_post_accumulate_grad_hook(functools.partial(_label_gradient, self._tracker))
         self._tracker.default_use = Use.EMA

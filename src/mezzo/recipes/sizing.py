@@ -1,0 +1,167 @@
+"""`mezzo memory`: the memory of training a recipe or a hub model, and the settings that would make it fit."""
+
+import dataclasses
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mezzo import predict_memory
+from mezzo.errors import UsageError, muted, suggest
+from mezzo.recipes import RECIPES, find_recipe, fitting
+from mezzo.recipes.config import given_settings
+from mezzo.recipes.fitting import Fit, Saving
+from mezzo.recipes.hub import quiet
+from mezzo.recipes.hub_blueprint import HubModel
+from mezzo.tools.memory.predict import Prediction
+
+# That of transformers' `Trainer`. Only whether there is one changes the memory.
+_CLIP_NORM = 1.0
+
+
+class Job(ABC):
+    """A run to be sized."""
+
+    settings: dict[str, Any]
+    """Those that a saving may change, beside the precision."""
+    title: str | None = None
+
+    @abstractmethod
+    def predict(self, changes: Mapping[str, Any], precisions: Sequence[str], budget: int | None) -> Prediction:
+        """For `precisions`, or with none, for every preset."""
+
+    @abstractmethod
+    def spell(self, saving: Saving) -> str:
+        """What the user writes to have it."""
+
+    def fit(self, budget: int, precision: str | None = None) -> Fit:
+        """The savings to add. A `precision` that is given stays."""
+
+        def peak_with(changes: Mapping[str, Any]) -> int:
+            others = {name: value for name, value in changes.items() if name != "precision"}
+            chosen = precision or changes.get("precision", fitting.START)
+            (footprint,) = self.predict(others, [chosen], None).values()
+            return footprint.peak
+
+        def is_open(saving: Saving) -> bool:
+            if saving.setting == "precision":
+                return precision is None
+            return saving.setting in self.settings and bool(self.settings[saving.setting]) is not bool(saving.value)
+
+        with muted():
+            return fitting.search(peak_with, list(filter(is_open, fitting.SAVINGS)), budget)
+
+
+class RecipeJob(Job):
+    def __init__(self, name: str, config: Path | None, flags: Mapping[str, Any], ranks: int) -> None:
+        self._recipe = find_recipe(name)
+        kind = self._recipe.train_settings
+        names = {field.name for field in dataclasses.fields(kind)}
+        for setting, value in flags.items():
+            if setting not in names:
+                raise UsageError(f"The recipe {name} has no {_flag(setting, value)}. Leave it out.")
+        self._train = kind.for_new_run(given_settings(name, config, flags))
+        self._ranks = ranks
+        self.settings = dataclasses.asdict(self._train)
+
+    def predict(self, changes: Mapping[str, Any], precisions: Sequence[str], budget: int | None) -> Prediction:
+        settings = dataclasses.replace(self._train, **changes)
+        blueprint = self._recipe.blueprint(settings)
+        return predict_memory(
+            blueprint.build_model,
+            blueprint.loss,
+            batch_size=settings.batch_size,
+            precision=precisions,
+            device=settings.device,
+            accumulate=settings.accumulate,
+            clip_norm=settings.clip_norm or None,
+            release_gradients=settings.release_gradients,
+            ema=bool(settings.ema_decay),
+            fit=budget,
+            strategy=settings.strategy,
+            ranks=self._ranks,
+        )
+
+    def spell(self, saving: Saving) -> str:
+        return f"{saving.setting} = {json.dumps(saving.value)}"
+
+
+class HubJob(Job):
+    """Fine-tuning with AdamW and clipping, as `Trainer` does by default."""
+
+    _CODE: Mapping[str, str] = {
+        "precision": 'mezzo.Runtime("{}")',
+        "logits": "rt.prepare(..., logits=False)",
+        "checkpointing": "model.gradient_checkpointing_enable()",
+        "release_gradients": "release_gradients=True",
+        "lora": 'LoraConfig(r={}, target_modules="all-linear")',
+    }
+
+    def __init__(self, source: str, config: Path | None, flags: Mapping[str, Any], ranks: int) -> None:
+        if config is not None or "data" in flags:
+            flag = "--data" if config is None else "--config"
+            hint = suggest(source, RECIPES)
+            raise UsageError(f"{flag} is for a recipe, and {source[:80]!r} is none.{hint} {_USE_A_RECIPE}")
+        self._model = _hub_model(source, flags.get("context"))
+        self._ranks = ranks
+        defaults = {"batch_size": 1, "device": "auto", "strategy": "auto", "logits": True, "lora": None}
+        self.settings = {**defaults, "checkpointing": False, "release_gradients": False, **flags}
+        parts = {
+            f"{self._model.context or 0:,} tokens": self._model.context,
+            f"LoRA of rank {self.settings['lora']}": self.settings["lora"],
+            "AdamW with clipping": True,
+            "released gradients": self.settings["release_gradients"],
+            "checkpointing": self.settings["checkpointing"],
+            "no logits": not self.settings["logits"],
+        }
+        self.title = ", ".join([self._model.name, *(part for part, holds in parts.items() if holds)])
+
+    def predict(self, changes: Mapping[str, Any], precisions: Sequence[str], budget: int | None) -> Prediction:
+        settings = {**self.settings, **changes}
+        blueprint = self._model.blueprint(settings["checkpointing"], settings["lora"])
+        passed_on = ("batch_size", "device", "strategy", "logits", "release_gradients")
+        with quiet():
+            return predict_memory(
+                blueprint.build_model,
+                blueprint.loss,
+                precision=precisions,
+                clip_norm=_CLIP_NORM,
+                fit=budget,
+                ranks=self._ranks,
+                **{name: settings[name] for name in passed_on},
+            )
+
+    def spell(self, saving: Saving) -> str:
+        return self._CODE[saving.setting].format(saving.value)
+
+
+_USE_A_RECIPE = f"The recipes are {', '.join(RECIPES)}."
+
+
+def _hub_model(source: str, context: int | None) -> HubModel:
+    try:
+        with quiet():
+            return HubModel(source, context)
+    except UsageError as error:
+        if "/" in source or os.path.exists(source):  # noqa: PTH110  (Path's raises on a long name.)
+            raise
+        raise UsageError(f"{error}{suggest(source, RECIPES)} {_USE_A_RECIPE}") from error
+
+
+def _flag(setting: str, value: object) -> str:
+    return f"--{'no-' if value is False else ''}{setting.replace('_', '-')}"
+
+
+def size(
+    name: str, config: Path | None, flags: Mapping[str, Any], precisions: Sequence[str], budget: int | None, ranks: int
+) -> str:
+    """A row for each of `precisions`, or for every preset. With a `budget`, also the settings that fit in it."""
+    job = (RecipeJob if name in RECIPES else HubJob)(name, config, flags, ranks)
+    prediction = job.predict({}, precisions, budget)
+    lines = [*filter(None, [job.title]), str(prediction)]
+    if budget is not None:
+        for precision in precisions or [None]:
+            lines += ["", *job.fit(budget, precision).lines(precision or fitting.START, job.spell)]
+    return "\n".join(lines)
