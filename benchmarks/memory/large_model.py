@@ -29,7 +29,7 @@ TINY = LlamaConfig(hidden_size=256, intermediate_size=512, num_hidden_layers=1, 
 def build(config):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable()
     return model.train()
 
 

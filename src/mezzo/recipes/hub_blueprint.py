@@ -37,6 +37,12 @@ class HubModel:
     def name(self) -> str:
         return str(self._kind.__name__)
 
+    @property
+    def checkpointing_method(self) -> str:
+        """transformers has renamed it."""
+        name = "activation_checkpointing_enable"
+        return name if hasattr(self._kind, name) else "gradient_checkpointing_enable"
+
     def _checked_context(self, context: int | None) -> int | None:
         if self._kind.main_input_name != "input_ids" and not self.has_head:
             if context is not None:
@@ -63,7 +69,7 @@ class HubModel:
         if checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UsageError(f"{self.name} has no gradient checkpointing. Leave out --checkpointing.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            getattr(model, self.checkpointing_method)({"use_reentrant": False})
         return model if lora is None else self._with_adapter(model, lora)
 
     def _with_adapter(self, model: nn.Module, rank: int) -> Any:

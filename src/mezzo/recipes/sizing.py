@@ -91,14 +91,6 @@ class RecipeJob(Job):
 class HubJob(Job):
     """Fine-tuning with AdamW and clipping, as `Trainer` does by default."""
 
-    _CODE: Mapping[str, str] = {
-        "precision": 'mezzo.Runtime("{}")',
-        "logits": "rt.prepare(..., logits=False)",
-        "checkpointing": "model.gradient_checkpointing_enable()",
-        "release_gradients": "release_gradients=True",
-        "lora": 'LoraConfig(r={}, target_modules="all-linear")',
-    }
-
     def __init__(self, source: str, config: Path | None, flags: Mapping[str, Any], ranks: int) -> None:
         if config is not None or "data" in flags:
             flag = "--data" if config is None else "--config"
@@ -134,7 +126,13 @@ class HubJob(Job):
             )
 
     def spell(self, saving: Saving) -> str:
-        return self._CODE[saving.setting].format(saving.value)
+        return {
+            "precision": f'mezzo.Runtime("{saving.value}")',
+            "logits": "rt.prepare(..., logits=False)",
+            "checkpointing": f"model.{self._model.checkpointing_method}()",
+            "release_gradients": "release_gradients=True",
+            "lora": f'LoraConfig(r={saving.value}, target_modules="all-linear")',
+        }[saving.setting]
 
 
 _USE_A_RECIPE = f"The recipes are {', '.join(RECIPES)}."
