@@ -13,8 +13,8 @@ with contextlib.suppress(ModuleNotFoundError):  # `make gpu` runs the tests that
     settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
     settings.load_profile("quick")
 
-# No test downloads, and TRL would report each trainer that is built.
-os.environ["HF_HUB_OFFLINE"] = "1"
+# TRL would report each trainer that is built.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if pretend_cuda.is_active() or not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.

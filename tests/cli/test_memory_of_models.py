@@ -137,5 +137,6 @@ def test_a_folder_with_no_usable_config_gets_one_line(cli, content):
     assert cli("memory", "model").refused("Cannot load model")
 
 
-def test_a_misspelt_recipe_is_suggested(cli):
+def test_a_misspelt_recipe_is_suggested(cli, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert cli("memory", "gtp").refused("Did you mean 'gpt'?")
