@@ -1,6 +1,5 @@
 """Block-scaled int8 as two operators, which take the fastest route on any device."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -25,14 +24,17 @@ def axes_in_memory(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
 
 
+def inverse_of(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
 def _empty_parts(values: Tensor) -> tuple[Tensor, Tensor]:
-    size = values.numel()
-    codes = values.new_empty(size, dtype=torch.int8)
-    return codes, values.new_empty((size + BLOCK - 1) // BLOCK, dtype=torch.bfloat16)
+    codes = values.new_empty(values.shape, dtype=torch.int8)
+    return codes, values.new_empty((values.numel() + BLOCK - 1) // BLOCK, dtype=torch.bfloat16)
 
 
-def _empty_values(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return codes.new_empty(shape, dtype=dtype)
+def _empty_values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(codes.shape, dtype=dtype)
 
 
 def _encode(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,12 +45,12 @@ def _encode(values: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def _decode(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     _check_dtype(dtype)
-    size = math.prod(shape)
+    size = codes.numel()
     if codes.nbytes != size or scales.nbytes != 2 * -(-size // BLOCK) or codes.device != scales.device:
-        raise ValueError(f"These are not the codes and scales of a tensor of shape {tuple(shape)}.")
-    values = pages.advised(_empty_values(codes, scales, shape, dtype))
+        raise ValueError(f"Expected int8 codes, and on their device a bf16 scale for each {BLOCK}.")
+    values = pages.advised(_empty_values(codes, scales, dtype))
     if size:
         _route(codes.device, dtype)[1](values, codes.contiguous(), scales.contiguous())
     return values
@@ -73,7 +75,7 @@ def _route(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, Kernel]:
 
 
 def _chunks(values: Tensor, codes: Tensor, scales: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    return zip(values.view(-1).split(_CHUNK), codes.split(_CHUNK), scales.split(_CHUNK // BLOCK), strict=True)
+    return zip(values.view(-1).split(_CHUNK), codes.view(-1).split(_CHUNK), scales.split(_CHUNK // BLOCK), strict=True)
 
 
 def _encode_plainly(*operands: Tensor) -> None:
@@ -119,13 +121,13 @@ def compare_route(dtype: torch.dtype, device: torch.device) -> str | None:
 _library = torch.library.Library("mezzo", "FRAGMENT")
 for _schema, _run, _empty in (
     ("to_int8(Tensor values) -> (Tensor, Tensor)", _encode, _empty_parts),
-    ("from_int8(Tensor codes, Tensor scales, SymInt[] shape, ScalarType dtype) -> Tensor", _decode, _empty_values),
+    ("from_int8(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor", _decode, _empty_values),
 ):
     _name = _library.define(_schema)
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mezzo::{_name}", _empty, lib=_library)
 
 encode = torch.ops.mezzo.to_int8.default
-"""The codes and the scales of a tensor's values, in row-major order."""
+"""The codes of a tensor, in its shape, and the scales of its blocks in row-major order."""
 decode = torch.ops.mezzo.from_int8.default
-"""Of (codes, scales, shape, dtype): the contiguous tensor that they stand for."""
+"""Of (codes, scales, dtype): the contiguous tensor that they stand for."""

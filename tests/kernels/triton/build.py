@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mezzo.kernels.steps import checks
-from mezzo.kernels.triton import norms, steps
+from mezzo.kernels.triton import int8, norms, steps
 
 CPU = torch.device("cpu")
 
@@ -26,6 +26,10 @@ CPU = torch.device("cpu")
 def calls():
     """Each kernel's own caller, on a small input."""
     found = {str(variant): partial(steps.run, checks.sample(variant, CPU, (5,))) for variant in checks.variants()}
+    for name, dtype in zip(norms.DTYPES.values(), norms.DTYPES, strict=True):
+        operands = torch.ones(64, dtype=dtype), torch.ones(64, dtype=torch.int8), torch.ones(2, dtype=torch.bfloat16)
+        found[f"to_int8_{name}"] = partial(int8.encode, *operands)
+        found[f"from_int8_{name}"] = partial(int8.decode, *operands)
     return found | {f"norm_{name}": partial(norms.run, [torch.ones(5, dtype=d)]) for d, name in norms.DTYPES.items()}
 
 

@@ -51,3 +51,5 @@ def test_each_kernel_moves_memory_in_vectors_rounds_exactly_and_spills_nothing(a
         assert found["vector_bytes_stored"] >= bytes_per_thread(variant.formats[1:]), found
     for name in ("bf16", "fp16", "fp32"):
         assert builds[f"norm_{name}"]["vector_bytes_loaded"] >= 64
+        assert builds[f"to_int8_{name}"]["vector_bytes_loaded"] >= 32
+        assert builds[f"from_int8_{name}"]["vector_bytes_stored"] >= 32

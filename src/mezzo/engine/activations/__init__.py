@@ -3,12 +3,15 @@
 from torch import Tensor
 
 from mezzo._torch.compiler import is_tracing
-from mezzo.engine.activations.eager import begin, pack_up_to
+from mezzo.engine.activations import compiled, eager
+from mezzo.engine.activations.eager import begin
 
 __all__ = ["after_matmul", "begin"]
 
 
 def after_matmul(result: Tensor) -> Tensor:
     if not is_tracing():
-        pack_up_to(result)
+        eager.pack_up_to(result)
+    elif result.requires_grad:
+        compiled.pack_later(eager.own_nodes())
     return result

@@ -36,6 +36,11 @@ def begin() -> None:
     _current.last_foreign = autograd.latest_sequence_number()
 
 
+def own_nodes() -> range:
+    """The numbers of the nodes that have been made since."""
+    return range(_current.last_foreign + 1, autograd.latest_sequence_number() + 1)
+
+
 def pack_up_to(result: Tensor) -> None:
     """A recomputation's tensors are used at once, and those under the user's own hooks are the user's."""
     if result.grad_fn is None or autograd.is_in_backward() or autograd.is_transformed():

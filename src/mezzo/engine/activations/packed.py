@@ -47,8 +47,8 @@ class Packed:
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a {self.dtype} tensor of shape {list(self.shape)}"
             )
-        stored = int8.decode(self.copy.codes, self.copy.scales, [self.shape[axis] for axis in self.axes], self.dtype)
-        tensor: Tensor = stored.permute(sorted(range(len(self.axes)), key=self.axes.__getitem__))
+        stored: Tensor = int8.decode(self.copy.codes, self.copy.scales, self.dtype)
+        tensor = stored.view([self.shape[axis] for axis in self.axes]).permute(int8.inverse_of(self.axes))
         return tensor if self.memory_format is None else tensor.contiguous(memory_format=self.memory_format)
 
 

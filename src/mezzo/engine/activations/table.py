@@ -48,3 +48,24 @@ POINTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 """Each of their values comes from one value of each operand."""
+
+# A compiled backward is a graph of aten ops. These names lack the "_backward" of a derivative's op.
+
+SMOOTH_OPS = frozenset(
+    """
+    add sub rsub neg mul addcmul cat stack sum native_dropout mm addmm bmm baddbmm linear convolution
+    gelu silu mish softplus tanh glu native_layer_norm _fused_rms_norm rms_norm
+    max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d
+    """.split()  # noqa: SIM905
+)
+COPYING_OPS = frozenset({"_to_copy", "convert", "clone", "_unsafe_view", "convert_element_type"})
+SIGN_OPS = frozenset({"relu", "leaky_relu", "elu", "threshold", "_prelu_kernel"})
+"""They may ask whether a saved value is positive, but not whether a sum of some is."""
+BY_CHANNEL_OPS = frozenset(
+    """
+    native_group_norm native_batch_norm cudnn_batch_norm
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    """.split()  # noqa: SIM905
+)
+RELATIVE_OPS = frozenset({"exp", "_softmax", "_safe_softmax", "_log_softmax", "sigmoid", "rsqrt", "reciprocal", "log"})
+"""Their results are probabilities or statistics."""

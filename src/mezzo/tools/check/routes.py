@@ -15,7 +15,7 @@ from torch import Tensor
 from mezzo import hardware
 from mezzo.engine import gradients
 from mezzo.engine.linear_loss import linear_cross_entropy
-from mezzo.kernels import steps, triton
+from mezzo.kernels import int8, steps, triton
 from mezzo.kernels.cpu import attention, eligibility, norms
 from mezzo.kernels.steps import checks, dispatch
 from mezzo.runtime import Runtime
@@ -136,6 +136,11 @@ def _norm(device: torch.device) -> Comparison:
     return _agreement({str(dtype): checks.compare_norm(norm, dtype, device) for dtype in dtypes}, "dtypes")
 
 
+def _int8(device: torch.device) -> Comparison:
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    return _agreement({str(dtype): int8.compare_route(dtype, device) for dtype in dtypes}, "dtypes")
+
+
 def _agreement(differences: Mapping[str, str | None], what: str) -> Comparison:
     wrong = [f"{name}, where {difference}" for name, difference in differences.items() if difference]
     summary = f"{len(differences) - len(wrong)} of {len(differences)} {what} agree"
@@ -241,5 +246,6 @@ ROUTES = (
     Route("4-bit Adam step", _rule("bounded_adam"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("SGD step", _rule("sgd"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("moving average", _rule("average"), _STEPS, "plain PyTorch", is_cpu_only=False),
+    Route("int8 blocks", _int8, _on_cpu("cpu.int8") | _in_triton("triton.int8"), "plain PyTorch", is_cpu_only=False),
     Route("conversions", _rule("copy"), _STEPS, "plain PyTorch", is_cpu_only=False),
 )
