@@ -19,8 +19,10 @@ from mezzo._torch import compiler
 from mezzo._torch.autograd import is_func_transforming
 from mezzo._torch.dispatcher import without_autocast
 from mezzo._torch.modes import has_dispatch_mode, without_function_modes
+from mezzo.engine import activations
 from mezzo.engine.fp8 import TILE
 from mezzo.engine.region import active_key
+from mezzo.engine.rules import current
 from mezzo.errors import UsageError, first_line, log
 from mezzo.kernels import triton
 from mezzo.kernels.operands import HALF
@@ -162,6 +164,8 @@ class Fp8Linear:
             y_NO = _Matmul.apply(F.pad(x_NI, (0, 0, 0, missing)), weight_OI, self._rowwise, self._native)[:tokens]
         else:
             y_NO = _Matmul.apply(x_NI, weight_OI, self._rowwise, self._native)
+        if not torch.compiler.is_compiling() and current.scope is not None and current.scope.rules.packs:
+            activations.after_matmul(y_NO)
         if bias_O is not None:
             y_NO = y_NO + bias_O.to(torch.bfloat16)
         output: Tensor = y_NO.reshape(*input.shape[:-1], -1)

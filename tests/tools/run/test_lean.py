@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from mezzo.engine.optim.weights import remainder_of
-from tests.support import LEAN_PRESETS, flat, relative_error, small_network
+from tests.support import LEAN_PRESETS, OpLog, flat, relative_error, small_network
 from tests.tools.run.support import BF16, FP16, FP32, launched, loss_of, train
 
 each_preset = pytest.mark.parametrize("preset", LEAN_PRESETS)
@@ -214,3 +214,15 @@ def test_a_cast_after_the_optimiser_is_made_leaves_the_model_lean(preset):
         optimizer = torch.optim.AdamW(model.parameters())
         train(model.cuda().half(), optimizer, [0])
     assert model[0].weight.dtype is BF16
+
+
+def test_a_scripts_model_and_its_own_functions_save_int8_activations():
+    with launched("bf16-minimal"), OpLog() as log:
+        model, optimizer = made()
+        hidden = model[1](model[0](torch.randn(8, 8)))
+        counts = [len(log.dtypes("to_int8"))]
+        model(torch.randn(8, 8)).sum().backward()
+        counts.append(len(log.dtypes("to_int8")))
+        (hidden.tanh() @ model[2].weight.T).sum().backward()
+        counts.append(len(log.dtypes("to_int8")))
+    assert counts == [0, 1, 2]

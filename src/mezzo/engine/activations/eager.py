@@ -4,8 +4,10 @@ A saved-tensor hook would not know which op is saving, and would displace the us
 Here the node is known. What follows a model's last matmul, its loss above all, is never reached.
 """
 
+import functools
 import math
 import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,8 +17,9 @@ from mezzo._torch.autograd import Node
 from mezzo._torch.dispatcher import without_autocast
 from mezzo._torch.modes import without_function_modes
 from mezzo._torch.saved import Saved, name_of
-from mezzo._torch.tensors import has_memory
+from mezzo._torch.tensors import has_memory, storage_key
 from mezzo.engine.activations import packed
+from mezzo.engine.activations.packed import Packed
 from mezzo.engine.activations.table import BY_CHANNEL, MIN_ELEMENTS, PACKED, POINTWISE, STEEP
 from mezzo.kernels.reference.int8 import BLOCK, DTYPES
 
@@ -42,25 +45,37 @@ def own_nodes() -> range:
 
 
 def pack_up_to(result: Tensor) -> None:
-    """A recomputation's tensors are used at once, and those under the user's own hooks are the user's."""
+    """Not in a recomputation, whose tensors are used at once."""
     if result.grad_fn is None or autograd.is_in_backward() or autograd.is_transformed():
         return
     with without_function_modes(), without_autocast():
         nodes = _new_nodes(result.grad_fn)
         steep = _feeding_steep_ops(nodes)
-        wanted = []
-        for node in nodes:
-            for each in saved.saved_by(node):
-                if not _is_activation(each.tensor):
-                    continue
-                if node not in steep and _tolerates(node, each):
-                    wanted.append((each, name_of(node) in BY_CHANNEL))
-                else:
-                    packed.keep_exact(each.tensor)
-        for each, by_channel in wanted:
-            rebuild = packed.pack(each.tensor, by_channel)
+        wanted = [pair for node in nodes for pair in _sort_saved(node, node in steep)]
+        for each, make in wanted:  # Only now is it known what must stay as it is.
+            rebuild = make(each.tensor)
             if rebuild is not None:
                 each.replace(rebuild)
+
+
+def _sort_saved(node: Node, is_steep: bool) -> Iterator[tuple[Saved, Callable[[Tensor], Packed | None]]]:
+    """Mark those that stay exact, and give each of the others with what replaces it."""
+    found = {each.name: each for each in saved.saved_by(node) if _is_activation(each)}
+    for name, each in found.items():
+        if not is_steep and _tolerates(node, each):
+            yield each, functools.partial(packed.pack, by_channel=name_of(node) in BY_CHANNEL)
+        elif _is_beside_values(node, found, name):
+            yield each, packed.cut_out
+        else:
+            packed.keep_exact(each.tensor)
+
+
+def _is_beside_values(node: Node, found: dict[str, Saved], name: str) -> bool:
+    """Whether these are attention's queries or keys, which one matmul has made together with its values."""
+    *others, values = ("0", "1", "2") if name_of(node) == "mezzo_attention" else ("query", "key", "value")
+    if name not in others or values not in found or not packed.is_slice(found[name].tensor):
+        return False
+    return storage_key(found[name].tensor) == storage_key(found[values].tensor)
 
 
 def _new_nodes(root: Node) -> dict[Node, list[Node | None]]:
@@ -102,8 +117,9 @@ def _is_gentle_power(node: Node) -> bool:
     return isinstance(exponent, int | float) and exponent >= 2
 
 
-def _is_activation(tensor: Tensor) -> bool:
+def _is_activation(each: Saved) -> bool:
     """Whether it is large and plain, and more than a weight cast, viewed or scaled. Constants have no node."""
+    tensor = each.tensor
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     if not (is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)):
         return False

@@ -12,12 +12,17 @@ from mezzo._torch.tensors import version
 from mezzo.kernels import int8
 
 _COPIES = "_mezzo_int8_copies"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclasses.dataclass(slots=True, weakref_slot=True)
 class _Copy:
-    codes: Tensor
-    scales: Tensor
+    values: Tensor
+    scales: Tensor | None = None
+    """If there are any, the values are codes."""
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        return self.values if self.scales is None else int8.decode(self.values, self.scales, dtype)
 
 
 class _Copies:
@@ -28,28 +33,29 @@ class _Copies:
         self.by_place: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass(slots=True)
 class Packed:
     """Calling it rebuilds the tensor."""
 
-    copy: _Copy
-    dtype: torch.dtype
-    shape: torch.Size
-    axes: list[int]
-    """The order in which its axes are stored."""
-    memory_format: torch.memory_format | None
-    saved_version: int
-    current_version: Callable[[], int]
+    __slots__ = ("_axes", "_copy", "_dtype", "_memory_format", "_read_version", "_shape", "_version")
+
+    def __init__(self, tensor: Tensor, copy: _Copy, axes: list[int], is_channels_last: bool = False) -> None:
+        self._copy = copy
+        self._axes = axes
+        self._dtype = tensor.dtype
+        self._shape = tensor.shape
+        self._memory_format = _CHANNELS_LAST.get(tensor.ndim) if is_channels_last else None
+        self._version = version(tensor)
+        self._read_version: Callable[[], int] = version_reader(tensor)
 
     def __call__(self) -> Tensor:
-        if self.current_version() != self.saved_version:
+        if self._read_version() != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: a {self.dtype} tensor of shape {list(self.shape)}"
+                f"operation: a {self._dtype} tensor of shape {list(self._shape)}"
             )
-        stored: Tensor = int8.decode(self.copy.codes, self.copy.scales, self.dtype)
-        tensor = stored.view([self.shape[axis] for axis in self.axes]).permute(int8.inverse_of(self.axes))
-        return tensor if self.memory_format is None else tensor.contiguous(memory_format=self.memory_format)
+        stored = self._copy.decode(self._dtype).view([self._shape[axis] for axis in self._axes])
+        tensor = stored.permute(int8.inverse_of(self._axes))
+        return tensor if self._memory_format is None else tensor.contiguous(memory_format=self._memory_format)
 
 
 def _copies_of(tensor: Tensor) -> _Copies:
@@ -58,9 +64,25 @@ def _copies_of(tensor: Tensor) -> _Copies:
     return copies
 
 
+def _capacity(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
 def keep_exact(tensor: Tensor) -> None:
     """Some op holds this memory as it is, so a copy would only add to it."""
     _copies_of(tensor).is_exact = True
+
+
+def is_slice(tensor: Tensor) -> bool:
+    return tensor.numel() < _capacity(tensor)
+
+
+def cut_out(tensor: Tensor) -> Packed | None:
+    """An exact copy of a slice, so that the memory around it can go. None if some op holds that."""
+    if _copies_of(tensor).is_exact:
+        return None
+    axes = int8.axes_in_memory(tensor.stride())
+    return Packed(tensor, _Copy(tensor.detach().permute(axes).clone(memory_format=torch.contiguous_format)), axes)
 
 
 def pack(tensor: Tensor, by_channel: bool = False) -> Packed | None:
@@ -68,19 +90,15 @@ def pack(tensor: Tensor, by_channel: bool = False) -> Packed | None:
     copies = _copies_of(tensor)
     if copies.is_exact:
         return None
-    strides = tensor.stride()
-    is_reordered = by_channel and tensor.stride(1) == 1
-    axes = list(range(tensor.ndim)) if by_channel else int8.axes_in_memory(strides)
+    axes = list(range(tensor.ndim)) if by_channel else int8.axes_in_memory(tensor.stride())
     stored = tensor.detach().permute(axes)
     layout = tensor.numel() if stored.is_contiguous() else (stored.shape, stored.stride())
     place = tensor.storage_offset(), layout, tensor.dtype, version(tensor)
     copy = copies.by_place.get(place)
     if copy is None:
         # Views that overlap, as windows and broadcasts do, would come to more than the memory beneath them.
-        held = sum(other.codes.numel() for other in copies.by_place.values())
-        if held + tensor.numel() > tensor.untyped_storage().nbytes() // tensor.itemsize:
+        if sum(other.values.numel() for other in copies.by_place.values()) + tensor.numel() > _capacity(tensor):
             copies.is_exact = True
             return None
         copy = copies.by_place[place] = _Copy(*int8.encode(stored))
-    memory_format = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim) if is_reordered else None
-    return Packed(copy, tensor.dtype, tensor.shape, axes, memory_format, version(tensor), version_reader(tensor))
+    return Packed(tensor, copy, axes, is_channels_last=by_channel and tensor.stride(1) == 1)
