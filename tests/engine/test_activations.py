@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mezzo
 from mezzo import Runtime
@@ -223,6 +223,14 @@ def test_attention_with_large_scores_gives_the_same_weights_in_backward(preset, 
     assert after < 0.9 * before
 
 
+def test_the_gradients_that_the_fused_loss_has_worked_out_stay_exact():
+    def scored(self, x):
+        return x + mezzo.linear_cross_entropy(x, self.head.weight, torch.arange(ROWS) % 99, reduction="sum")
+
+    (expected, _), (found, _) = both(scored, "bf16-true", head=nn.Linear(WIDTH, 99, bias=False))
+    assert torch.equal(found, expected)
+
+
 def test_the_loss_stays_exact():
     model = between_matmuls(lambda self, x: x)
     with OpLog() as log:
@@ -233,6 +241,11 @@ def test_the_loss_stays_exact():
 CHECKPOINTS = {
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
     "non-reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "selective": functools.partial(
+        checkpoint,
+        use_reentrant=False,
+        context_fn=functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]),
+    ),
     "by hand": OwnCheckpoint.apply,
 }
 

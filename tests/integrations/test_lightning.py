@@ -34,6 +34,7 @@ from tests.integrations.tiny_lightning import (
     trainer,
     weights,
 )
+from tests.support import OpLog
 
 PRESETS = ["fp32", "tf32", "bf16", "fp16", "bf16-split", "bf16-true", "bf16-compact", "fp8"]
 LEAN = ["bf16-split", "bf16-true", "bf16-compact", "bf16-minimal"]
@@ -57,6 +58,14 @@ def test_fit_accumulates_clips_and_schedules_as_in_fp32(precision):
     low, exact = change(sgd_model(), precision, **options), change(sgd_model(), **options)
     assert share(low, exact) == pytest.approx(1, abs=0.03)
     assert (precision == "fp32") == torch.equal(low, exact)
+
+
+def test_fit_saves_int8_activations():
+    model = Model()
+    model.net = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16))
+    with OpLog() as log:
+        change(model, "bf16-minimal", count=2)
+    assert len(log.dtypes("to_int8")) == 2 * 2
 
 
 def test_small_updates_survive_where_lightnings_own_bf16_loses_them():

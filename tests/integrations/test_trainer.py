@@ -234,6 +234,15 @@ def test_a_kept_layer_stays_in_fp32_when_transformers_chooses_its_kernels_anew(f
     assert torch.equal(norm(hidden), type(norm).forward(norm, hidden.float()))
 
 
+def test_a_trainer_saves_int8_activations(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("mezzo.engine.activations.eager.MIN_ELEMENTS", 1)
+    exact = train(build(folder, tmp_path, "plain", "bf16-split", max_steps=2))
+    policy = mezzo.Policy.parse("bf16-split").replace(activations="int8")
+    change = train(build(folder, tmp_path, "plain", policy, max_steps=2))
+    assert not torch.equal(change, exact)
+    assert projection(change, exact) == pytest.approx(1, abs=0.03)
+
+
 def test_clipping_bounds_the_step(folder, tmp_path):
     options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.01, "max_steps": 1}
     for precision in ("fp16", "bf16-split"):

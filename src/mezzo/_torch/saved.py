@@ -70,12 +70,20 @@ def saved_by(node: Node) -> Iterator[Saved]:
 def _saved_by_function(node: Any) -> Iterator[Saved]:
     try:
         slots = node._raw_saved_tensors
-        tensors = () if any(slot.unpack_hook is not None for slot in slots) else node.saved_tensors
+        if any(slot.unpack_hook is not None for slot in slots):
+            return
+        # Another's function may be one that drops its tensors once they are read.
+        tensors = node.saved_tensors if name_of(node) else [slot.data for slot in slots]
     except RuntimeError:
         return
     for place, tensor in enumerate(tensors):
         if tensor is not None:
             yield Saved(str(place), tensor, slots[place])
+
+
+def has_hooks() -> bool:
+    """Whether saved-tensor hooks are set here: a checkpoint's, or the user's own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def result_size(node: Node) -> int:

@@ -45,8 +45,8 @@ def own_nodes() -> range:
 
 
 def pack_up_to(result: Tensor) -> None:
-    """Not in a recomputation, whose tensors are used at once."""
-    if result.grad_fn is None or autograd.is_in_backward() or autograd.is_transformed():
+    """Not inside a checkpoint, whose two passes must run the same ops, and whose second's tensors are used at once."""
+    if result.grad_fn is None or autograd.is_in_backward() or autograd.is_transformed() or saved.has_hooks():
         return
     with without_function_modes(), without_autocast():
         nodes = _new_nodes(result.grad_fn)
@@ -60,9 +60,9 @@ def pack_up_to(result: Tensor) -> None:
 
 def _sort_saved(node: Node, is_steep: bool) -> Iterator[tuple[Saved, Callable[[Tensor], Packed | None]]]:
     """Mark those that stay exact, and give each of the others with what replaces it."""
-    found = {each.name: each for each in saved.saved_by(node) if _is_activation(each)}
+    found = {each.name: each for each in saved.saved_by(node) if _is_large_and_plain(each.tensor)}
     for name, each in found.items():
-        if not is_steep and _tolerates(node, each):
+        if not is_steep and _tolerates(node, each) and _is_activation(each.tensor):
             yield each, functools.partial(packed.pack, by_channel=name_of(node) in BY_CHANNEL)
         elif _is_beside_values(node, found, name):
             yield each, packed.cut_out
@@ -117,12 +117,13 @@ def _is_gentle_power(node: Node) -> bool:
     return isinstance(exponent, int | float) and exponent >= 2
 
 
-def _is_activation(each: Saved) -> bool:
-    """Whether it is large and plain, and more than a weight cast, viewed or scaled. Constants have no node."""
-    tensor = each.tensor
+def _is_large_and_plain(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    if not (is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)):
-        return False
+    return is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Whether it is more than a weight that is cast, viewed or scaled. A constant has no node."""
     waiting = [tensor.grad_fn]
     seen = set()
     for node in waiting:
