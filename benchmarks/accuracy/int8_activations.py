@@ -2,8 +2,8 @@
 
 python -m benchmarks.accuracy.int8_activations PATH/tinyshakespeare.txt
 
-The bytes are those that the graph holds after the model's body, without its head. The error is that of the whole gradient
-against fp32's, as a mean over the batches. A step is forward, backward and AdamW. Dropout is off.
+The bytes are those that the graph holds after the model's body, without its head. The error is that of the whole
+gradient against fp32's, as a mean over the batches. A step is forward, backward and AdamW. Dropout is off.
 """
 
 import argparse

@@ -174,6 +174,7 @@ def prepared(precision, model, device):
 SETTINGS = {
     "plain bf16": plain_bf16,
     "bf16-true": functools.partial(prepared, "bf16-true"),
+    "with int8": functools.partial(prepared, mezzo.Policy.parse("bf16-true").replace(activations="int8")),
     "autocast": autocast,
     "bf16": functools.partial(prepared, "bf16"),
     "fp16": functools.partial(prepared, "fp16"),

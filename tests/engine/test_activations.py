@@ -32,6 +32,7 @@ class Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.storages = weakref.WeakSet()
+        self.most = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
@@ -40,6 +41,7 @@ class Allocations(TorchDispatchMode):
             for tree in (result, (args, kwargs))
         )
         self.storages.update(made - given)
+        self.most = max(self.most, self.nbytes())
         return result
 
     def nbytes(self):
@@ -225,9 +227,9 @@ def test_attention_with_large_scores_gives_the_same_weights_in_backward(preset, 
 
 def test_the_gradients_that_the_fused_loss_has_worked_out_stay_exact():
     def scored(self, x):
-        return x + mezzo.linear_cross_entropy(x, self.head.weight, torch.arange(ROWS) % 99, reduction="sum")
+        return x + mezzo.linear_cross_entropy(x, self.head.weight, torch.arange(ROWS))
 
-    (expected, _), (found, _) = both(scored, "bf16-true", head=nn.Linear(WIDTH, 99, bias=False))
+    (expected, _), (found, _) = both(scored, "bf16-true", head=nn.Linear(WIDTH, 2**14, bias=False))
     assert torch.equal(found, expected)
 
 
@@ -285,9 +287,10 @@ def test_layers_kept_in_fp32_and_other_runtimes_models_stay_exact():
 
 @pytest.mark.parametrize("preset", ["fp32", "bf16-true"])
 @pytest.mark.parametrize("is_late", [False, True])
-def test_a_change_in_place_after_saving_is_still_refused(is_late, preset):
+@pytest.mark.parametrize("op", [F.silu, functools.partial(F.layer_norm, normalized_shape=[WIDTH])])
+def test_a_change_in_place_after_saving_is_still_refused(op, is_late, preset):
     def spoil(self, x):
-        result = self.inner(F.silu(x)) if is_late else F.silu(x)
+        result = self.inner(op(x)) if is_late else op(x)
         x[0] += 1
         return result
 
@@ -295,9 +298,9 @@ def test_a_change_in_place_after_saving_is_still_refused(is_late, preset):
         outcome(between_matmuls(spoil, inner=nn.Linear(WIDTH, WIDTH)), preset, "int8")
 
 
-def gpt():
+def gpt(layers=2):
     torch.manual_seed(0)
-    return GPT(vocabulary=32, context=64, layers=2, heads=2, width=WIDTH)
+    return GPT(vocabulary=32, context=64, layers=layers, heads=2, width=WIDTH)
 
 
 def gpt_loss(model, batch=4):
@@ -403,14 +406,13 @@ def test_the_runtime_says_so():
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_a_prediction_counts_the_packed_bytes(target):
     policies = [tiny_policy("bf16-true").replace(activations=kind) for kind in (None, "int8")]
-    plain, packed = mezzo.predict_memory(gpt, gpt_loss, batch_size=32, precision=policies, device=target).values()
-    assert 0.53 < packed.activations / plain.activations < 0.75
+    plain, packed = mezzo.predict_memory(gpt(8), gpt_loss, batch_size=8, precision=policies, device=target).values()
+    assert 0.53 < packed.activations / plain.activations < 0.67
     if target == "cpu":
-        model = runtime().prepare(gpt())
+        model = runtime().prepare(gpt(8))
         with Allocations() as allocations:
-            loss = gpt_loss(model, 32)
-        assert loss.requires_grad
-        assert 1 <= packed.activations / allocations.nbytes() < 1.15
+            gpt_loss(model, 8)
+        assert packed.activations == pytest.approx(allocations.most, rel=0.02)
 
 
 # Compiled

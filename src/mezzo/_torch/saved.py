@@ -19,6 +19,8 @@ class Saved(NamedTuple):
     name: str
     """That of the op's argument or result. In a custom function, its place."""
     tensor: Tensor
+    origin: Node | None
+    """The node that made it."""
     slot: Any
 
     def replace(self, rebuild: Callable[[], Tensor]) -> None:
@@ -27,7 +29,8 @@ class Saved(NamedTuple):
             self.slot.restore = rebuild
             self.slot.operand = None
         else:
-            self.slot.register_hooks(lambda _: [rebuild], _rebuild)
+            slot = [rebuild]  # The graph holds on to the hook, which must not keep what `release_saved_tensors` frees.
+            self.slot.register_hooks(lambda _: slot, _rebuild)
 
 
 def name_of(node: Node) -> str:
@@ -53,18 +56,24 @@ def saved_by(node: Node) -> Iterator[Saved]:
         return
     for raw_name in _saved_names(node.__class__):
         try:
-            slot = getattr(node, raw_name)
-            if type(slot) is tuple:
-                continue
-            if slot.unpack_hook is None:
-                tensor = getattr(node, raw_name.removeprefix("_raw"))
-            else:
-                slot = slot.data[0] if slot.unpack_hook is _rebuild and slot.data else None
-                tensor = slot.operand if isinstance(slot, Kept) else None
+            found = _saved_as(node, raw_name.removeprefix("_raw_saved_"))
         except RuntimeError:  # It has been freed, or changed in place.
             continue
-        if tensor is not None:
-            yield Saved(raw_name.removeprefix("_raw_saved_"), tensor, slot)
+        if found is not None:
+            yield found
+
+
+def _saved_as(node: Node, name: str) -> Saved | None:
+    slot = getattr(node, f"_raw_saved_{name}")
+    if type(slot) is tuple:
+        return None
+    if slot.unpack_hook is None:
+        tensor = getattr(node, f"_saved_{name}")
+        return None if tensor is None else Saved(name, tensor, tensor.grad_fn, slot)
+    kept = slot.data[0] if slot.unpack_hook is _rebuild and slot.data else None
+    if not isinstance(kept, Kept) or kept.operand is None:
+        return None
+    return Saved(name, kept.restore(), kept.operand.grad_fn, kept)
 
 
 def _saved_by_function(node: Any) -> Iterator[Saved]:
@@ -78,7 +87,7 @@ def _saved_by_function(node: Any) -> Iterator[Saved]:
         return
     for place, tensor in enumerate(tensors):
         if tensor is not None:
-            yield Saved(str(place), tensor, slots[place])
+            yield Saved(str(place), tensor, tensor.grad_fn, slots[place])
 
 
 def has_hooks() -> bool:

@@ -218,11 +218,11 @@ def test_a_cast_after_the_optimiser_is_made_leaves_the_model_lean(preset):
 
 def test_a_scripts_model_and_its_own_functions_save_int8_activations():
     with launched("bf16-minimal"), OpLog() as log:
-        model, optimizer = made()
+        model, _ = made()
         hidden = model[1](model[0](torch.randn(8, 8)))
         counts = [len(log.dtypes("to_int8"))]
         model(torch.randn(8, 8)).sum().backward()
         counts.append(len(log.dtypes("to_int8")))
-        (hidden.tanh() @ model[2].weight.T).sum().backward()
+        ((hidden + 1) @ model[2].weight.T).sum().backward()
         counts.append(len(log.dtypes("to_int8")))
     assert counts == [0, 1, 2]

@@ -62,7 +62,7 @@ def _sort_saved(node: Node, is_steep: bool) -> Iterator[tuple[Saved, Callable[[T
     """Mark those that stay exact, and give each of the others with what replaces it."""
     found = {each.name: each for each in saved.saved_by(node) if _is_large_and_plain(each.tensor)}
     for name, each in found.items():
-        if not is_steep and _tolerates(node, each) and _is_activation(each.tensor):
+        if not is_steep and _tolerates(node, each) and _is_activation(each.origin):
             yield each, functools.partial(packed.pack, by_channel=name_of(node) in BY_CHANNEL)
         elif _is_beside_values(node, found, name):
             yield each, packed.cut_out
@@ -122,9 +122,9 @@ def _is_large_and_plain(tensor: Tensor) -> bool:
     return is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)
 
 
-def _is_activation(tensor: Tensor) -> bool:
-    """Whether it is more than a weight that is cast, viewed or scaled. A constant has no node."""
-    waiting = [tensor.grad_fn]
+def _is_activation(origin: Node | None) -> bool:
+    """Whether its result is more than a weight that is cast, viewed or scaled. A constant has no node."""
+    waiting = [origin]
     seen = set()
     for node in waiting:
         if node is not None and node not in seen and node.next_functions:

@@ -44,7 +44,8 @@ POINTWISE = frozenset(
     """
     Add Sub Rsub Mul Div Neg Pow Abs Clamp ClampMin ClampMax Where MaskedFill Relu Softplus Tanh Sigmoid Exp
     ToCopy Clone Alias View UnsafeView ReshapeAlias AsStrided T Transpose Permute Expand Squeeze Unsqueeze Slice Select
-    Split SplitWithSizes Unbind Cat Stack WeightNormInterface mezzo_Cast mezzo_Reuse mezzo_Round
+    Split SplitWithSizes Unbind Cat Stack Repeat Flip Roll Tril Triu ConstantPadNd
+    WeightNormInterface mezzo_Cast mezzo_Reuse mezzo_Round
     """.split()  # noqa: SIM905
 )
 """Each of their values comes from one value of each operand."""
