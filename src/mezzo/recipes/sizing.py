@@ -158,7 +158,7 @@ def size(
     """A row for each of `precisions`, or for every preset. With a `budget`, also the settings that fit in it."""
     job = (RecipeJob if name in RECIPES else HubJob)(name, config, flags, ranks)
     prediction = job.predict({}, precisions, budget)
-    lines = [*filter(None, [job.title]), str(prediction)]
+    lines = [job.title, str(prediction)] if job.title else [str(prediction)]
     if budget is not None:
         for precision in precisions or [None]:
             lines += ["", *job.fit(budget, precision).lines(precision or fitting.START, job.spell)]
