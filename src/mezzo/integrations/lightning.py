@@ -164,6 +164,8 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
     # Backward and the step, which the engine hooks. Trainer and Fabric differ in them, so each runs its own.
 
     pre_backward = property(lambda self: self._plain.pre_backward)
+    # Fabric would forbid `loss.backward()` if this were a method.
+    backward = property(lambda self: self._plain.backward if self._update is None else self._release)
     post_backward = property(lambda self: self._plain.post_backward)
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
@@ -175,12 +177,11 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
                 self._update = self.runtime.updater(optimizers, clip_norm=clip_norm, release_gradients=True)
         return model, optimizers, lr_schedulers
 
-    def backward(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._update is None:
-            self._plain.backward(tensor, *args, **kwargs)
-            return
-        arguments.check_release([], self._trainer().accumulate_grad_batches, None, alone=True)  # A callback may set it.
-        self._update(tensor)
+    def _release(self, loss: torch.Tensor, *_: Any) -> None:
+        assert self._update is not None
+        if self._trainer().accumulate_grad_batches > 1:  # A callback may have set it since the start.
+            raise arguments.needs_all_gradients("accumulate_grad_batches")
+        self._update(loss)
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self._update is not None:
