@@ -102,8 +102,9 @@ def recipe_unet():
 
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+GPT2_SIZES = {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS}
 CONFIGS = {
-    "gpt2": {"n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0},
+    "gpt2": GPT2_SIZES | {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0},
     "llama": SIZES,
     "bert": SIZES | NO_DROPOUT,
     "vit": SIZES | NO_DROPOUT | {"image_size": 2 * SIDE, "patch_size": 2},
@@ -117,6 +118,8 @@ CASES = {
         for kind, settings in CONFIGS.items()
         for attention in ("sdpa", "eager")
     },
+    "gpt2-eager-dropout": Case(functools.partial(from_config, "gpt2", "eager", **GPT2_SIZES), text),
+    "bert-eager-dropout": Case(functools.partial(from_config, "bert", "eager", **SIZES), text),
     "diffusers-unet": Case(diffusers_unet, latents, layers=1),
     "mochi": Case(mochi, clips),
     "torch-encoder": Case(encoder, text),
@@ -197,10 +200,10 @@ def main():
         library.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "In CPU autocast")
 
-    print(f"{'':16}" + "".join(f"{name:>12}" for name in SETTINGS))
+    print(f"{'':20}" + "".join(f"{name:>12}" for name in SETTINGS))
     for name in options.cases:
         cells = (measure(CASES[name], setting, options.device) for setting in SETTINGS.values())
-        print(f"{name:16}" + "".join(f"{cell:12.1f}" for cell in cells), flush=True)
+        print(f"{name:20}" + "".join(f"{cell:12.1f}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -221,3 +221,32 @@ def test_confident_attention_keeps_its_gradient(device, dropout):
         torch.autograd.grad(y[0].trace(), scores)[0] for y in (model(scores), attend(None, scores.double()))
     )
     assert relative_error(found, expected) < 2**-6  # In plain bf16 the diagonal's is 0.
+
+
+@pytest.mark.parametrize("name", ["gpt2-eager-dropout", "bert-eager-dropout", "bert-eager"])
+def test_attention_by_hand_gains_from_int8(name):
+    plain, packed = (measure(CASES[name], SETTINGS[key], CPU) for key in ("plain bf16", "with int8"))
+    assert packed <= 0.6 * plain
+
+
+@pytest.mark.parametrize("fill", [lambda x: x.bernoulli_(0.7).div_(0.7), lambda x: x.uniform_(2, 3)])
+def test_a_factor_is_kept_exactly_whether_it_is_a_dropouts_mask_or_not(fill):
+    x = torch.randn(64, 128).T.requires_grad_()
+    factor = fill(torch.empty_like(x))
+    model = Call(lambda self, x: self.out(x * factor), out=nn.Linear(64, 8))
+    packed = Runtime(mezzo.Policy.parse("fp32").replace(activations="int8"), CPU).prepare(copy.deepcopy(model))
+    assert torch.equal(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (packed, model)))
+
+
+def test_a_prediction_keeps_a_byte_for_each_value_of_a_mask():
+    def activations(rate):
+        model = Call(
+            lambda self, x: self.out(F.dropout(self.first(x), rate)), first=nn.Linear(8, 64), out=nn.Linear(64, 1)
+        )
+        model = Call(lambda self, x: sum(self.inner(x) for _ in range(32)), inner=model)
+        prediction = mezzo.predict_memory(
+            model, lambda m, rows: m(torch.ones(rows, 8)).sum(), batch_size=1024, precision="bf16-minimal", device="cpu"
+        )
+        return prediction["bf16-minimal"].activations
+
+    assert 1 <= (activations(0.1) - activations(0)) / (32 * 1024 * 64) < 1.25

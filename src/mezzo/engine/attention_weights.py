@@ -9,7 +9,8 @@ import functools
 import torch
 from torch import Tensor
 
-from mezzo._torch import autograd
+from mezzo._torch import autograd, saved
+from mezzo.engine.activations import packed
 
 _AXIS = "mezzo.softmax_axis"
 _ON_THE_WAY = autograd.CAST_NODES | autograd.LAYOUT_NODES | autograd.DROPOUT_NODES
@@ -32,9 +33,16 @@ def keep_rounded(operand: Tensor) -> None:
 
     def pack(probabilities: Tensor) -> autograd.Kept:
         rounded = operand if is_plain_cast else probabilities.to(operand.dtype)
+        if packed.is_large_and_plain(rounded):
+            packed.keep_exact(rounded)
         return autograd.keep(rounded, functools.partial(_normalised, axis))
 
     autograd.replace_saved_result(softmax, pack)
+    if operand.is_cpu and not is_plain_cast:  # There a dropout's mask has the weights' dtype, which is fp32.
+        dropout = autograd.skip_nodes(operand.grad_fn, autograd.CAST_NODES | autograd.LAYOUT_NODES)
+        for each in saved.saved_by(dropout):
+            if packed.is_large_and_plain(each.tensor):
+                packed.replace_dropout_mask(dropout, each)
 
 
 def _normalised(axis: int, rounded: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ from mezzo._torch.autograd import Node
 from mezzo._torch.dispatcher import without_autocast
 from mezzo._torch.modes import without_function_modes
 from mezzo._torch.saved import Saved, name_of
-from mezzo._torch.tensors import has_memory, storage_key
+from mezzo._torch.tensors import storage_key
 from mezzo.engine.activations import packed
 from mezzo.engine.activations.packed import Packed
-from mezzo.engine.activations.table import BY_CHANNEL, MIN_ELEMENTS, PACKED, POINTWISE, STEEP
-from mezzo.kernels.reference.int8 import BLOCK, DTYPES
+from mezzo.engine.activations.table import BY_CHANNEL, PACKED, POINTWISE, STEEP
+from mezzo.kernels.reference.int8 import BLOCK
 
 _SEEN = "mezzo.activations"
 
@@ -60,13 +60,13 @@ def pack_up_to(result: Tensor) -> None:
 
 def _sort_saved(node: Node, is_steep: bool) -> Iterator[tuple[Saved, Callable[[Tensor], Packed | None]]]:
     """Mark those that stay exact, and give each of the others with what replaces it."""
-    found = {each.name: each for each in saved.saved_by(node) if _is_large_and_plain(each.tensor)}
+    found = {each.name: each for each in saved.saved_by(node) if packed.is_large_and_plain(each.tensor)}
     for name, each in found.items():
         if not is_steep and _tolerates(node, each) and _is_activation(each.origin):
             yield each, functools.partial(packed.pack, by_channel=name_of(node) in BY_CHANNEL)
         elif _is_beside_values(node, found, name):
             yield each, packed.cut_out
-        else:
+        elif not packed.replace_dropout_mask(node, each):
             packed.keep_exact(each.tensor)
 
 
@@ -115,11 +115,6 @@ def _feeding_steep_ops(nodes: dict[Node, list[Node | None]]) -> set[Node]:
 def _is_gentle_power(node: Node) -> bool:
     exponent = saved.exponent(node)
     return isinstance(exponent, int | float) and exponent >= 2
-
-
-def _is_large_and_plain(tensor: Tensor) -> bool:
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)
 
 
 def _is_activation(origin: Node | None) -> bool:

@@ -7,9 +7,13 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from mezzo._torch.saved import version_reader
-from mezzo._torch.tensors import version
+from mezzo._torch.autograd import Node
+from mezzo._torch.saved import Saved, name_of, version_reader
+from mezzo._torch.tensors import has_memory, version
+from mezzo.engine.activations.table import MIN_ELEMENTS
 from mezzo.kernels import int8
+from mezzo.kernels.masks import is_dropout_mask
+from mezzo.kernels.reference.int8 import DTYPES
 
 _COPIES = "_mezzo_int8_copies"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -19,10 +23,14 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 class _Copy:
     values: Tensor
     scales: Tensor | None = None
-    """If there are any, the values are codes."""
+    """If there are any, the values are codes, or a mask with one scale."""
 
     def decode(self, dtype: torch.dtype) -> Tensor:
-        return self.values if self.scales is None else int8.decode(self.values, self.scales, dtype)
+        if self.scales is None:
+            return self.values
+        if self.values.dtype is torch.bool:
+            return self.values.view(torch.uint8).to(dtype).mul_(self.scales)
+        return int8.decode(self.values, self.scales, dtype)
 
 
 class _Copies:
@@ -68,6 +76,11 @@ def _capacity(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.itemsize
 
 
+def is_large_and_plain(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.dtype in DTYPES and tensor.numel() >= MIN_ELEMENTS and has_memory(tensor)
+
+
 def keep_exact(tensor: Tensor) -> None:
     """Some op holds this memory as it is, so a copy would only add to it."""
     _copies_of(tensor).is_exact = True
@@ -83,6 +96,20 @@ def cut_out(tensor: Tensor) -> Packed | None:
         return None
     axes = int8.axes_in_memory(tensor.stride())
     return Packed(tensor, _Copy(tensor.detach().permute(axes).clone(memory_format=torch.contiguous_format)), axes)
+
+
+def replace_dropout_mask(node: Node, saved: Saved) -> bool:
+    """If this is one. A CPU's dropout fills a tensor in place with 0 and 1 / (1 - p), which bools hold exactly."""
+    tensor = saved.tensor
+    is_constant_factor = name_of(node) == "Mul" and not tensor.requires_grad and tensor.numel() == _capacity(tensor)
+    if not (is_constant_factor and tensor.is_cpu and version(tensor) > 0 and is_dropout_mask(tensor)):
+        return False
+    axes = int8.axes_in_memory(tensor.stride())
+    stored = tensor.permute(axes)
+    place = torch.bool, stored.shape, stored.stride(), version(tensor)
+    copy = _copies_of(tensor).by_place.setdefault(place, _Copy(stored.bool().contiguous(), stored.max()))
+    saved.replace(Packed(tensor, copy, axes))
+    return True
 
 
 def pack(tensor: Tensor, by_channel: bool = False) -> Packed | None:

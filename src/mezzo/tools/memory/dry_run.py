@@ -18,6 +18,7 @@ from mezzo._torch.modes import without_function_modes
 from mezzo._torch.ops import OpOverload
 from mezzo._torch.shared_setting import SharedSetting
 from mezzo.errors import UsageError, warn
+from mezzo.kernels.masks import is_dropout_mask
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
 from mezzo.kernels.steps.work import Work
@@ -113,6 +114,8 @@ class DryRun(tracing.DispatchMode):
         if op is ops.UNIQUE and not computable:
             # mezzo's 16-bit embedding calls this. At the worst, every token is distinct.
             return args[0].new_empty(args[0].numel()), torch.empty_like(args[0], dtype=torch.int64), torch.empty(0)
+        if op is is_dropout_mask:  # It is asked only of a factor that was filled in place.
+            return op(*args) if computable else True
         if op is aten._foreach_norm.Scalar and not computable and len(operands) > 1:
             # A large model's gradients come in thousands of chunks, and one unknown number will do for all.
             chunk = [next(operand for operand in operands if not self.has_values(operand))]
