@@ -34,11 +34,12 @@ def keep_rounded(operand: Tensor) -> None:
     def pack(probabilities: Tensor) -> autograd.Kept:
         rounded = operand if is_plain_cast else probabilities.to(operand.dtype)
         if packed.is_large_and_plain(rounded):
-            packed.keep_exact(rounded)
+            packed.keep_exact(rounded)  # Or the matmul would keep an int8 copy beside it.
         return autograd.keep(rounded, functools.partial(_normalised, axis))
 
     autograd.replace_saved_result(softmax, pack)
-    if operand.is_cpu and not is_plain_cast:  # There a dropout's mask has the weights' dtype, which is fp32.
+    # On a CPU, a dropout's mask has the weights' dtype, which is fp32.
+    if operand.is_cpu and not is_plain_cast and not autograd.is_transformed():
         dropout = autograd.skip_nodes(operand.grad_fn, autograd.CAST_NODES | autograd.LAYOUT_NODES)
         for each in saved.saved_by(dropout):
             if packed.is_large_and_plain(each.tensor):

@@ -9,7 +9,6 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from mezzo._torch import autograd, saved
