@@ -30,7 +30,7 @@ class _Copy:
             return self.values
         if self.values.dtype is torch.bool:
             return self.values.view(torch.uint8).to(dtype).mul_(self.scales)
-        return int8.decode(self.values, self.scales, dtype)
+        return int8.decode(self.values, self.scales, dtype)  # type: ignore[no-any-return]
 
 
 class _Copies:
