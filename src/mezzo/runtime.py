@@ -40,19 +40,13 @@ class _Options(TypedDict, total=False):
     release_gradients: bool | None
 
 
-def _integration_for(item: object) -> Any:
-    """The module that prepares another library's object, or None. Those build on this file, so they load by name."""
-    if isinstance(item, (nn.Module, Optimizer)):
-        return None
-    return import_module("mezzo.integrations").find(item)
-
-
-def _accelerate() -> Any:
-    return import_module("mezzo.integrations.accelerate")
+def _integrations() -> Any:
+    """Lightning's plug-in builds on this file, so the package loads by name."""
+    return import_module("mezzo.integrations")
 
 
 def _unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _accelerate().unwrapped(value) for name, value in state.items()}
+    return {name: _integrations().unwrapped(value) for name, value in state.items()}
 
 
 class Runtime:
@@ -141,13 +135,13 @@ class Runtime:
             >>> model(torch.ones(4)).square().mean().backward()
             >>> optimizer.step()
         """
-        accelerate = _accelerate()
+        integrations = _integrations()
         given = [item for entry in objects for item in as_list(entry)]
-        items = [accelerate.unwrapped(item) for item in given if not accelerate.needs_nothing(item)]
+        items = [integrations.unwrapped(item) for item in given if not integrations.needs_nothing(item)]
         models = [item for item in items if isinstance(item, nn.Module)]
         optimizers = [item for item in items if isinstance(item, Optimizer)]
-        others = [(item, _integration_for(item)) for item in items if not isinstance(item, (nn.Module, Optimizer))]
-        strangers = [type(item).__name__ for item, integration in others if integration is None]
+        others = [item for item in items if not isinstance(item, (nn.Module, Optimizer))]
+        strangers = [type(item).__name__ for item in others if integrations.find(item) is None]
         if strangers or not items:
             raise UsageError(
                 "rt.prepare takes modules, optimisers, pipelines and trainers, but got "
@@ -163,19 +157,15 @@ class Runtime:
         for optimizer in optimizers:
             self._placement.check(optimizer)
         lost_parameters.check_prepared(models, optimizers)
-        import_module("mezzo.integrations").install()
-        home = torch.device("cpu") if offload else self.device
-        with (
-            import_module("mezzo.integrations.trainer_releasing").choosing(items, release_gradients),
-            import_module("mezzo.integrations").choosing_logits(items, logits),
-        ):
-            with (
-                accelerate.preparing(models, self.device) as originals,
-                import_module("mezzo.integrations.lightning_modules").preparing(originals, home),
-            ):
-                self._placement.place_models(originals, offload, named, weights)
-            for item, integration in others:
-                integration.prepare(item, self._placement, offload, named)
+        integrations.prepare(
+            items,
+            self._placement,
+            offload=offload,
+            blocks=named,
+            weights=weights,
+            logits=logits,
+            release_gradients=release_gradients,
+        )
         for optimizer in optimizers:
             self._placement.place_optimizer(optimizer)
         return objects[0] if len(objects) == 1 else objects
@@ -219,7 +209,7 @@ class Runtime:
             >>> with rt.on_device(encoder):
             ...     code = encoder(torch.ones(4, device=rt.device))
         """
-        integration = _integration_for(model)
+        integration = _integrations().find(model)
         module = model if integration is None else integration.models_of(model)
         if not isinstance(module, nn.Module):
             raise UsageError(f"rt.on_device takes a module or a pipeline, not a {type(model).__name__}.")
@@ -279,7 +269,7 @@ class Runtime:
         """
         steps = self._placement.steps
         ranks = None if steps is None else Ranks(steps, self._plan.strategy is Strategy.FSDP, self.policy.reduce)
-        optimizers = list(map(_accelerate().unwrapped, as_list(optimizer)))
+        optimizers = list(map(_integrations().unwrapped, as_list(optimizer)))
         for stepper in optimizers if ranks else ():
             if isinstance(stepper, Optimizer) and step.record_in(stepper) is None:
                 self.prepare(stepper)

@@ -269,6 +269,62 @@ def test_a_graph_that_was_compiled_for_one_pass_is_refused_and_a_whole_one_warns
     assert [update(loss()).stepped for _ in range(2)] == [True, True]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_the_graphs_of_its_models_stop_donating_buffers(compiling, dynamic):
+    def make():
+        return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+    def donates(result):
+        return bool(result.grad_fn._forward_cls.metadata.bw_donated_idxs)
+
+    rt = cpu_runtime("fp32")
+    model, stranger = rt.prepare(make()), make()
+    update = rt.updater(optim.SGD(model.parameters()), clip_norm=1.0, release_gradients=True)
+    loss = compiling(lambda hidden: hidden.tanh().sin().sum(), dynamic=dynamic)(model(torch.ones(4, 8)))
+    assert not donates(loss)
+    assert update(loss).stepped
+    assert donates(compiling(lambda: stranger(torch.ones(4, 8)).sum())())
+
+
+class DetachingInCheckpoint(nn.Module):
+    """Its checkpoint reads a weight whose gradient comes from a later op, inside it or after it."""
+
+    def __init__(self, reentrant, is_inside):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.reentrant, self.is_inside = reentrant, is_inside
+
+    def block(self, hidden):
+        hidden = nn.functional.linear(hidden, self.last.weight.detach()).tanh()
+        return self.last(hidden) if self.is_inside else hidden
+
+    def forward(self):
+        hidden = checkpoint(self.block, self.first(torch.eye(8)), use_reentrant=self.reentrant)
+        return (hidden if self.is_inside else self.last(hidden)).square().sum()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-true"])
+@pytest.mark.parametrize(("reentrant", "is_inside"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_weight_that_a_checkpoint_reads_detached_is_stepped_last(precision, reentrant, is_inside):
+    torch.compiler.reset()
+    kind = functools.partial(optim.SGD, lr=1.0)
+    assert_same(functools.partial(Run, precision, kind=kind, build=lambda: DetachingInCheckpoint(reentrant, is_inside)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_in_one_pass_that_is_an_error_but_a_hook_may_look_at_a_weight(reentrant):
+    torch.compiler.reset()
+    rt = cpu_runtime("bf16-true")
+    model = rt.prepare(DetachingInCheckpoint(reentrant, is_inside=False))
+    with pytest.raises(mezzo.MezzoError, match=r"read last\.weight after its step"):
+        rt.updater(optim.SGD(model.parameters()), release_gradients=True)(model())
+    seen = []
+    hidden = checkpoint(model.first, torch.eye(8, requires_grad=True), use_reentrant=reentrant)
+    hidden.register_hook(lambda _: seen.append(model.last.weight.norm()))
+    assert rt.updater(optim.SGD(model.parameters()), release_gradients=True)(model.last(hidden).sum()).stepped
+    assert seen
+
+
 class Language(Network):
     def forward(self):
         hidden = self.block(self.embed(torch.arange(6)))

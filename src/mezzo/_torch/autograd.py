@@ -125,12 +125,22 @@ def may_replace_saved_tensors() -> bool:
 
 def saved_tensors(node: Node) -> list[Tensor]:
     """Those that it holds as they are. Unpacking the others could start a checkpoint's recomputation."""
-    found = []
+    return [saved.data for saved in _raw_saved(node) if isinstance(saved.data, Tensor)]
+
+
+def _raw_saved(node: Node) -> list[Any]:
+    found: list[Any] = []
     for name in _saved_names(node.__class__):
         with suppress(RuntimeError):  # They have been freed.
             saved = getattr(node, name)
-            found += [tensor.data for tensor in (saved if type(saved) is tuple else (saved,)) if tensor is not None]
-    return [tensor for tensor in found if isinstance(tensor, Tensor)]
+            found += saved if type(saved) is tuple else (saved,)
+    return [saved for saved in found if saved is not None]
+
+
+def has_checkpoints(graph: Graph) -> bool:
+    """Whether its backward pass recomputes, with either kind of `torch.utils.checkpoint`."""
+    makers = [*graph.functions(), *(saved.unpack_hook for node in graph.nodes for saved in _raw_saved(node))]
+    return any(getattr(maker, "__module__", None) == "torch.utils.checkpoint" for maker in makers)
 
 
 def call_with_empty_slots(

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -66,7 +66,7 @@ def is_tracing() -> bool:
 def is_in_use() -> bool:
     """Whether this process has given anything to `torch.compile`."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
-    return bool(getattr(frames, "cached_backends", None))
+    return any(getattr(frames, "cached_backends", {}).values())  # Making any optimiser puts a None there.
 
 
 def keep_in_graph(*functions: Callable[..., None], undo: Callable[[], None]) -> None:
@@ -112,16 +112,21 @@ def call_as_frame(function: Callable[..., Result], /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs)
 
 
-@contextmanager
-def without_graph_cache() -> Iterator[None]:
+def without_graph_cache() -> AbstractContextManager[None]:
     """AOTAutograd's cache on disk knows a graph by its calls, and not by the kernels that they were dispatched to."""
-    config: Any = torch._functorch.config
-    earlier = config.enable_autograd_cache
-    config.enable_autograd_cache = False  # Not `config.patch`, which leaves a context variable in the thread each time.
+    return _turned_off("enable_autograd_cache")
+
+
+@contextmanager
+def _turned_off(setting: str) -> Iterator[None]:
+    """Not `config.patch`, which leaves a context variable in the thread each time."""
+    config = torch._functorch.config
+    earlier = getattr(config, setting)
+    setattr(config, setting, False)
     try:
         yield
     finally:
-        config.enable_autograd_cache = earlier
+        setattr(config, setting, earlier)
 
 
 def may_retain_graph(function: Any) -> bool:
@@ -134,10 +139,26 @@ def is_compiled_function(function: type) -> bool:
     return hasattr(function, "compiled_bw")
 
 
-def stop_donating_buffers() -> None:
-    """Have the graphs that are compiled from now on leave what forward saved as it is."""
-    config: Any = torch._functorch.config
-    config.donated_buffer = False
+def stop_donating_buffers(wanted: Callable[[list[torch.Tensor]], bool]) -> None:
+    """Have each graph that is compiled from now on for `wanted` inputs leave what forward saved as it is."""
+
+    def patch(module: ModuleType) -> None:
+        compile_graph = module.OutputGraph.call_user_compiler
+
+        def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            tensors = [value for value in (*inputs, *graph.parameters()) if isinstance(value, torch.Tensor)]
+            with _turned_off("donated_buffer") if wanted(tensors) else nullcontext():
+                return compile_graph(self, graph, inputs)
+
+        module.OutputGraph.call_user_compiler = call_user_compiler
+
+    on_import("torch._dynamo.output_graph", patch)
+
+
+def allow_retaining(function: Any) -> None:
+    """A graph that was compiled to donate nothing has no list of donations, which PyTorch takes for a full one."""
+    if is_compiled_function(function) and function.metadata.bw_donated_idxs is None:
+        function.metadata.bw_donated_idxs = []
 
 
 def is_compiled_call(code: CodeType) -> bool:

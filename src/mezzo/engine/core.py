@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -75,6 +74,4 @@ def install() -> None:
         if not _is_installed:
             for part in (rules, region, backward, step):
                 part.install()
-            # By name, since it builds on the engine. An unpickled optimiser comes here through no front.
-            import_module("mezzo.integrations").declare_optimizers()
             _is_installed = True

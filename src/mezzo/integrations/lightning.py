@@ -199,14 +199,6 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
 
     # Checkpoints
 
-    def state_dict(self) -> dict[str, Any]:
-        scale = None if self._runtime is None else self._engine.loss_scale
-        return {} if scale is None else {"loss_scale": scale.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._engine.loss_scale is not None:
-            self._engine.loss_scale.load_state_dict(state_dict.get("loss_scale"))
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["optimizer_states"] = list(map(with_values, checkpoint["optimizer_states"]))
 

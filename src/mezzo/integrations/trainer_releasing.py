@@ -117,7 +117,7 @@ def _train(train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
         return train(trainer, *args, **kwargs)
     _check(trainer)
     if _clip_norm(trainer):
-        repeating.install()
+        repeating.expect(vars(trainer)[RECORD])
     run = _Run(trainer)
     _runs.append(run)
     try:

@@ -1,4 +1,4 @@
-"""transformers' pipelines, `save_pretrained`, hub kernels and Adafactor, for prepared models.
+"""transformers' pipelines, `save_pretrained` and hub kernels, for prepared models.
 
 The first two take a model's `dtype`, which is that of its first weight, for more than it is: a pipeline for the dtype
 of the inputs, and `save_pretrained` for the dtype of the whole file.
@@ -19,7 +19,6 @@ from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.engine.core import Engine
 from mezzo.engine.layers import record_in, replacing_forwards
-from mezzo.engine.optim.borrowing import WHOLE_TENSOR_OPTIMIZERS
 from mezzo.engine.optim.weights import remainder_of
 from mezzo.integrations.dtypes import answering_fp32
 from mezzo.kernels.operands import HALF
@@ -31,10 +30,6 @@ _PIPELINES = "transformers.pipelines.base"
 def install() -> None:
     on_import(_MODELS, _hook_models)
     on_import(_PIPELINES, _hook_pipelines)
-
-
-def declare_optimizers() -> None:
-    on_import("transformers.optimization", lambda module: WHOLE_TENSOR_OPTIMIZERS.add(module.Adafactor))
 
 
 def is_pipeline(value: object) -> bool:

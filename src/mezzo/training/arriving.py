@@ -1,16 +1,18 @@
 """When, in a backward pass, a parameter's gradient is whole and its weight is no longer needed."""
 
 import collections
+import functools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 from torch import Tensor
 
 from mezzo._torch import autograd, compiler
 from mezzo._torch.autograd import Graph
+from mezzo._torch.reads import Reads, is_in_users_hook
 from mezzo._torch.tensors import has_memory, set_grad, storage_key
 from mezzo.engine import gradients
 from mezzo.errors import warn
@@ -29,9 +31,11 @@ class Arrivals:
         late: Set[Tensor],
         size: int = 0,
         parts: Mapping[Tensor, int] | None = None,
+        reads: "LateReads | None" = None,
     ) -> None:
         self._parameters = parameters
-        self._take = take
+        self._take = take if reads is None else functools.partial(reads.hand_over, take)
+        self._reads = reads
         self._late = late
         self._size = size
         self._parts = parts or {}
@@ -48,7 +52,8 @@ class Arrivals:
             for parameter in self._parameters:
                 if parameter.requires_grad:
                     stack.enter_context(parameter.register_post_accumulate_grad_hook(self._arrive))
-            run()
+            with nullcontext() if self._reads is None else self._reads.mode:
+                run()
             # Also those that only an earlier, plain backward pass has reached.
             for parameter in self._parameters:
                 if parameter.grad is not None and parameter not in self._bucket:
@@ -98,10 +103,35 @@ def needed_late(graph: Graph, parameters: Sequence[Tensor]) -> set[Tensor]:
     for node in graph.nodes:
         for saved in filter(_is_dense, autograd.saved_tensors(node)):
             for parameter in owners.get(storage_key(saved), ()):
-                is_its_own = 0 <= saved.storage_offset() - parameter.storage_offset() < parameter.numel()
-                if is_its_own and autograd.sequence_number(node) < arrives_at.get(parameter, math.inf):
+                is_later = autograd.sequence_number(node) < arrives_at.get(parameter, math.inf)
+                if is_later and _starts_in(parameter, saved):
                     late.add(parameter)
     return late
+
+
+class LateReads:
+    """Finds, as a pass runs, what `needed_late` cannot: a checkpoint's graph does not show what it will read."""
+
+    def __init__(self) -> None:
+        self.found: set[Tensor] = set()
+        self._taken: dict[object, list[Tensor]] = {}
+        self.mode = Reads(self._note)
+
+    def hand_over(self, take: Callable[[list[Tensor]], None], bucket: list[Tensor]) -> None:
+        with self.mode.paused():
+            take(bucket)
+            for parameter in filter(_is_dense, bucket):
+                self._taken.setdefault(storage_key(parameter), []).append(parameter)
+
+    def _note(self, operand: Tensor) -> None:
+        for parameter in self._taken.get(storage_key(operand), ()) if _is_dense(operand) else ():
+            if _starts_in(parameter, operand) and not is_in_users_hook():
+                self.found.add(parameter)
+
+
+def _starts_in(parameter: Tensor, alias: Tensor) -> bool:
+    """Parameters may lie side by side in one storage."""
+    return 0 <= alias.storage_offset() - parameter.storage_offset() < parameter.numel()
 
 
 def _is_dense(tensor: Tensor) -> bool:

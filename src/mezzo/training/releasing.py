@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mezzo._torch.autograd import Graph, graph_of
+from mezzo._torch import compiler
+from mezzo._torch.autograd import Graph, graph_of, has_checkpoints
 from mezzo._torch.optimizers import runs_users_code
 from mezzo._torch.tensors import is_aliased, set_grad, sparse_values
 from mezzo.engine import backward, gradients, step
@@ -26,7 +27,7 @@ from mezzo.engine.optim import borrowing
 from mezzo.errors import MezzoError
 from mezzo.kernels import steps
 from mezzo.training import arguments, arriving, repeating, stepping
-from mezzo.training.arriving import Arrivals
+from mezzo.training.arriving import Arrivals, LateReads
 from mezzo.training.isolation import Isolation
 from mezzo.training.repeating import Repeat
 from mezzo.training.stepping import Step
@@ -59,7 +60,7 @@ class Releaser:
         self._late: set[Tensor] = set()
         self._inspected: set[int] = set()
         if clip_norm is not None:
-            repeating.install()
+            repeating.expect(engine)
 
     def __call__(self, loss: Tensor, weight: float | Tensor, retain_graph: bool) -> Step:
         if not isinstance(weight, Tensor) and weight == 0:
@@ -75,15 +76,19 @@ class Releaser:
         run = self._in_one_pass if self._clip_norm is None else self._in_two_passes
         return run(loss, weight, places, retain_graph)
 
-    def _inspect(self, graph: Graph, parameters: Sequence[Tensor]) -> None:
-        """It reads every saved tensor, which is too slow for each step. A graph is known by its size."""
+    def _inspect(self, graph: Graph, parameters: Sequence[Tensor]) -> bool:
+        """It reads every saved tensor, which is too slow for each step. A graph is known by its size.
+
+        Returns whether to watch the next pass too. Compiled code would run uncompiled if it were watched.
+        """
         self._inspected.add(len(graph.nodes))
         self._late |= arriving.needed_late(graph, parameters)
         arriving.warn_if_compiled_whole(graph, parameters)
+        return has_checkpoints(graph) and not compiler.is_in_use()
 
     def _in_one_pass(self, loss: Tensor, weight: float | Tensor, places: Places, retain_graph: bool) -> Step:
-        if not self._inspected:
-            self._inspect(graph_of([loss]), list(places))
+        is_watched = not self._inspected and self._inspect(graph_of([loss]), list(places))
+        reads = LateReads() if is_watched else None
         device = self._engine.device
         counts = (weight > 0) & (weight < math.inf) if isinstance(weight, Tensor) else None
         is_seen = any(map(runs_users_code, self._optimizers))
@@ -103,7 +108,15 @@ class Releaser:
                 _own_grad(parameter)
                 self._step(bucket, places, factor)
 
-        self._backward(loss, retain_graph, Arrivals(list(places), step_if_finite, self._late), nullcontext())
+        arrivals = Arrivals(list(places), step_if_finite, self._late, reads=reads)
+        self._backward(loss, retain_graph, arrivals, nullcontext())
+        if reads is not None and reads.found:
+            self._late |= reads.found
+            names = ", ".join(sorted(self._guard.labels(list(places))[parameter] for parameter in reads.found))
+            raise MezzoError(
+                f"An activation checkpoint read {names:.200} after its step, so this step's gradients were wrong. With "
+                "release_gradients=True, pass the checkpoint `weight.detach().clone()`, or give a clip_norm."
+            )
         check = self._guard.read(self._guard.measure(_total(list(norms.values()))), weight, *norms.values())
         if not self._counts(check):
             return Step()
@@ -120,10 +133,9 @@ class Releaser:
         if self._guard.skips_in_a_row + 1 >= SKIP_LIMIT:
             size = 0  # One more skip is an error, which names a parameter.
         graph = graph_of([loss])
-        if len(graph.nodes) not in self._inspected:
-            self._inspect(graph, parameters)
+        is_watched = len(graph.nodes) not in self._inspected and self._inspect(graph, parameters)
         repeat = Repeat(graph, parameters, self._engine)
-        check, suspects = self._measure(loss, weight, parameters, size, repeat)
+        check, suspects = self._measure(loss, weight, parameters, size, repeat, is_watched)
         if not self._counts(check):
             return Step()
         stepped = math.isfinite(check.norm)
@@ -140,7 +152,13 @@ class Releaser:
         return Step(stepped, not stepped, check.norm)
 
     def _measure(
-        self, loss: Tensor, weight: float | Tensor, parameters: list[Tensor], size: int, repeat: Repeat
+        self,
+        loss: Tensor,
+        weight: float | Tensor,
+        parameters: list[Tensor],
+        size: int,
+        repeat: Repeat,
+        is_watched: bool,
     ) -> tuple[Check, set[Tensor]]:
         """Return what the step's one wait shows, and the parameters whose gradients may not be finite."""
         norms: list[Tensor] = []
@@ -150,7 +168,8 @@ class Releaser:
             buckets.append(bucket)
             norms.append(gradients.total_norm(gradients.of(bucket), self._engine.device))
 
-        arrivals = Arrivals(parameters, measure, self._late, size, self._parts)
+        reads = LateReads() if is_watched else None
+        arrivals = Arrivals(parameters, measure, self._late, size, self._parts, reads)
         self._backward(loss, True, arrivals, repeat.early_pass())
         changes = [number for _, number in repeat.hooks.changes]
         check = self._guard.read(self._guard.measure(_total(norms)), weight, loss.detach(), *norms, *changes)
@@ -160,7 +179,9 @@ class Releaser:
         was_early = any(count > self._parts.get(parameter, 1) for parameter, count in arrivals.counts.items())
         self._parts = arrivals.counts
         if was_early or self._lower_first_scale(check):
-            return self._measure(loss, weight, parameters, size, repeat)
+            return self._measure(loss, weight, parameters, size, repeat, is_watched)
+        if reads is not None:
+            self._late |= reads.found
         pairs = zip(buckets, numbers, strict=False)
         return check, {parameter for bucket, norm in pairs if not math.isfinite(norm) for parameter in bucket}
 

@@ -4,6 +4,7 @@ Each pass starts from the same random state and buffers, since a checkpoint's re
 writes to the other. Only the last leaves gradients on tensors that the updater does not own.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,11 +27,25 @@ from mezzo.training.gradient_hooks import GradientHooks, Hook
 
 _PART_OF = "mezzo.repeat"
 
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
-def install() -> None:
-    """Before the forward passes whose backward will be repeated."""
-    compiler.stop_donating_buffers()
+
+def expect(engine: Engine) -> None:
+    """Before the forward passes, of this engine's models, whose backward will be repeated."""
+    _install()
+    _engines.add(engine)
+
+
+@functools.cache
+def _install() -> None:
+    compiler.stop_donating_buffers(_will_repeat)
     gradient_hooks.install()
+
+
+def _will_repeat(inputs: list[Tensor]) -> bool:
+    """Whether a graph takes the weights of such a model, or what was computed from them."""
+    weights = {weight for engine in _engines for model in engine.models for weight in model.parameters()}
+    return not weights.isdisjoint([*inputs, *autograd.graph_of(inputs).leaves.values()])
 
 
 class Repeat:
@@ -41,6 +56,8 @@ class Repeat:
                 "activations in backward. Make the updater before the model's first call, or call "
                 "torch.compiler.reset() after making it."
             )
+        for function in graph.functions():
+            compiler.allow_retaining(function)
         self._graph = graph
         self._mark = mark = object()
         self.hooks = GradientHooks(lambda node: node in graph.nodes or node.metadata.get(_PART_OF) is mark)

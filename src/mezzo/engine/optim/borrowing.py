@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD, Adam, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from mezzo.kernels.operands import Args, Kwargs
 
-# Their step treats each parameter alone, but mixes its rows. The integrations add other libraries' classes.
-WHOLE_TENSOR_OPTIMIZERS: set[type] = {torch.optim.Adafactor, torch.optim.Muon}
+# Their step treats each parameter alone, but mixes its rows. By package and name, so that none is imported.
+_WHOLE_TENSOR_OPTIMIZERS = {("torch", "Adafactor"), ("torch", "Muon"), ("transformers", "Adafactor")}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -30,12 +29,16 @@ def by_index(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[int, Tens
 def steps_each_parameter_alone(optimizer: Optimizer) -> bool:
     """Only a step that has been read can be trusted to. Any other may share a count or a statistic, if only rarely."""
     owner = next(kind for kind in type(optimizer).__mro__ if _defines_step(kind))
-    return owner in WHOLE_TENSOR_OPTIMIZERS or (owner.__module__.startswith("torch.optim.") and owner is not LBFGS)
+    return _steps_whole_tensors(owner) or (owner.__module__.startswith("torch.optim.") and owner is not LBFGS)
 
 
 def mixes_rows(optimizer: Optimizer) -> bool:
     """Whether its step is known to need all of a parameter at once."""
-    return isinstance(optimizer, (LBFGS, *WHOLE_TENSOR_OPTIMIZERS))
+    return isinstance(optimizer, LBFGS) or any(map(_steps_whole_tensors, type(optimizer).__mro__))
+
+
+def _steps_whole_tensors(kind: type) -> bool:
+    return (kind.__module__.partition(".")[0], kind.__name__) in _WHOLE_TENSOR_OPTIMIZERS
 
 
 def is_adam_or_sgd(optimizer: Optimizer) -> bool:

@@ -18,7 +18,7 @@ from mezzo.engine.keep import find_kept
 from mezzo.engine.layers import disown_parts
 from mezzo.engine.names import plain_name
 from mezzo.engine.optim import weights
-from mezzo.errors import UsageError, is_out_of_memory, muted
+from mezzo.errors import UsageError, first_line, is_out_of_memory, muted
 from mezzo.kernels.cpu.attention import dropout_as_in_fp32
 from mezzo.kernels.operands import tensors_in
 from mezzo.policy import Policy
@@ -208,7 +208,7 @@ def _working_copy(model: nn.Module) -> nn.Module:
         duplicate = copy.deepcopy(model, memo)
         disown_parts(duplicate)
     except (TypeError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise UsageError(
             f"tune works on copies, but this model cannot be copied: {reason}. Remove that part."
         ) from None

@@ -9,6 +9,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
+from mezzo.errors import first_line
 from mezzo.kernels.operands import HALF, tensors_in
 from mezzo.tools.doctor import fixes
 from mezzo.tools.doctor.detector import Detector, dtype_name, op_name
@@ -70,7 +71,7 @@ class DtypeMismatch(Detector):
         return None
 
     def _explain(self, site: Site, traces: list[Trace], error: BaseException) -> Fault | None:
-        error_text = str(error).strip().partition("\n")[0][:200]
+        error_text = first_line(error)[:200]
         floats = [trace for trace in traces if trace.dtype.is_floating_point]
         if not floats or not _ABOUT_DTYPES.search(error_text) or "without overflow" in error_text:
             return None
