@@ -257,8 +257,9 @@ def test_a_resumed_run_equals_an_unbroken_one(precision, tmp_path):
     second = trainer(precision, max_epochs=2)
     second.fit(resumed, batches(), ckpt_path=tmp_path / "epoch=0.ckpt")
     assert torch.equal(weights(resumed), weights(unbroken))
-    assert second.precision_plugin.state_dict() == first.precision_plugin.state_dict()
-    assert bool(first.precision_plugin.state_dict()) == (precision == "fp16")
+    saved, loaded = (each.optimizers[0].state_dict().get("mezzo_loss_scale") for each in (first, second))
+    assert loaded == saved
+    assert (saved is not None) == (precision == "fp16")
 
 
 def test_a_weight_that_was_unfrozen_during_the_run_resumes_with_its_remainder(tmp_path):

@@ -21,7 +21,7 @@ class Reads(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, note: Callable[[Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._note = note
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -160,6 +160,7 @@ def size(
     prediction = job.predict({}, precisions, budget)
     lines = [job.title, str(prediction)] if job.title else [str(prediction)]
     if budget is not None:
-        for precision in precisions or [None]:
+        fixed: list[str | None] = [*precisions] or [None]
+        for precision in fixed:
             lines += ["", *job.fit(budget, precision).lines(precision or fitting.START, job.spell)]
     return "\n".join(lines)
