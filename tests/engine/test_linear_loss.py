@@ -378,30 +378,6 @@ def test_the_peak_is_a_byte_for_each_logit(precision, device):
     assert 0.25 < (row.peak - row.weights - row.gradients - hidden_bytes) / (4096 * 65536) <= 1
 
 
-@pytest.mark.parametrize("width", [2048, 4096])
-def test_so_it_is_for_a_wide_bf16_head(width):
-    def loss(head, _):
-        hidden = torch.zeros(4096, width, dtype=torch.bfloat16, requires_grad=True)
-        return linear_cross_entropy(hidden, head.weight, torch.zeros(4096, dtype=torch.int64))
-
-    build = functools.partial(nn.Linear, width, 65536, bias=False)
-    sgd = functools.partial(torch.optim.SGD, lr=1.0, foreach=False)
-    row = predict_memory(build, loss, precision="bf16-true", device="cuda", optimizer=sgd)["bf16-true"]
-    assert (row.peak - row.weights - row.gradients - 2 * 4096 * width) / (4096 * 65536) <= 1
-
-
-@pytest.mark.parametrize("native", [(), ("bf16",)])
-@pytest.mark.usefixtures("chunked")
-def test_a_wide_heads_sum_in_bf16_errs_by_about_one_rounding(monkeypatch, native):
-    pretend_native(monkeypatch, *native)
-    hidden, weight = torch.randn(256, 64).bfloat16(), (torch.randn(WORDS, 64) / 8).bfloat16().requires_grad_()
-    targets = torch.randint(WORDS, (256,))
-    wide = weight.detach().double().requires_grad_()
-    plain(hidden.double(), wide, targets).backward()
-    linear_cross_entropy(hidden, weight, targets).backward()
-    assert relative_error(weight.grad, wide.grad) < 2**-8
-
-
 @pytest.mark.gpu
 @pytest.mark.usefixtures("chunked")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-true"])

@@ -36,7 +36,7 @@ def linear_cross_entropy(
     """The cross-entropy of `F.linear(hidden, weight, bias)`, without ever holding all those logits.
 
     The matmuls run in the dtype that the head would: that of the region around the call, or else of the weight's
-    prepared model. The softmax and the loss are fp32.
+    prepared model. The softmax, the loss and the sum of the weight's gradient are fp32.
 
     Args:
         hidden: The head's input, with any leading axes.

@@ -25,8 +25,6 @@ _CHUNKS = 8
 _MOST_ROWS = 1024
 _FEWEST_ROWS = 128
 _TILES = 16
-# A sum of so few terms in bf16 has under twice the error of rounding their exact sum.
-_MOST_BF16_TERMS = 4
 # The logits' gradients lie within 1 of zero, and most are below fp16's smallest normal number, 6e-5.
 _FP16_LIFT = 2.0**15
 
@@ -60,14 +58,7 @@ def run(
     wide = sum_dtype(options)
     losses_N = hidden_ND.new_empty(len(hidden_ND), dtype=wide)
     grad_hidden_ND = hidden_ND.new_zeros(hidden_ND.shape, dtype=wide) if wanted[0] else None
-    size = _rows_in_chunk(len(hidden_ND), *weight_VD.shape)
-    grad_weight = None
-    if wanted[1]:
-        # For a wide head, a few large chunks take less memory than a sum in fp32 would.
-        share = -(-len(hidden_ND) // _MOST_BF16_TERMS)
-        sums_in_bf16 = weight_VD.dtype is options.dtype is torch.bfloat16 and share <= weight_VD.shape[1]
-        size = max(size, share) if sums_in_bf16 else size
-        grad_weight = _WeightGradient(weight_VD, weight_gradient_dtype(weight_VD, options), sums_in_bf16)
+    grad_weight = _WeightGradient(weight_VD, weight_gradient_dtype(weight_VD, options)) if wanted[1] else None
     grad_bias_V = hidden_ND.new_zeros(len(weight_VD), dtype=wide) if wanted[2] else None
     weight_VD = pages.cast(weight_VD, options.dtype)
     bias_V = None if bias_V is None else bias_V.to(options.dtype)
@@ -77,7 +68,7 @@ def run(
         unit = shares_N.abs().max().clamp(min=torch.finfo(wide).tiny * _FP16_LIFT) / _FP16_LIFT
         shares_N = shares_N / unit
 
-    for rows in _slices(len(hidden_ND), size):
+    for rows in _slices(len(hidden_ND), _rows_in_chunk(len(hidden_ND), *weight_VD.shape)):
         hidden_CD = hidden_ND[rows].to(options.dtype)
         logits_CV = linear(hidden_CD, weight_VD, bias_V)
         shares_C = shares_N[rows] if any(wanted) else None
@@ -135,25 +126,24 @@ def _tiles(matrix_VD: Tensor, dtype: torch.dtype) -> list[slice]:
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    is_in_place = _adds_in_place(left, left.dtype)
-    if is_in_place and total.dtype is left.dtype:
+    if left.dtype not in HALF:
         total.addmm_(left, right)
-    elif is_in_place:
+    elif _adds_in_place(left, left.dtype):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    elif total.dtype is left.dtype or (left.dtype is torch.bfloat16 and is_native(left)):  # Each term is rounded.
+    elif left.dtype is torch.bfloat16 and is_native(left):  # Each term is rounded once, and their sum never.
         total += linear(left, right.T)
     else:  # In fp16, the lifted terms would overflow.
         total.addmm_(left.float(), right.float())
 
 
 class _WeightGradient:
-    """Its sum over the chunks. A bf16 gradient's own memory holds the first half of a sum in fp32."""
+    """Its sum in fp32. A bf16 gradient's own memory holds the first half of that, so the sum costs half as much."""
 
-    def __init__(self, weight_VD: Tensor, dtype: torch.dtype, sums_in_bf16: bool) -> None:
+    def __init__(self, weight_VD: Tensor, dtype: torch.dtype) -> None:
         words, width = weight_VD.shape
         self._result_VD = pages.empty(weight_VD, weight_VD.shape, dtype).zero_()
         self._sums = [self._result_VD]
-        if dtype in HALF and not sums_in_bf16:
+        if dtype in HALF:
             half = words // 2
             first = self._result_VD[: 2 * half].view(half, 2 * width).view(torch.float32)
             self._sums = [first, pages.empty(weight_VD, (words - half, width), torch.float32).zero_()]
