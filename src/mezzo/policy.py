@@ -20,7 +20,8 @@ FILE_VERSIONS = (1, 2, 3)
 UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
 _UNCHANGED: Any = object()
 # The fields that `replace` may set to something other than the preset's value, beside `keep_fp32`.
-_OPTIONS = ("fp8_min_width", "activations")
+_OPTIONS = ("fp8_min_width", "activations", "frozen")
+_FROZEN_BITS = {"int8": 8, "int4": 4, None: None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Policy:
         keep_fp32: The name globs of the modules and parameters that stay in fp32.
         fp8_min_width: Under an fp8 preset, the width from which a linear layer runs in fp8.
         activations: "int8" if forward keeps its activations for backward in 8 bits, and otherwise None.
+        frozen: "int8" or "int4" if frozen matrices are packed in so many bits, and otherwise None.
 
     Example:
         >>> policy = mezzo.Policy.parse("bf16-true").replace(keep_fp32="lm_head")
@@ -79,6 +81,7 @@ class Policy:
     fp8_rowwise: bool = False
     fp8_min_width: int = 0
     activations: str | None = None
+    frozen: str | None = None
     reduce: torch.dtype = torch.float32
     scale_loss: bool = False
     trains: bool = True
@@ -113,6 +116,7 @@ class Policy:
         keep_fp32: str | Iterable[str] = _UNCHANGED,
         fp8_min_width: int = _UNCHANGED,
         activations: str | None = _UNCHANGED,
+        frozen: str | None = _UNCHANGED,
     ) -> "Policy":
         """Make a copy with other settings. Those that are left out stay as they are.
 
@@ -122,6 +126,7 @@ class Policy:
             fp8_min_width: For an fp8 preset. A linear layer stays in bf16 if the harmonic mean of its two sizes is
                 below this. With 0, its size is no obstacle.
             activations: "int8" keeps what forward saves for backward in 8 bits. None keeps it as it is.
+            frozen: "int8" or "int4" packs the matrices that do not train. None leaves them as they are.
 
         Returns:
             The new policy, without any figures that `tune` measured for this one.
@@ -145,7 +150,15 @@ class Policy:
             if activations and not self.trains:
                 raise UsageError(f"{self.name} is for inference, which saves no activations. Leave activations out.")
             changes["activations"] = activations
+        if frozen is not _UNCHANGED:
+            if frozen not in list(_FROZEN_BITS):
+                raise UsageError(f"frozen is 'int8', 'int4' or None, not {reprlib.repr(frozen)}.")
+            changes["frozen"] = frozen
         return dataclasses.replace(self, **changes, tuning=None)
+
+    @property
+    def frozen_bits(self) -> int | None:
+        return _FROZEN_BITS[self.frozen]
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -183,6 +196,7 @@ class Policy:
         phrases = {
             "fp8_min_width": f" from width {self.fp8_min_width}",
             "activations": f", {self.activations or 'exact'} activations",
+            "frozen": f", {self.frozen or 'unpacked'} where frozen",
         }
         name = self.name + "".join(phrases[option] for option in self._options)
         if self.tuning is None:
@@ -209,6 +223,8 @@ PRESETS = {
         Policy(name="bf16-compact", weights=torch.bfloat16, moments=torch.uint8, compute=torch.bfloat16),
         Policy(name="bf16-minimal", weights=torch.bfloat16, moments=UINT4, compute=torch.bfloat16, activations="int8"),
         Policy(name="fp16-true", weights=torch.float16, compute=torch.float16, trains=False),
+        Policy(name="int8", compute=torch.bfloat16, frozen="int8"),
+        Policy(name="int4", compute=torch.bfloat16, frozen="int4"),
         # torchao's own filter finds no gain at 4096 by 1024, a width of 1638, nor rowwise at 2048 by 4096, one of 2731.
         Policy(name="fp8", compute=torch.bfloat16, fp8=True, fp8_min_width=2048),
         Policy(name="fp8-rowwise", compute=torch.bfloat16, fp8=True, fp8_rowwise=True, fp8_min_width=3072),

@@ -157,6 +157,9 @@ class Runtime:
         for optimizer in optimizers:
             self._placement.check(optimizer)
         lost_parameters.check_prepared(models, optimizers)
+        for model in models if self.policy.frozen and not optimizers else ():
+            if all(parameter.requires_grad for parameter in model.parameters()):
+                model.requires_grad_(False)
         integrations.prepare(
             items,
             self._placement,

@@ -14,6 +14,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 TRACED_TYPES = (FakeTensor, FunctionalTensor)
 """What stands in for a plain tensor while a graph is traced."""
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""As a subclass's `__torch_function__`, it keeps Python out of the reading of a shape or a dtype."""
 
 # These are called for every weight in every step, so they add no Python frame.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -11,6 +11,8 @@ from mezzo._torch import dispatcher
 from mezzo._torch.modules import uncompiled
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
+from mezzo.engine.frozen import packing
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.keep import Kept, find_kept
 from mezzo.engine.layers import attach, own_modules, record_in
 from mezzo.engine.names import plain_name
@@ -52,7 +54,13 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
     elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
     wide = {name: p for name, p in model.named_parameters() if p.dtype is torch.float32}
     staying_wide = {*kept.parameters, *storage.store_shared(model, home)}
+    packings = packing.choose(model, engine.policy, staying_wide)
     for module in own_modules(model):
+        for parameter in module.parameters(recurse=False):
+            if parameter in packings:
+                packing.store(parameter, packings[parameter], engine.policy, home)
+            elif isinstance(parameter, PackedWeight):
+                packing.unpack(parameter)
         storage.store_module(module, engine.policy, home, staying_wide)
     if elsewhere:
         move(model, home)  # For buffers and quantised weights. The others have gone ahead in their smaller format.

@@ -1,0 +1,55 @@
+"""Frozen matrices in 8 and 4 bits as operators, which take the fastest route on any device. None has a derivative."""
+
+import torch
+from torch import Tensor
+
+from mezzo._torch.dispatcher import without_autocast
+from mezzo.kernels.cpu.operators import define
+from mezzo.kernels.operands import Op
+from mezzo.kernels.reference import frozen as reference
+from mezzo.kernels.reference.frozen import BLOCK, CODE_DTYPES
+
+
+def _empty_parts(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    *leading, columns = matrix.shape
+    blocks = (columns + BLOCK - 1) // BLOCK
+    codes = matrix.new_empty((*leading, blocks * BLOCK * bits // 8), dtype=CODE_DTYPES[bits])
+    return codes, matrix.new_empty((*leading, blocks), dtype=torch.bfloat16)
+
+
+def _empty_values(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty((*codes.shape[:-1], columns), dtype=dtype)
+
+
+def _empty_linear(inputs: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], codes.size(0)))
+
+
+def _empty_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], columns))
+
+
+def _define(schema: str, run: Op, empty: Op) -> Op:
+    def run_as_written(*args: object) -> object:
+        with without_autocast():
+            return run(*args)
+
+    define(schema, run_as_written, empty, key="CompositeExplicitAutograd")
+    operator: Op = getattr(torch.ops.mezzo, schema.partition("(")[0]).default
+    return operator
+
+
+pack = _define("pack_matrix(Tensor matrix, int bits) -> (Tensor, Tensor)", reference.pack, _empty_parts)
+unpack = _define(
+    "unpack_matrix(Tensor codes, Tensor scales, SymInt columns, ScalarType dtype) -> Tensor",
+    reference.unpack,
+    _empty_values,
+)
+linear = _define(
+    "packed_linear(Tensor inputs, Tensor codes, Tensor scales, Tensor? bias) -> Tensor", reference.linear, _empty_linear
+)
+matmul = _define(
+    "packed_matmul(Tensor inputs, Tensor codes, Tensor scales, SymInt columns) -> Tensor",
+    reference.matmul,
+    _empty_matmul,
+)
