@@ -18,6 +18,7 @@ from mezzo.distributed.placing import Placement
 from mezzo.distributed.replicas import is_marked
 from mezzo.engine import lost_parameters, step
 from mezzo.engine.offloading import visiting
+from mezzo.engine.optim.borrowing import parameters_of
 from mezzo.engine.region import Region
 from mezzo.engine.shards import shard_of
 from mezzo.errors import UsageError
@@ -157,12 +158,10 @@ class Runtime:
         for optimizer in optimizers:
             self._placement.check(optimizer)
         lost_parameters.check_prepared(models, optimizers)
-        for model in models if self.policy.frozen and not optimizers else ():
-            if all(parameter.requires_grad for parameter in model.parameters()):
-                model.requires_grad_(False)
         integrations.prepare(
             items,
             self._placement,
+            trained={parameter for optimizer in optimizers for parameter in parameters_of(optimizer)},
             offload=offload,
             blocks=named,
             weights=weights,

@@ -67,6 +67,8 @@ class ParameterRecord:
     """It trains through a prepared model, but is in none. Its own layer would not ignore a tag."""
     is_kept_matrix: bool = False
     """Matmuls that take it run in fp32."""
+    is_for_inference: bool = False
+    """It was frozen by mezzo, to be packed, and not by the user."""
     rounded_as: str | None = None
     """The glob that names it, if it was rounded to 16 bits from fp32."""
     version: int | None = None

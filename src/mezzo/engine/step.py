@@ -30,6 +30,7 @@ from mezzo._torch.optimizers import (
 )
 from mezzo._torch.tensors import set_grad
 from mezzo.engine import gradients, lost_parameters, region, weight_cache
+from mezzo.engine.frozen import freezing
 from mezzo.engine.guard import Guard, Measured, Pending, found_inf
 from mezzo.engine.optim import fusing, lean, storage
 from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone, with_closure_in
@@ -65,6 +66,7 @@ def record_in(optimizer: Optimizer) -> OptimizerRecord | None:
 def adopt(optimizer: Optimizer, engine: "Engine", fuse: bool = False) -> OptimizerRecord:
     """Make the optimiser step as the engine's policy says, and convert the state that it already holds."""
     lean.check(optimizer, engine.policy)
+    freezing.check_optimizer(optimizer)
     earlier = record_in(optimizer)
     if earlier is not None and earlier.lean is not None:
         earlier.lean.remove_hooks()

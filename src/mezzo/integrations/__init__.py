@@ -2,16 +2,20 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from mezzo.distributed import users_ddp
 from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
+from mezzo.engine.core import Engine
+from mezzo.engine.frozen import freezing
+from mezzo.engine.layers import record_in
 from mezzo.errors import UsageError
 from mezzo.integrations import (
     accelerate,
@@ -33,16 +37,21 @@ def prepare(
     items: Sequence[Any],
     placement: Placement,
     *,
-    offload: bool,
-    blocks: Blocks | None,
-    weights: str | os.PathLike[str] | None,
-    logits: bool | None,
-    release_gradients: bool | None,
+    trained: Collection[Tensor],
+    offload: bool = False,
+    blocks: Blocks | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    logits: bool | None = None,
+    release_gradients: bool | None = None,
 ) -> None:
-    """Place the models, pipelines and trainers among `items`, with what each library needs around that."""
+    """Place the models, pipelines and trainers among `items`, with what each library needs around that.
+
+    `trained` are the parameters that optimisers hold, or will.
+    """
     _install()
     with trainer_releasing.choosing(items, release_gradients), _choosing_logits(items, logits):
         models = [item for item in items if isinstance(item, nn.Module)]
+        _settle_frozen(items, placement.engine, trained)
         device = placement.engine.device
         home = torch.device("cpu") if offload else device
         with accelerate.preparing(models, device) as originals, lightning_modules.preparing(originals, home):
@@ -50,6 +59,23 @@ def prepare(
         for item in items:
             if integration := find(item):
                 integration.prepare(item, placement, offload, blocks)
+
+
+def _settle_frozen(items: Sequence[Any], engine: Engine, trained: Collection[Tensor]) -> None:
+    """Pipelines are for inference, and so is a trainer with nothing to train on."""
+    models = [item for item in items if isinstance(item, nn.Module)]
+    trained = set(trained)
+    for item in items:
+        integration = find(item)
+        if integration is trainer:
+            models.append(item.model)
+            trained.update(() if item.train_dataset is None else item.model.parameters())
+        elif integration is transformers:
+            models.extend(transformers.models_of(item))
+        elif integration is diffusers:  # It leaves alone a part that was prepared as a model of its own.
+            records = {part: record_in(part) for part in diffusers.models_of(item).children()}
+            models.extend(part for part, own in records.items() if not (own and own.is_model) or own.follows_pipeline)
+    freezing.settle(list(map(users_ddp.unwrapped, models)), engine.policy, trained, engine.models)
 
 
 @functools.cache

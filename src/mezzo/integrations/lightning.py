@@ -14,11 +14,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mezzo import integrations
 from mezzo._torch import hooks
 from mezzo.engine import layers, lost_parameters, offloading, region, step
 from mezzo.engine.core import Engine
 from mezzo.engine.optim import lean
-from mezzo.engine.optim.borrowing import steps_each_parameter_alone
+from mezzo.engine.optim.borrowing import parameters_of, steps_each_parameter_alone
 from mezzo.engine.optim.packed import with_values
 from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.rules import Rules, Scope
@@ -84,6 +85,7 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         self._runtime: Runtime | None = None
         self._device: torch.device | None = None
         self._converted: list[nn.Module] = []  # In the run under way.
+        self._trained: set[torch.Tensor] = set()  # By the optimisers that Fabric is setting up.
 
     @property
     def runtime(self) -> Runtime:
@@ -116,7 +118,9 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         self._take_over_parts(module)
         if trainer is None:
             # Fabric may have been told to leave it on the CPU.
-            self.runtime.prepare(module, offload=all(parameter.is_cpu for parameter in module.parameters()))
+            offload = all(parameter.is_cpu for parameter in module.parameters())
+            integrations.prepare([module], self.runtime._placement, trained=self._trained, offload=offload)
+            self._trained = set()
             offloading.follow_moves(module)
             return module
         if trainer.state.fn == "fit":
@@ -127,7 +131,8 @@ class MezzoPrecision(*_BASES):  # type: ignore[misc]
         if list(map(id, parts)) != list(map(id, self._converted)):
             if trainer.world_size > 1:
                 gc.collect()  # An earlier run's DDP wrapper would still claim the weights.
-            self.runtime.prepare(module)
+            trained = set(module.parameters() if trainer.state.fn == "fit" else ())
+            integrations.prepare([module], self.runtime._placement, trained=trained)
             self._converted = parts
         return module
 
@@ -259,6 +264,7 @@ def _before_setup(fabric: Any, module: nn.Module, *optimizers: Optimizer, **_: A
         for optimizer in optimizers:
             lean.check(optimizer, plugin.runtime.policy)
         lost_parameters.check_prepared([module], optimizers)
+        plugin._trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
 
 
 def _prepare_optimizer(strategy: Any, optimizer: Optimizer) -> None:

@@ -21,6 +21,7 @@ from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.engine import layers, lost_parameters
 from mezzo.engine.core import Engine
+from mezzo.engine.frozen import freezing
 from mezzo.engine.preparing import prepare_model
 from mezzo.engine.records import RECORD
 from mezzo.errors import UsageError, log
@@ -67,6 +68,7 @@ def install() -> None:
 def _hook_into(host: ModuleType) -> None:
     for name in ("train", "evaluate", "predict"):
         hooks.before_method(host.Trainer, name, _follow_model)
+    hooks.before_method(host.Trainer, "train", _check_trainable)
     hooks.after_method(host.Trainer, "__init__", lambda trainer: _hook_references(trainer.__class__))
     hooks.after_method(host.Trainer, "create_accelerator_and_postprocess", _keep_flags_off)
 
@@ -82,6 +84,12 @@ def _keep_flags_off(trainer: Any) -> None:
     """Each trial of a hyperparameter search gets a new accelerator."""
     if RECORD in vars(trainer):
         _turn_off_mixed_precision(trainer.accelerator)
+
+
+def _check_trainable(trainer: Any, /, *_: Any, **__: Any) -> None:
+    """Its optimiser would be given only what is not frozen."""
+    if trainer.model_init is None:
+        freezing.check_trainable(trainer.model.parameters(), f"This {type(trainer).__name__}'s model")
 
 
 def _follow_model(trainer: Any, /, *_: Any, **__: Any) -> None:

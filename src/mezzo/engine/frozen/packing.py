@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from mezzo._torch.modules import CONVOLUTION
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.optim.storage import stored_dtype
-from mezzo.engine.records import RECORD
 from mezzo.kernels.operands import HALF
 from mezzo.kernels.reference.frozen import BLOCK
 from mezzo.policy import Policy
@@ -72,7 +71,7 @@ def unpack(parameter: PackedWeight) -> None:
 
 def _become(parameter: Tensor, value: Tensor) -> None:
     other = nn.Parameter(value, requires_grad=False)
-    own = {"codes", "scales", "columns", "is_transposed", "_is_param", RECORD}
+    own = {"codes", "scales", "columns", "is_transposed", "_is_param"}
     vars(other).update({name: entry for name, entry in vars(parameter).items() if name not in own})
     parameter.grad = None
     torch.utils.swap_tensors(parameter, other)

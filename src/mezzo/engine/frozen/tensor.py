@@ -13,6 +13,7 @@ from torch import Tensor
 from mezzo._torch import ops
 from mezzo._torch.ops import OpOverload
 from mezzo._torch.tensors import NO_TORCH_FUNCTION, without_storage
+from mezzo.engine.records import peek, record_of
 from mezzo.errors import UsageError
 from mezzo.kernels import frozen
 from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, tensors_in
@@ -84,6 +85,8 @@ class PackedWeight(Tensor):
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode:
             raise UsageError(f"A weight that is packed in int{self.bits} cannot train. {_FIX}")
+        if peek(self).is_for_inference:
+            record_of(self).is_for_inference = False
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
