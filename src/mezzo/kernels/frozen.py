@@ -1,12 +1,17 @@
 """Frozen matrices in 8 and 4 bits as operators, which take the fastest route on any device. None has a derivative."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from mezzo._torch.dispatcher import without_autocast
+from mezzo.kernels.cpu.eligibility import has_vectors
 from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.operands import Op
 from mezzo.kernels.reference import frozen as reference
+from mezzo.kernels.reference import tiled
 from mezzo.kernels.reference.frozen import BLOCK, CODE_DTYPES
 
 
@@ -29,6 +34,28 @@ def _empty_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, columns: int) -
     return inputs.new_empty((*inputs.shape[:-1], columns))
 
 
+@functools.cache
+def _cpu_kernels() -> Any:
+    from mezzo.kernels.cpu.frozen import launch
+
+    return launch
+
+
+def _unpack(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    values = _cpu_kernels().unpack(codes, scales, columns, dtype) if codes.is_cpu and has_vectors() else None
+    return tiled.unpack(codes, scales, columns, dtype) if values is None else values
+
+
+def _linear(inputs: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    result = _cpu_kernels().multiply(inputs, codes, scales, bias, None) if codes.is_cpu and has_vectors() else None
+    return tiled.linear(_unpack, inputs, codes, scales, bias) if result is None else result
+
+
+def _matmul(inputs: Tensor, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    result = _cpu_kernels().multiply(inputs, codes, scales, None, columns) if codes.is_cpu and has_vectors() else None
+    return tiled.matmul(_unpack, inputs, codes, scales, columns) if result is None else result
+
+
 def _define(schema: str, run: Op, empty: Op) -> Op:
     def run_as_written(*args: object) -> object:
         with without_autocast():
@@ -42,14 +69,14 @@ def _define(schema: str, run: Op, empty: Op) -> Op:
 pack = _define("pack_matrix(Tensor matrix, int bits) -> (Tensor, Tensor)", reference.pack, _empty_parts)
 unpack = _define(
     "unpack_matrix(Tensor codes, Tensor scales, SymInt columns, ScalarType dtype) -> Tensor",
-    reference.unpack,
+    _unpack,
     _empty_values,
 )
 linear = _define(
-    "packed_linear(Tensor inputs, Tensor codes, Tensor scales, Tensor? bias) -> Tensor", reference.linear, _empty_linear
+    "packed_linear(Tensor inputs, Tensor codes, Tensor scales, Tensor? bias) -> Tensor", _linear, _empty_linear
 )
 matmul = _define(
     "packed_matmul(Tensor inputs, Tensor codes, Tensor scales, SymInt columns) -> Tensor",
-    reference.matmul,
+    _matmul,
     _empty_matmul,
 )

@@ -7,7 +7,7 @@ if their layout allows, a panel of the weights is packed just before its use, an
 import torch
 
 from mezzo.kernels.cpu import halves, simd
-from mezzo.kernels.cpu.matmul.tiles import Block, Job, Tiling, locate, read_lines
+from mezzo.kernels.cpu.matmul.tiles import Block, Job, Tiling, Unpack, locate, read_lines
 from mezzo.kernels.cpu.simd import CACHE_LINE, F32, I1, I16, I32, Value, Variable
 from mezzo.kernels.cpu.threads import read_job
 
@@ -18,7 +18,7 @@ VALUES = 32
 HEIGHT = 4
 WIDTH = 4 * WORDS
 # Steps in one block. It is an odd number of cache lines, so that packed rows do not evict each other.
-_DEPTH = 25 * VALUES
+DEPTH = 25 * VALUES
 _TILE_BYTES = 4 * HEIGHT * WIDTH
 
 Tile = list[Variable]
@@ -34,18 +34,18 @@ def tiling(inputs_are_row_major: bool) -> Tiling:
 
 
 def scratch_bytes(task_rows: int, task_columns: int) -> int:
-    return 2 * _DEPTH * (WIDTH + task_rows + VALUES) + 4 * task_rows * task_columns
+    return 2 * DEPTH * (WIDTH + task_rows + VALUES) + 4 * task_rows * task_columns
 
 
-def emit(address: Value, task: Value, panel: Value) -> None:
+def emit(address: Value, task: Value, panel: Value, unpack: Unpack | None = None) -> None:
     job = read_job(Job, address)
     start = task.constant(0)
     first_row, first_column, rows, columns = locate(job, task)
-    packed_inputs = panel + 2 * _DEPTH * WIDTH
-    all_sums = packed_inputs + (job.task_rows + VALUES) * (2 * _DEPTH)
+    packed_inputs = panel + 2 * DEPTH * WIDTH
+    all_sums = packed_inputs + (job.task_rows + VALUES) * (2 * DEPTH)
 
-    with simd.loop(start, job.inner, _DEPTH) as first_step:
-        depth = simd.minimum(job.inner - first_step, _DEPTH)
+    with simd.loop(start, job.inner, DEPTH) as first_step:
+        depth = simd.minimum(job.inner - first_step, DEPTH)
         is_last = first_step + depth >= job.inner
         corner = job.inputs + first_row * job.inputs_stride + first_step * job.inputs_inner_stride
         source = Block(corner, job.inputs_stride, job.inputs_inner_stride, rows, depth)
@@ -54,11 +54,13 @@ def emit(address: Value, task: Value, panel: Value) -> None:
             corner = job.weight + (first_column + column) * job.weight_stride + first_step * job.weight_inner_stride
             width = simd.minimum(columns - column, WIDTH)
             weight = Block(corner, job.weight_stride, job.weight_inner_stride, width, depth)
-            _pack(panel, 4 * WIDTH, weight, by_rows=False)
             beside = weight.stride * WIDTH
-            deeper = weight.inner_stride * _DEPTH - weight.stride * column
+            deeper = weight.inner_stride * DEPTH - weight.stride * column
             to_next = simd.where((column + WIDTH < columns) | is_last, beside, deeper)
             upcoming = weight._replace(address=corner + to_next)
+            if unpack is not None:
+                weight = upcoming = unpack(first_column + column, width, first_step, depth)
+            _pack(panel, 4 * WIDTH, weight, by_rows=False)
             with simd.loop(start, rows, HEIGHT) as row:
                 sums = all_sums + (column * job.task_rows + row * WIDTH) * 4
                 result = job.result + ((first_row + row) * job.columns + first_column + column) * 2
@@ -81,10 +83,10 @@ def _as_whole_rows(inputs: Block, spare: Value) -> Block:
     """The block itself if its rows are whole registers of pairs, or else a copy whose rows are."""
     needs_copy = simd.where(inputs.is_row_major(), inputs.depth % VALUES, 1) > 0
     with simd.rarely(needs_copy):
-        _pack(spare, 2 * _DEPTH, inputs, by_rows=True)
+        _pack(spare, 2 * DEPTH, inputs, by_rows=True)
     return inputs._replace(
         address=simd.where(needs_copy, spare, inputs.address),
-        stride=simd.where(needs_copy, 2 * _DEPTH, inputs.stride),
+        stride=simd.where(needs_copy, 2 * DEPTH, inputs.stride),
     )
 
 
@@ -99,7 +101,7 @@ def _resume(sums: Value, first_step: Value) -> Tile:
 def _share_of_next_block(inputs: Block, tile: Value) -> Stream:
     """For column-major inputs, the streams of as many tiles as there are rows cover it."""
     turn = simd.where(tile < inputs.rows, tile, 0)
-    start = inputs.address + inputs.inner_stride * (turn % VALUES + _DEPTH) + turn // VALUES * CACHE_LINE
+    start = inputs.address + inputs.inner_stride * (turn % VALUES + DEPTH) + turn // VALUES * CACHE_LINE
     return start, inputs.inner_stride
 
 

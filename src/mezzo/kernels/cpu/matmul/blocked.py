@@ -7,7 +7,7 @@ result, so no tensor is ever held in fp32. A panel holds a tile's rows, with the
 import torch
 
 from mezzo.kernels.cpu import halves, simd
-from mezzo.kernels.cpu.matmul.tiles import Block, Job, Tiling, locate, read_bias, read_lines, write_result
+from mezzo.kernels.cpu.matmul.tiles import Block, Job, Tiling, Unpack, locate, read_bias, read_lines, write_result
 from mezzo.kernels.cpu.simd import F32, I16, I32, Value, Variable
 from mezzo.kernels.cpu.threads import read_job
 
@@ -15,7 +15,7 @@ _UNROLLED = 4
 _LINES = 8
 
 
-def _panel_depth() -> int:
+def panel_depth() -> int:
     """Steps in one block. A panel of the weights then stays in the L1 cache."""
     return 256 if simd.vector_width() == 8 else 128
 
@@ -33,16 +33,23 @@ def tiling() -> Tiling:
 
 
 def scratch_bytes(task_rows: int, task_columns: int) -> int:
-    return 4 * (_panel_depth() * (task_rows + task_columns) + task_rows * task_columns)
+    return 4 * (panel_depth() * (task_rows + task_columns) + task_rows * task_columns)
 
 
-def emit(dtype: torch.dtype, result_dtype: torch.dtype, address: Value, task: Value, input_panels: Value) -> None:
+def emit(
+    dtype: torch.dtype,
+    result_dtype: torch.dtype,
+    address: Value,
+    task: Value,
+    input_panels: Value,
+    unpack: Unpack | None = None,
+) -> None:
     """The result is in `dtype` or fp32."""
     job = read_job(Job, address)
     height, width = _tile_shape()
     start = task.constant(0)
     first_row, first_column, rows, columns = locate(job, task)
-    most_steps = _panel_depth()
+    most_steps = panel_depth()
     weight_panels = input_panels + job.task_rows * (4 * most_steps)
     all_sums = weight_panels + job.task_columns * (4 * most_steps)
 
@@ -52,7 +59,10 @@ def emit(dtype: torch.dtype, result_dtype: torch.dtype, address: Value, task: Va
         inputs = job.inputs + first_row * job.inputs_stride + first_step * job.inputs_inner_stride
         weight = job.weight + first_column * job.weight_stride + first_step * job.weight_inner_stride
         _pack(input_panels, Block(inputs, job.inputs_stride, job.inputs_inner_stride, rows, depth), height, dtype)
-        _pack(weight_panels, Block(weight, job.weight_stride, job.weight_inner_stride, columns, depth), width, dtype)
+        weights = Block(weight, job.weight_stride, job.weight_inner_stride, columns, depth)
+        if unpack is not None:
+            weights = unpack(first_column, columns, first_step, depth)
+        _pack(weight_panels, weights, width, dtype)
         with simd.loop(start, columns, width) as column, simd.loop(start, rows, height) as row:
             sums = all_sums + (column * job.task_rows + row * width) * 4
             for line in range(height):
@@ -110,7 +120,7 @@ def _pack(target: Value, block: Block, width: int, dtype: torch.dtype) -> None:
     steps_at_once = 2 * side if simd.vector_width() > _LINES else side
 
     def write(row: Value, step: Value, offset: int, vectors: list[Value]) -> None:
-        corner = target + (row * _panel_depth() + step * width + offset) * 4
+        corner = target + (row * panel_depth() + step * width + offset) * 4
         for index, vector in enumerate(vectors):
             simd.store(corner + 4 * index * width, halves.widen(vector, dtype).first(min(side, width - offset)))
 

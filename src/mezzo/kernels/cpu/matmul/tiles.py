@@ -3,6 +3,7 @@
 The *inner* axis is the one that is summed, and a *step* is a position along it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,10 @@ class Block(NamedTuple):
 
     def is_row_major(self) -> Value:
         return (self.inner_stride > 0) & (self.inner_stride <= 2)
+
+
+# For weights that are stored in another form. It writes out some columns and steps, each as a start and a length.
+Unpack = Callable[[Value, Value, Value, Value], Block]
 
 
 def locate(job: Job, task: Value) -> tuple[Value, Value, Value, Value]:
