@@ -128,7 +128,7 @@ def main():
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
             config.write(short_run(recipe, options.steps))
             config.flush()
-            for precision in chosen([name for name in PRESETS if name != "auto"]):
+            for precision in chosen([name for name, row in PRESETS.items() if not (row.candidates or row.frozen)]):
                 print(f"{recipe} in {precision}:", run_recipe(recipe, precision, config.name), flush=True)
 
 

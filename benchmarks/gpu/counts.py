@@ -28,7 +28,9 @@ from tests import pretend_cuda
 from tests.pretend_cuda import counters
 
 # fp8 changes the layers, and steps as bf16 does.
-PRESET_NAMES = [name for name, policy in PRESETS.items() if policy.trains and not (policy.candidates or policy.fp8)]
+PRESET_NAMES = [
+    name for name, policy in PRESETS.items() if policy.trains and not (policy.candidates or policy.fp8 or policy.frozen)
+]
 # Enough for fp16's loss scale to settle.
 WARM_UP = 3
 # They write their first argument without reading it.

@@ -44,6 +44,9 @@ class Plan:
         if policy.moments is not torch.float32:
             codes = {torch.uint8: "8-bit", UINT4: "4-bit"}
             rows["moments"] = f"{codes.get(policy.moments) or Format.of(policy.moments)}, rounded stochastically"
+        if policy.frozen:
+            tables = "" if policy.frozen == "int8" else ", and tables and the head in int8"
+            rows["frozen"] = f"matrices in {policy.frozen}{tables}, with a scale for each 32 values"
         if policy.activations:
             rows["saved"] = "activations in int8, with a scale for each 32 values"
         if self.chosen:

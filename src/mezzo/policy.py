@@ -39,13 +39,13 @@ class Tuning:
     fp32_seconds: float
     runs: int
 
-    def lines(self) -> list[str]:
+    def lines(self, lowered: str) -> list[str]:
         width = max((len(glob) for glob, _ in self.reasons), default=0)
         verdict = "within" if self.error <= self.tolerance else "ABOVE"
         return [
             *(f"  {glob:<{width}}  {reason}" for glob, reason in self.reasons),
             f"Error {self.error:.2g}, {verdict} the tolerance of {self.tolerance:g}. "
-            f"{self.share_in_16_bits:.1%} of the weights are in 16 bits.",
+            f"{self.share_in_16_bits:.1%} of the weights are {lowered}.",
             f"One batch takes {self.seconds:.3g} s, and {self.fp32_seconds:.3g} s in fp32. Found in {self.runs} runs.",
         ]
 
@@ -161,6 +161,11 @@ class Policy:
         return _FROZEN_BITS[self.frozen]
 
     @property
+    def _lowered(self) -> str:
+        """What becomes of a layer that is not kept in fp32."""
+        return "packed or in 16 bits" if self.frozen else "in 16 bits"
+
+    @property
     def _options(self) -> dict[str, Any]:
         """Those that differ from the preset's."""
         preset = PRESETS[self.name]
@@ -202,7 +207,7 @@ class Policy:
         if self.tuning is None:
             return f"{name} with {', '.join(self.keep_fp32)} in fp32" if self.keep_fp32 else name
         title = f"{name}, with {'these in fp32:' if self.tuning.reasons else 'nothing in fp32.'}"
-        return "\n".join(map(one_line, [title, *self.tuning.lines()]))
+        return "\n".join(map(one_line, [title, *self.tuning.lines(self._lowered)]))
 
     def __repr__(self) -> str:
         kept = f".replace(keep_fp32={self.keep_fp32!r})" if self.keep_fp32 else ""

@@ -92,7 +92,7 @@ def test_every_preset_trains_resumes_exactly_and_samples(cli, train, before_step
     assert (finished["recipe"], finished["precision"]) == (recipe, precision)
     assert finished["val_loss"] > 0
     assert 0 <= finished["quality"]["value"] <= 1
-    for flags in ((), ("--precision", "fp16-true")):
+    for flags in ((), ("--precision", "int4" if precision == "bf16" else "fp16-true")):
         assert cli("sample", "run", "--count", "2", "--out", "drawn", *flags).code == 0
         with Image.open("drawn") as drawn:
             assert drawn.format == FORMATS[recipe]

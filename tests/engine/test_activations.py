@@ -319,7 +319,7 @@ def gpt_outcome(rt):
     return loss.item(), flat(weight.grad.float() for weight in model.parameters()), kept
 
 
-@pytest.mark.parametrize("preset", [name for name, policy in PRESETS.items() if policy.trains])
+@pytest.mark.parametrize("preset", [name for name, policy in PRESETS.items() if policy.trains and not policy.frozen])
 def test_every_preset_keeps_less_with_the_same_loss_and_nearly_the_same_gradient(preset, device):
     if PRESETS[preset].fp8:
         pytest.importorskip("torchao")

@@ -12,7 +12,7 @@ from mezzo.policy import PRESETS
 from tests.integrations.tiny_diffusers import conditional_unet, mochi_transformer
 from tests.support import HALF_DTYPES, LEAN_PRESETS, Call, cpu_runtime, flat, output_dtypes, relative_error
 
-EVERY_PRESET = [name for name, policy in PRESETS.items() if not policy.candidates]
+EVERY_PRESET = [name for name, policy in PRESETS.items() if not (policy.candidates or policy.frozen)]
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")
 
 

@@ -19,7 +19,7 @@ from tests.integrations import tiny_trainers as tiny
 from tests.integrations.accelerate_loop import isolated
 from tests.support import OpLog
 
-TRAINING = [name for name, policy in PRESETS.items() if policy.trains and not policy.candidates]
+TRAINING = [name for name, policy in PRESETS.items() if policy.trains and not (policy.candidates or policy.frozen)]
 RESUMABLE = {"learning_rate": 1e-5, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3}
 
 

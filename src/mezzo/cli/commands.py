@@ -257,7 +257,9 @@ def doctor(
 @app.command()
 def tune(
     model: Annotated[str, Argument(metavar="MODEL", help="A run's folder, or a transformers model's name or folder.")],
-    precision: Annotated[str, Option(metavar="P", help="The 16-bit preset to start from.")] = "bf16-true",
+    precision: Annotated[
+        str, Option(metavar="P", help="The preset to start from, such as fp16 or int4.")
+    ] = "bf16-true",
     tolerance: Annotated[float, Option(metavar="T", min=0, help="The error allowed against fp32.")] = 0.01,
     sample: Annotated[
         Path | None, Option("--input", metavar="FILE", help="Typical text. For a run, its data if that has moved.")

@@ -240,6 +240,8 @@ class Journal:
 
 def restore(rt: Runtime, model: Model, run: Path, *, averaged: bool = False, offload: bool = False) -> Model:
     """Prepare `model` with the weights saved in `run`, or with their moving average."""
+    if rt.policy.frozen:  # An average is of the weights that train, so it is loaded before they are packed.
+        return rt.prepare(restore(Runtime("fp32", "cpu", "single"), model, run, averaged=averaged), offload=offload)
     model = rt.prepare(model.eval(), offload=offload)
     checkpoint = RunFolder(run).checkpoint
     if averaged:

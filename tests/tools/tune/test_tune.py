@@ -320,3 +320,17 @@ def test_bad_input(change, message):
     arguments = {"model": nn.Linear(2, 2), "run": lambda m: m(torch.ones(2)), "precision": "bf16", "tolerance": 0.1}
     with pytest.raises(UsageError, match=message):
         mezzo.tune(**arguments | change)
+
+
+def test_a_layer_that_packing_spoils_is_kept_and_the_rest_are_packed():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))).eval()
+    batch = torch.randn(32, 64)
+    # An outlier in each block takes all its levels, and the input that it multiplies is never on.
+    model[0].weight.data[:, ::32] = 100
+    batch[:, ::32] = 0
+    policy = mezzo.tune(model, lambda model: model(batch), precision="int8", tolerance=0.02)
+    assert (policy.frozen, policy.keep_fp32) == ("int8", ("0",))
+    assert "66.7% of the weights are packed" in str(policy)
+    assert all(type(weight) is nn.Parameter and weight.requires_grad for weight in model.parameters())
+    with pytest.raises(UsageError, match="every layer of this model trains"):
+        mezzo.tune(model, lambda model: model(batch).sum(), precision="int8", tolerance=0.02, gradients=True)

@@ -217,7 +217,7 @@ def _default_presets(device: torch.device) -> list[Policy]:
         policy
         for policy in PRESETS.values()
         if policy.trains
-        and not policy.candidates
+        and not (policy.candidates or policy.frozen)
         and (Format.TF32 in native or not policy.tf32)
         and (Format.FP8 in native or not policy.fp8)
     ]

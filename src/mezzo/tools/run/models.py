@@ -19,6 +19,7 @@ from mezzo._torch.modules import child_table, is_initialised, without_state_dict
 from mezzo._torch.patch_points import module_call, show_module_call_to_compiler
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
+from mezzo.engine.frozen import freezing, packing
 from mezzo.engine.keep import Kept, find_kept, matches
 from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
 from mezzo.engine.lean_weights import state_dicts
@@ -45,6 +46,7 @@ class Models:
         self._scope = mode.run.model_scope
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._narrowed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._packed: dict[int, int] = {}
 
     def patches(self) -> list[Patch]:
         def replicate(
@@ -170,6 +172,8 @@ class Models:
             kept = find_kept(model, policy.replace(keep_fp32=globs))
             # Beside a model in training, another may be its moving average, whose small steps 16 bits would lose.
             only_runs = not (self._run.has_optimizer or _may_train(model))
+            if policy.frozen:
+                self._pack(model, policy, kept, only_runs and not is_trained)
             if is_trained or only_runs or policy.compute is torch.float32:
                 self._store(model, policy, kept, is_trained)
             for parameter in model.parameters():
@@ -180,6 +184,19 @@ class Models:
                 self._keep(model, kept, engine)
             if is_new and policy.fp8 and any(isinstance(module, nn.Linear) for module in model.modules()):
                 fp8.apply(model, policy, kept, self._run.device)
+
+    def _pack(self, model: nn.Module, policy: Policy, kept: Kept, only_runs: bool) -> None:
+        if only_runs and not freezing.has_frozen_layer(model, policy):
+            freezing.freeze(model)
+        chosen = packing.choose(model, policy, {*kept.parameters, *storage.store_shared(model)})
+        with torch.inference_mode(False):  # Or no later backward could pass through them.
+            for weight, how in chosen.items():
+                if not weight.is_meta:
+                    packing.store(weight, how, policy, weight.device)
+                    self._packed[id(weight)] = weight.numel()
+        count = sum(self._packed.values())
+        text = f"{count:,} frozen parameters were packed" if count else "nothing was frozen, so nothing was packed"
+        self._run.changes.remark("packed", text)
 
     def _store(self, model: nn.Module, policy: Policy, kept: Kept, is_trained: bool) -> None:
         stored = dataclasses.replace(policy, remainder=False) if torch.is_inference_mode_enabled() else policy

@@ -92,11 +92,11 @@ class Trials:
             return math.nan
 
     def share_in_16_bits(self, policy: Policy) -> float:
-        """Of all weights if the policy stores them in 16 bits, and otherwise of the matrices that matmuls read."""
+        """Of all weights if the policy stores them in 16 bits or less, and otherwise of the matrices that matmuls read."""
         with _quietly():
             kept = find_kept(self._model, policy).parameters
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
-        if policy.weights is torch.float32:
+        if policy.weights is torch.float32 and not policy.frozen:
             layers = (module for module in self._model.modules() if not isinstance(module, _TABLES))
             matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
             counted = list(matrices) or counted

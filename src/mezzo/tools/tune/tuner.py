@@ -14,6 +14,7 @@ from torch import nn
 
 from mezzo import plan
 from mezzo._torch.modules import uncompiled
+from mezzo.engine.frozen.freezing import has_frozen_layer
 from mezzo.engine.keep import find_kept, own_list
 from mezzo.errors import UsageError, log, one_line
 from mezzo.kernels.operands import HALF
@@ -41,7 +42,7 @@ def tune(
         model: The model. It is not changed.
         run: `run(model)` returns a tensor, such as the logits. It is given a prepared copy, so it must use its
             argument. Give a list of such functions for several calibration batches.
-        precision: The 16-bit preset or policy to start from.
+        precision: The preset or policy to start from: one in 16 bits, or one that packs frozen weights.
         tolerance: The error allowed on the worst batch. It is relative, in the L2 norm, unless `error` is given.
         gradients: Tune for training. `run` then returns a loss, whose gradients must meet the tolerance too.
         error: `error(output, reference)` returns a number, in place of the L2 error. `run` may then return anything.
@@ -63,6 +64,11 @@ def tune(
     model = uncompiled(model)
     trials = Trials(model, runs, gradients, error)
     base = _base_policy(precision, trials.device, gradients)
+    if gradients and base.frozen and not has_frozen_layer(model, base):
+        raise UsageError(
+            f"{base.frozen} packs frozen layers, and every layer of this model trains. Add its adapter first, or tune "
+            "it for inference, with no gradients."
+        )
     find_kept(model, base)  # Warns of a glob that matches nothing.
     tolerance = float(tolerance)
     groups = find_layer_groups(model)
@@ -85,7 +91,7 @@ def tune(
     finally:
         progress.clear()
     reasons = dict.fromkeys(base.keep_fp32, "you asked for it")
-    reasons |= {glob: _reason(covered, subsets, tolerance) for glob, covered in globs.of(kept).items()}
+    reasons |= {glob: _reason(covered, subsets, tolerance, base) for glob, covered in globs.of(kept).items()}
     listed = (entry for module in model.modules() for entry in own_list(module, base))
     reasons |= {entry: Tuning.OWN_LIST for entry in listed if entry not in reasons}
     share = trials.share_in_16_bits(policy)
@@ -93,17 +99,17 @@ def tune(
     if found > tolerance or share < _MIN_USEFUL_SHARE:
         log.warning(
             f"{base.name} cannot meet a tolerance of {tolerance:g} short of fp32. The best policy found has "
-            f"{describe(found)}, with {share:.1%} of the weights in 16 bits. Raise the tolerance, or use fp32. "
+            f"{describe(found)}, with {share:.1%} of the weights {base._lowered}. Raise the tolerance, or use fp32. "
             "If the model's own forward has a matmul that no layer holds, put that under autocast(enabled=False)."
         )
     return dataclasses.replace(policy, tuning=tuning)
 
 
-def _reason(covered: list[LayerGroup], subsets: list[Subset], tolerance: float) -> str:
+def _reason(covered: list[LayerGroup], subsets: list[Subset], tolerance: float, base: Policy) -> str:
     """That of the worst subset which the glob covers."""
     subset = max((subset for subset in subsets if not set(subset.groups).isdisjoint(covered)), key=lambda s: s.alone)
     others = " and the layers tried with it" if not set(subset.groups) <= set(covered) else ""
-    reason = subset.reason or f"with only this{others} in 16 bits, there is {describe(subset.alone)}"
+    reason = subset.reason or f"with only this{others} {base._lowered}, there is {describe(subset.alone)}"
     if subset.reason is None and subset.alone <= tolerance:
         reason += ", too much beside the rest"
     tied = next((group.names for group in covered if len(group.names) > 1), None)
@@ -112,7 +118,7 @@ def _reason(covered: list[LayerGroup], subsets: list[Subset], tolerance: float) 
 
 def _base_policy(precision: object, device: torch.device, gradients: bool) -> Policy:
     policy = plan.make(precision, device, "single").policy
-    if policy.compute not in HALF:
+    if policy.compute not in HALF and not policy.frozen:
         raise UsageError(
             f"{precision} runs nothing in 16 bits on {device}, so there is nothing to tune. Name bf16 or fp16."
         )
