@@ -12,14 +12,6 @@ from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.operands import Op
 from mezzo.kernels.reference import frozen as reference
 from mezzo.kernels.reference import tiled
-from mezzo.kernels.reference.frozen import BLOCK, CODE_DTYPES
-
-
-def _empty_parts(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    *leading, columns = matrix.shape
-    blocks = (columns + BLOCK - 1) // BLOCK
-    codes = matrix.new_empty((*leading, blocks * BLOCK * bits // 8), dtype=CODE_DTYPES[bits])
-    return codes, matrix.new_empty((*leading, blocks), dtype=torch.bfloat16)
 
 
 def _empty_values(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
@@ -39,6 +31,14 @@ def _cpu_kernels() -> Any:
     from mezzo.kernels.cpu.frozen import launch
 
     return launch
+
+
+def _pack(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    if not matrix.is_cpu:
+        return reference.pack(matrix, bits)
+    from mezzo.kernels.cpu.frozen.search import search
+
+    return reference.pack(matrix, bits, search)
 
 
 def _unpack(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
@@ -66,7 +66,7 @@ def _define(schema: str, run: Op, empty: Op) -> Op:
     return operator
 
 
-pack = _define("pack_matrix(Tensor matrix, int bits) -> (Tensor, Tensor)", reference.pack, _empty_parts)
+pack = _define("pack_matrix(Tensor matrix, int bits) -> (Tensor, Tensor)", _pack, reference.empty_parts)
 unpack = _define(
     "unpack_matrix(Tensor codes, Tensor scales, SymInt columns, ScalarType dtype) -> Tensor",
     _unpack,
