@@ -121,7 +121,7 @@ class Runtime:
                 `prepare` has returned.
             offload: Leave the models on the CPU, for `on_device` to bring in.
             blocks: The classes or name globs of the layers that FSDP gathers one at a time.
-            weights: A safetensors file, or a folder of them, to fill the model from.
+            weights: A safetensors file, a folder of them or a checkpoint, to fill the model from a tensor at a time.
             logits: With False, a transformers model that is given labels computes its loss as `linear_cross_entropy`
                 does, and returns no logits. True undoes that.
             release_gradients: With True, a trainer steps as `updater` does with that setting. False undoes that.
@@ -151,7 +151,7 @@ class Runtime:
         if offload and optimizers:
             raise UsageError("offload=True is for models that are not being trained. Prepare those on their own.")
         if weights is not None and not (len(models) == 1 and isinstance(weights, (str, os.PathLike)) and weights):
-            raise UsageError("weights= takes the path of one model's safetensors. Prepare each model on its own.")
+            raise UsageError("weights= takes the path of one model's weights. Prepare each model on its own.")
         named = None if blocks is None else as_list(blocks)
         if not all(isinstance(block, (str, type)) for block in named or ()):
             raise UsageError(f"blocks= takes classes, or name globs such as 'layers.*', not {blocks!r:.80}.")

@@ -75,12 +75,17 @@ def drop_parameters(module: nn.Module) -> None:
     module._parameters.clear()
 
 
-@contextmanager
-def replacing_values(model: nn.Module) -> Iterator[None]:
-    """Recurrent layers watch their weights through weak references, which would forbid a change of device."""
+def stop_watching_weights(model: nn.Module) -> list[nn.RNNBase]:
+    """Recurrent layers do so through weak references, which would forbid a change of device. A move renews them."""
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for module in recurrent:
         module._flat_weight_refs = []
+    return recurrent
+
+
+@contextmanager
+def replacing_values(model: nn.Module) -> Iterator[None]:
+    recurrent = stop_watching_weights(model)
     try:
         yield
     finally:

@@ -16,6 +16,8 @@ TRACED_TYPES = (FakeTensor, FunctionalTensor)
 """What stands in for a plain tensor while a graph is traced."""
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it keeps Python out of the reading of a shape or a dtype."""
+PARAMETER_MARK = "_is_param"
+"""The attribute that `nn.Parameter` sets on a subclass, in place of wrapping it."""
 
 # These are called for every weight in every step, so they add no Python frame.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -12,7 +12,8 @@ from mezzo.errors import UsageError
 NAME = "mezzo-manifest.json"
 FORMAT = "mezzo-checkpoint"
 VERSION = 3
-# Version 1 lacks only some fields of the loss scale, which have defaults. Version 3 adds 4-bit moments.
+# Version 1 lacks only some fields of the loss scale, which have defaults. Version 3 adds 4-bit moments
+# and packed weights.
 _OPENS = (1, 2, VERSION)
 # The save's random token, the rank and a count. Only files named so are ever opened or deleted.
 SHARD_NAME = re.compile(r"mezzo-[0-9a-f]{16}-[0-9]{5}-[0-9]{5}\.safetensors")

@@ -12,7 +12,8 @@ from mezzo._torch.modules import uncompiled
 from mezzo._torch.tensors import dtensor_like
 from mezzo.checkpoint.deferred import resolve
 from mezzo.checkpoint.restore import Restore, check_same_names
-from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors
+from mezzo.checkpoint.tensors import check_range, cpu_copy, dtype_name, identity, is_dense, map_tensors, plain
+from mezzo.engine.frozen.state_dicts import packed_in
 from mezzo.engine.names import plain_name
 from mezzo.engine.optim import weights
 from mezzo.engine.shards import held, is_spread, local, spread_like
@@ -87,6 +88,9 @@ def plan(module: nn.Module, saved: ModuleState, trainable_only: bool) -> Restore
             _check_tie(tied.setdefault(identity(target), key), key, values)
         else:  # The module may keep this value, so it must not be a view into a shard.
             values[key] = map_tensors(values[key], cpu_copy)
+    for key, target in live.items():
+        if isinstance(target, Tensor) and packed_in(target) is None:  # Loading hooks expect plain values.
+            values[key] = plain(values[key], target.dtype)
 
     earlier = map_tensors(live, cpu_copy)
     lazy = [(value, type(value), value.data) for value in live.values() if is_lazy(value)]
@@ -118,7 +122,10 @@ def _check_tensor(module: nn.Module, key: str, saved: object, live: Tensor) -> N
     if not isinstance(saved, Tensor):
         raise mismatch(f"a {type(saved).__name__}", "a tensor")
     if live.is_meta:
-        raise UsageError(f"{key!r} is on the meta device, which holds no values. Call model.to_empty() first.")
+        raise UsageError(
+            f"{key!r} is on the meta device, which holds no values. Fill the model with "
+            "rt.prepare(model, weights=path), or call model.to_empty() first."
+        )
     if is_lazy(saved):
         if not is_lazy(live):
             raise mismatch("uninitialised", "initialised")
@@ -145,7 +152,11 @@ def _check_tie(first: str, key: str, values: Mapping[str, Tensor]) -> None:
     """Two values loaded into one tensor would leave only the last."""
     one = held(values[first])
     other = held(values[key])
-    if identity(one) == identity(other) or not (is_dense(one) and is_dense(other)):
+    if identity(one) == identity(other):
+        return
+    one = plain(one, torch.float32)
+    other = plain(other, torch.float32)
+    if not (is_dense(one) and is_dense(other)):
         return
     if not torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True):
         raise UsageError(f"{first!r} and {key!r} are tied in the model but differ in the checkpoint. Untie them.")
@@ -179,7 +190,8 @@ def full_state_dict(
                 casts[identity(values[key])] = dtype
 
     def export(tensor: Tensor) -> Tensor:
-        copied = tensor.to("cpu", casts.get(identity(tensor), tensor.dtype), copy=True)
+        wanted = casts.get(identity(tensor), tensor.dtype)
+        copied = plain(tensor, wanted).to("cpu", wanted, copy=packed_in(tensor) is None)
         return copied.contiguous() if is_dense(copied) else copied  # As safetensors requires.
 
     exported: dict[str, Tensor] = map_tensors(values, export)

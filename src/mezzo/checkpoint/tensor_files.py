@@ -1,5 +1,7 @@
 """Tensors in safetensors files: written as a stream, and read back checked and assembled from chunks."""
 
+import contextlib
+import copy
 import json
 import math
 import os
@@ -91,6 +93,7 @@ class Reader:
         self._folder = folder
         self._stored = manifest["tensors"]
         self._shards = {name: _open(folder / name, shard) for name, shard in manifest["shards"].items()}
+        self._records = manifest["shards"]
         self._checked: dict[str, Tensor] = {}
         self._rows: dict[str, Tensor] = {}
 
@@ -101,8 +104,7 @@ class Reader:
         """This rank's rows, in memory of their own. Only the chunks that hold some of them are read."""
         if name not in self._rows:
             stored = self._stored[name]
-            (dtype,) = (dtype for dtype in DTYPES if dtype_name(dtype) == stored["dtype"])
-            shard = torch.empty(rows.stop - rows.start, *stored["shape"][1:], dtype=dtype)
+            shard = torch.empty(rows.stop - rows.start, *stored["shape"][1:], dtype=self.outline(name).dtype)
             filled = torch.zeros_like(shard, dtype=torch.bool)
             for number, there, here in overlaps(stored, rows):
                 shard[here] = self._read(stored["chunks"][number], stored["dtype"])[there]
@@ -120,6 +122,20 @@ class Reader:
         if name not in self._checked:
             self._checked[name] = self._assemble(name, self._stored[name])
         return self._checked[name]
+
+    def visit(self, name: str) -> Tensor:
+        """As `view`, in a mapping of its own, so that the pages which were read are freed with the tensor."""
+        reader = copy.copy(self)
+        reader._shards = dict(self._shards)
+        for file in {chunk["file"] for chunk in self._stored[name]["chunks"]}:
+            with contextlib.suppress(UsageError):  # A later save has deleted it, and the first mapping serves.
+                reader._shards[file] = _open(self._folder / file, self._records[file])
+        return reader._assemble(name, self._stored[name])
+
+    def outline(self, name: str) -> Tensor:
+        """Its shape and dtype, on the meta device."""
+        (dtype,) = (dtype for dtype in DTYPES if dtype_name(dtype) == self._stored[name]["dtype"])
+        return torch.empty(self.shape(name), dtype=dtype, device="meta")
 
     def _assemble(self, name: str, stored: StoredTensor) -> Tensor:
         chunks = stored["chunks"]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from mezzo._torch.tensors import dtensor_like
+from mezzo.engine.frozen.state_dicts import PackedValues, packed_in
 from mezzo.engine.shards import held, is_spread
 from mezzo.errors import UsageError
 
@@ -28,6 +29,9 @@ def identity(tensor: Tensor) -> Hashable:
     """A key that tied tensors share. `state_dict` detaches each one, so `id` cannot tell."""
     if is_spread(tensor):
         return identity(held(tensor)), tensor.shape
+    weight = packed_in(tensor)
+    if weight is not None:
+        return identity(weight.codes), identity(weight.scales), weight.shape, weight.dtype, weight.is_transposed
     if not is_dense(tensor):
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
@@ -56,7 +60,16 @@ def _tensors_in(state: object) -> Iterator[Tensor]:
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
+    weight = packed_in(tensor)
+    if weight is not None:
+        return PackedValues(weight.with_parts(cpu_copy))
     return dtensor_like(tensor, cpu_copy(held(tensor))) if is_spread(tensor) else tensor.to("cpu", copy=True)
+
+
+def plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A packed weight's values in `dtype`, and any other tensor as it is."""
+    weight = packed_in(tensor)
+    return tensor if weight is None else PackedValues(weight).unpack(dtype)
 
 
 def placed_like(saved: Any, live: object) -> Any:

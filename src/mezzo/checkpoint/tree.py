@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from mezzo._torch.state_dicts import has_metadata, metadata_of, uncoalesced_parts, with_metadata
+from mezzo.checkpoint import packed
 from mezzo.checkpoint.tensor_files import DTYPES
 from mezzo.checkpoint.tensors import dtype_name, identity
+from mezzo.engine.frozen.state_dicts import packed_in
 from mezzo.engine.shards import is_spread
 from mezzo.errors import UsageError
 
@@ -74,6 +76,9 @@ class Encoder:
             return {"device": str(value)}
         if kind in _LAZY.values():
             return {"lazy": [kind.__name__, dtype_name(value.dtype)]}
+        weight = packed_in(value)
+        if weight is not None:
+            return {"packed": self.encode(packed.fields_of(weight), where)}
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), where)
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _NUMPY_KINDS:
@@ -183,6 +188,8 @@ def decode(node: Json, fetch: Callable[[str], Tensor], defer: Callable[[str], ob
             return torch.sparse_compressed_tensor(
                 major, minor, values, shape, layout=_COMPRESSED[layout], device="cpu", check_invariants=True
             )
+        case "packed", dict(fields):
+            return packed.from_fields(fields)
         case "as_complex", Tensor() as pairs:
             # A view into a shard is aligned for one component, not for two.
             return torch.view_as_complex(pairs.clone() if pairs.data_ptr() % (2 * pairs.itemsize) else pairs)

@@ -1,92 +1,91 @@
 """Giving values to a model on the meta device, with no rank ever holding more than a block of it."""
 
+import functools
 import inspect
 import itertools
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import EllipsisType
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from mezzo._torch.modules import buffer_table, parameter_table
 from mezzo._torch.tensors import version
 from mezzo.distributed.world import World
+from mezzo.engine.filling import become
 from mezzo.engine.names import plain_name
 from mezzo.errors import UsageError, log
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
+    """A tensor in a file, not yet read."""
+
+    read: Callable[[], Tensor]
+    """The result may be mapped from the file, and keeps every page that was read of it resident."""
+    shape: list[int] | None = None
+    """None if only reading can tell."""
+
+
+class Source(NamedTuple):
+    """What `weights=` names, under the keys of one model's state dict."""
+
     path: Path
-    key: str
-    shape: list[int]
-
-    def read(self, rows: slice | EllipsisType, dtype: torch.dtype) -> Tensor:
-        """The file is mapped anew for each tensor, since every page that was read stays resident until it is closed."""
-        with safe_open(self.path, framework="pt", device="cpu") as file:
-            value: Tensor = file.get_slice(self.key)[rows].to(dtype, copy=True)
-        return value
+    tensors: Mapping[str, Stored]
+    fresh: Collection[Tensor] = ()
+    """The model's tensors that the file is not expected to hold, such as a new adapter's."""
 
 
-def read_weights(model: nn.Module, source: str | os.PathLike[str], rows: Mapping[Tensor, slice]) -> set[Tensor]:
-    """Fill the model from safetensors, reading only the `rows` of those that have any. Return what was filled."""
-    stored = _open(Path(source).expanduser())
+def match(model: nn.Module, source: Source, rows: Mapping[Tensor, slice]) -> dict[Tensor, Callable[[], Tensor]]:
+    """For each of the model's tensors that the source holds, a call that reads it, or its `rows` if it has any."""
+    stored = source.tensors
     names: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
             names.setdefault(tensor, []).append(plain_name(name))
-    found = {}
+    found: dict[Tensor, Callable[[], Tensor]] = {}
     for tensor, aliases in names.items():  # A tied weight is stored under one of its names.
         key = next((name for name in aliases if name in stored), None)
         if key is not None:
-            shape = stored[key].shape
-            if shape != list(tensor.shape):
-                raise UsageError(
-                    f"{key!r} is of shape {shape} in {source} and {list(tensor.shape)} in the model. "
-                    "Build the model that the file was saved from."
-                )
-            found[tensor] = stored[key]
+            _check_shape(source, key, stored[key].shape, tensor.shape)
+            found[tensor] = functools.partial(_read, source, key, tensor.shape, rows.get(tensor))
         elif tensor.is_meta:
-            raise UsageError(f"{source} lacks {aliases[0]!r}. Its keys must be those of model.state_dict().")
-    kept = [aliases[0] for tensor, aliases in names.items() if tensor not in found]
+            raise UsageError(f"{source.path} lacks {aliases[0]!r}. Its keys must be those of model.state_dict().")
+    kept = [aliases[0] for tensor, aliases in names.items() if tensor not in found and tensor not in source.fresh]
     if kept:
         log.warning(
-            "%s lacks %d of the model's tensors, such as %r. They keep their values.", source, len(kept), kept[0]
+            "%s lacks %d of the model's tensors, such as %r. They keep their values.", source.path, len(kept), kept[0]
         )
     unused = sorted(stored.keys() - set(itertools.chain(*names.values())))
     if unused:
-        log.warning("The model has no place for %d of the tensors in %s, such as %r.", len(unused), source, unused[0])
-    for tensor, entry in found.items():
-        _become(tensor, entry.read(rows.get(tensor, ...), tensor.dtype))
-    return set(found)
+        log.warning(
+            "The model has no place for %d of the tensors in %s, such as %r.", len(unused), source.path, unused[0]
+        )
+    return found
 
 
-def _open(source: Path) -> dict[str, _Stored]:
-    """Each tensor in a file or a folder of them, not yet read."""
-    paths = sorted(source.iterdir()) if source.is_dir() else [source]
-    paths = [p for p in paths if p is source or (p.suffix.lower() == ".safetensors" and not p.name.startswith("."))]
-    if not paths:
-        raise UsageError(f"{source} holds no .safetensors file. Give weights= such a file, or a folder of them.")
-    stored: dict[str, _Stored] = {}
-    for path in paths:
-        try:
-            file = safe_open(path, framework="pt", device="cpu")
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"Cannot read {path} as safetensors: {error}. Check the path.") from None
-        twice = sorted(stored.keys() & file.keys())
-        if twice:
-            raise UsageError(f"More than one file in {source} holds {twice[0]!r}. Give weights= the one that you want.")
-        stored |= {key: _Stored(path, key, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-    return stored
+def _read(source: Source, key: str, shape: torch.Size, rows: slice | None) -> Tensor:
+    values = source.tensors[key].read()
+    _check_shape(source, key, list(values.shape), shape)
+    return values if rows is None else values[rows]
+
+
+def _check_shape(source: Source, key: str, stored: list[int] | None, shape: torch.Size) -> None:
+    if stored not in (None, list(shape)):
+        raise UsageError(
+            f"{key!r} is of shape {stored} in {source.path} and {list(shape)} in the model. "
+            "Build the model that the file was saved from."
+        )
 
 
 def initialise(
-    model: nn.Module, batches: Sequence[Sequence[Tensor]], rows: Mapping[Tensor, slice], world: World
+    model: nn.Module,
+    batches: Sequence[Sequence[Tensor]],
+    rows: Mapping[Tensor, slice],
+    world: World,
+    stored: Collection[Tensor],
 ) -> set[Tensor]:
-    """Run the model's own initialisers for each of `batches` and then for the rest, on what has no values yet."""
+    """Run the model's own initialisers for each of `batches` and then for the rest, on what is not real or `stored`."""
     places = [
         (module, table, name, tensor)
         for module in model.modules()
@@ -94,7 +93,7 @@ def initialise(
         for name, tensor in table.items()
         if tensor is not None
     ]
-    empty = dict.fromkeys(tensor for *_, tensor in places if tensor.is_meta)
+    empty = dict.fromkeys(tensor for *_, tensor in places if tensor.is_meta and tensor not in stored)
     rest = [tensor for tensor in empty if tensor not in rows]
     names = {tensor: name for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())}
     # Everything outside the batch is on the meta device meanwhile, where an initialiser changes nothing.
@@ -116,10 +115,11 @@ def initialise(
             if value is None or value.is_meta or value.isnan().any() or untouched:
                 raise UsageError(
                     f"{names[tensor]} is on the meta device, and nothing initialises it. Set it in its module's "
-                    "reset_parameters(), or create it with device='cpu'."
+                    "reset_parameters(), or create it with device='cpu', as accelerate.init_empty_weights() does for "
+                    "every buffer."
                 )
             world.broadcast([value])
-            _become(tensor, value.detach()[rows.get(tensor, ...)].clone())
+            become(tensor, value.detach()[rows.get(tensor, ...)].clone())
     return set(empty)
 
 
@@ -153,13 +153,3 @@ def _method(module: nn.Module, name: str, arguments: int) -> Callable[..., objec
 def _like(tensor: Tensor, device: str, fill: float = 0) -> Tensor:
     made = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=device)
     return nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
-
-
-def _become(tensor: Tensor, value: Tensor) -> None:
-    """In place, since an optimiser may hold the object already. `.data =` cannot leave the meta device."""
-    if tensor.is_meta:
-        other = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-        vars(other).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, other)
-    else:
-        tensor.data = value.to(tensor.device)

@@ -1,9 +1,8 @@
 """Preparing models and optimisers under a strategy: on one rank, replicated on all, or sharded over them."""
 
 import itertools
-import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +17,16 @@ from mezzo.distributed.steps import RankSteps
 from mezzo.distributed.world import World
 from mezzo.engine import step
 from mezzo.engine.core import Engine
+from mezzo.engine.filling import Unread
 from mezzo.engine.layers import record_in
 from mezzo.engine.optim import lean, storage
 from mezzo.engine.preparing import prepare_model, prepare_parts
 from mezzo.engine.shards import is_spread, rows_of, shard_of
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
+
+Weights = Callable[[nn.Module], materialising.Source]
+"""It opens the file that a model is filled from."""
 
 
 class Placement:
@@ -44,7 +47,7 @@ class Placement:
 
     @tagging.as_stored
     def place_models(
-        self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: str | os.PathLike[str] | None
+        self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: Weights | None
     ) -> None:
         unwrapped = dict.fromkeys(map(users_ddp.unwrapped, models))
         fresh = [model for model in unwrapped if not self._is_sharded(model, weights)]
@@ -52,11 +55,7 @@ class Placement:
             users_ddp.check(model, self.engine, is_sharding=self.strategy is Strategy.FSDP)
         layouts = self._lay_out(fresh, blocks)
         for model in fresh:
-            layout = layouts.get(model, Layout({}, {}))
-            filled = self._fill(model, layout, weights) if weights or model in layouts else set()
-            with self.world.together(), users_ddp.converting(model):
-                # Until it is cut, a model waits on the CPU, since it may not fit the device.
-                prepare_model(model, self.engine, offload or model in layouts)
+            filled = self._prepare(model, layouts.get(model), weights, offload)
             self._spread(model, layouts.get(model), filled, offload)
         for model in models:
             self.engine.models.add(model)
@@ -77,13 +76,21 @@ class Placement:
         storage.move_optimizer(optimizer, self.engine.policy, self.engine.device)
         step.adopt(optimizer, self.engine, fuse=True)
 
-    def _fill(self, model: nn.Module, layout: Layout, weights: str | os.PathLike[str] | None) -> set[Tensor]:
-        """Give values to what has none, or what the file has. Of a sharded tensor, that is this rank's rows alone."""
-        rows = {p: rows_of(shape, self.world.rank, self.world.size) for p, shape in layout.shapes.items()}
-        with replacing_values(model):
-            with self.world.together():
-                read = materialising.read_weights(model, weights, rows) if weights else set()
-            return read | materialising.initialise(model, list(layout.groups.values()), rows, self.world)
+    def _prepare(self, model: nn.Module, layout: Layout | None, weights: Weights | None, offload: bool) -> set[Tensor]:
+        """Return what had no values, or what the file has. Of a sharded tensor, that is this rank's rows alone."""
+        shapes, groups = ({}, {}) if layout is None else (layout.shapes, layout.groups)
+        rows = {p: rows_of(shape, self.world.rank, self.world.size) for p, shape in shapes.items()}
+        unread: Unread = {}
+        made: set[Tensor] = set()
+        if weights or layout is not None:
+            with replacing_values(model):
+                with self.world.together():
+                    unread = materialising.match(model, weights(model), rows) if weights else {}
+                made = materialising.initialise(model, list(groups.values()), rows, self.world, unread)
+        with self.world.together(), users_ddp.converting(model):
+            # Until it is cut, a model waits on the CPU, since it may not fit the device.
+            prepare_model(model, self.engine, offload or layout is not None, unread)
+        return made.union(unread)
 
     def _is_sharded(self, model: nn.Module, weights: object) -> bool:
         """Whether that was done by an earlier call with the same policy. Sharding cannot be redone or undone."""

@@ -3,15 +3,18 @@
 import itertools
 import re
 from collections.abc import Collection
+from contextlib import nullcontext
+from types import MappingProxyType
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mezzo._torch import dispatcher
-from mezzo._torch.modules import uncompiled
-from mezzo.engine import fp8
+from mezzo._torch.modules import stop_watching_weights, uncompiled
+from mezzo.engine import filling, fp8, mapped
 from mezzo.engine.core import Engine
-from mezzo.engine.frozen import packing
+from mezzo.engine.filling import Unread
+from mezzo.engine.frozen import packing, state_dicts
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.keep import Kept, find_kept
 from mezzo.engine.layers import attach, own_modules, record_in
@@ -23,13 +26,16 @@ from mezzo.errors import UsageError, warn
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
 
+_NONE: Unread = MappingProxyType({})
 
-def prepare_model(model: nn.Module, engine: Engine, offload: bool = False) -> None:
+
+def prepare_model(model: nn.Module, engine: Engine, offload: bool = False, unread: Unread = _NONE) -> None:
+    """Each tensor in `unread` is read, and then packed or narrowed before the next is."""
     model = uncompiled(model)
-    _refuse_unusable(model)
+    _refuse_unusable(model, unread=unread)
     kept = find_kept(model, engine.policy)
-    _refuse_unstorable(model, engine.policy, kept)
-    _convert(model, engine, kept, offload)
+    _refuse_unstorable(model, engine.policy, kept, unread=unread)
+    _convert(model, engine, kept, offload, unread)
     _warn_of_surprises(model, kept)
 
 
@@ -49,19 +55,12 @@ def prepare_parts(parts: nn.Module, in_fp32: Collection[str], engine: Engine, of
     return list(models.values())
 
 
-def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> None:
+def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool, unread: Unread = _NONE) -> None:
     home = torch.device("cpu") if offload else engine.device
     elsewhere = any(tensor.device != home for tensor in itertools.chain(model.parameters(), model.buffers()))
     wide = {name: p for name, p in model.named_parameters() if p.dtype is torch.float32}
     staying_wide = {*kept.parameters, *storage.store_shared(model, home)}
-    packings = packing.choose(model, engine.policy, staying_wide)
-    for module in own_modules(model):
-        for parameter in module.parameters(recurse=False):
-            if parameter in packings:
-                packing.store(parameter, packings[parameter], engine.policy, home)
-            elif isinstance(parameter, PackedWeight):
-                packing.unpack(parameter)
-        storage.store_module(module, engine.policy, home, staying_wide)
+    _store_weights(model, engine.policy, home, staying_wide, unread)
     if elsewhere:
         move(model, home)  # For buffers and quantised weights. The others have gone ahead in their smaller format.
     for name, parameter in wide.items():
@@ -74,28 +73,67 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool) -> Non
     attach(model, engine, kept)
 
 
+def _store_weights(
+    model: nn.Module, policy: Policy, home: torch.device, kept: Collection[Tensor], unread: Unread
+) -> None:
+    packings = packing.choose(model, policy, kept)
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    waiting = {tensor: name for name, tensor in tensors if tensor in unread}
+    if any(tensor.is_meta for tensor in waiting):
+        stop_watching_weights(model)
+    from_files = mapped.among(parameter for parameter in model.parameters() if parameter not in unread)
+
+    def store(own_name: str, parameter: Tensor) -> None:
+        name = waiting.pop(parameter, None)
+        if parameter in packings:
+            if name is not None:
+                dtype = storage.stored_dtype(torch.empty(0, dtype=parameter.dtype), policy)
+                packing.become(
+                    parameter, state_dicts.packed(name, unread[parameter](), packings[parameter], dtype, home)
+                )
+            packing.store(parameter, packings[parameter], policy, home)
+            return
+        if isinstance(parameter, PackedWeight):
+            packing.unpack(parameter)
+        dtype = storage.dtype_in_module(own_name, parameter, policy, kept)
+        if name is not None:
+            filling.fill(name, parameter, unread[parameter](), dtype)
+        storage.store_parameter(parameter, dtype, policy, home)
+
+    for module in own_modules(model):
+        for own_name, parameter in module.named_parameters(recurse=False):
+            with mapped.giving_back(parameter) if parameter in from_files else nullcontext():
+                store(own_name, parameter)
+            from_files.discard(parameter)  # A tied weight comes again, and is no longer in the file.
+            if isinstance(parameter, PackedWeight):
+                state_dicts.hook_into(module)
+        storage.hook_into(module, policy)
+    for tensor, name in waiting.items():
+        filling.fill_as_it_is(name, tensor, unread[tensor]())
+
+
 def glob_for(name: str) -> str:
     """One glob for this parameter in every block."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", plain_name(name))
 
 
-def _refuse_unusable(model: nn.Module, prefix: str = "") -> None:
+def _refuse_unusable(model: nn.Module, prefix: str = "", unread: Unread = _NONE) -> None:
     if isinstance(model, (nn.DataParallel, torch.jit.ScriptModule)):
         raise UsageError(
             f"A {type(model).__name__} runs its layers where no policy reaches. Prepare the plain module instead."
         )
     for name, tensor in itertools.chain(model.named_parameters(prefix), model.named_buffers(prefix)):
-        if tensor.is_meta:
+        if tensor.is_meta and tensor not in unread:
             raise UsageError(
                 f"{name} is on the meta device and has no values. Load the weights before rt.prepare, give it "
                 "weights=, or use strategy='fsdp', which initialises a block at a time."
             )
 
 
-def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str = "") -> None:
+def _refuse_unstorable(model: nn.Module, policy: Policy, kept: Kept, prefix: str = "", unread: Unread = _NONE) -> None:
     own = {parameter for module in own_modules(model) for parameter in module.parameters(recurse=False)}
     for name, parameter in model.named_parameters(prefix):
-        if parameter in own and policy.weights in HALF:
+        if parameter in own and parameter not in unread and policy.weights in HALF:
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no values for {policy.name} to store yet. Run the model once first.")
             storage.check_range(name, parameter, policy, parameter in kept.parameters)

@@ -19,6 +19,7 @@ from mezzo.engine.layers import record_in
 from mezzo.errors import UsageError
 from mezzo.integrations import (
     accelerate,
+    accelerate_offloading,
     diffusers,
     lightning_modules,
     logits,
@@ -29,6 +30,7 @@ from mezzo.integrations import (
     transformers,
 )
 from mezzo.integrations.accelerate import needs_nothing, unwrapped
+from mezzo.integrations.weights import source_for, tie
 
 __all__ = ["find", "needs_nothing", "prepare", "unwrapped"]
 
@@ -51,11 +53,14 @@ def prepare(
     _install()
     with trainer_releasing.choosing(items, release_gradients), _choosing_logits(items, logits):
         models = [item for item in items if isinstance(item, nn.Module)]
+        for model in models if weights else ():
+            tie(model)
+        source = functools.partial(source_for, weights) if weights else None
         _settle_frozen(items, placement.engine, trained)
         device = placement.engine.device
         home = torch.device("cpu") if offload else device
         with accelerate.preparing(models, device) as originals, lightning_modules.preparing(originals, home):
-            placement.place_models(originals, offload, blocks, weights)
+            placement.place_models(originals, offload, blocks, source)
         for item in items:
             if integration := find(item):
                 integration.prepare(item, placement, offload, blocks)
@@ -82,6 +87,7 @@ def _settle_frozen(items: Sequence[Any], engine: Engine, trained: Collection[Ten
 def _install() -> None:
     """Hook each library once it is imported. The hooks leave alone a model that was never prepared."""
     transformers.install()
+    accelerate_offloading.install()
     peft.install()
     trainer.install()
     trainer_logits.install()

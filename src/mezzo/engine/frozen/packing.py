@@ -62,14 +62,14 @@ def store(parameter: Tensor, packing: Packing, policy: Policy, device: torch.dev
         return
     values = parameter.dequantize() if isinstance(parameter, PackedWeight) else parameter.detach()
     dtype = stored_dtype(values, policy)
-    _become(parameter, PackedWeight.of(values.to(device), packing.bits, dtype, *packing[1:]))
+    become(parameter, PackedWeight.of(values, packing.bits, dtype, *packing[1:], device=device))
 
 
 def unpack(parameter: PackedWeight) -> None:
-    _become(parameter, parameter.dequantize(torch.float32))
+    become(parameter, parameter.dequantize(torch.float32))
 
 
-def _become(parameter: Tensor, value: Tensor) -> None:
+def become(parameter: Tensor, value: Tensor) -> None:
     other = nn.Parameter(value, requires_grad=False)
     own = {"codes", "scales", "columns", "is_transposed", "_is_param"}
     vars(other).update({name: entry for name, entry in vars(parameter).items() if name not in own})

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mezzo._torch import ops
 from mezzo._torch.ops import OpOverload
@@ -20,6 +20,9 @@ from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, tensors_in
 from mezzo.kernels.reference.frozen import bits_of
 
 aten = torch.ops.aten
+
+# Values that are packed at once.
+_SLICE = 2**20
 
 _FIX = (
     "Train an adapter on top of it, such as peft's LoRA, or name it in keep_fp32, or prepare the model under a preset "
@@ -61,12 +64,20 @@ class PackedWeight(Tensor):
 
     @classmethod
     def of(
-        cls, values: Tensor, bits: int, dtype: torch.dtype, column_axes: int = 1, is_transposed: bool = False
+        cls,
+        values: Tensor,
+        bits: int,
+        dtype: torch.dtype,
+        column_axes: int = 1,
+        is_transposed: bool = False,
+        *,
+        device: torch.device | None = None,
     ) -> "PackedWeight":
         """Blocks run along the last `column_axes` axes, or with `is_transposed` along the second last."""
         values = values.detach().mT if is_transposed else values.detach()
         columns = tuple(values.shape[-column_axes:])
-        return cls(*frozen.pack(values.flatten(-column_axes), bits), columns, is_transposed, dtype)
+        parts = _pack(values.flatten(-column_axes), bits, device or values.device)
+        return cls(*parts, columns, is_transposed, dtype)
 
     @property
     def bits(self) -> int:
@@ -103,6 +114,16 @@ class PackedWeight(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"PackedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A model's parameter is pickled packed. What was detached from one loads without mezzo."""
+        if not isinstance(self, nn.Parameter):
+            return self.dequantize().__reduce_ex__(protocol)
+        return _parameter, (self.codes, self.scales, self.columns, self.is_transposed, self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copied = self.with_parts(torch.clone)
+        return nn.Parameter(copied, requires_grad=False) if isinstance(self, nn.Parameter) else copied
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["codes", "scales"], (self.columns, self.is_transposed, self.dtype)
 
@@ -127,6 +148,26 @@ class PackedWeight(Tensor):
         return op(*args, **kwargs)
 
 
+def _pack(matrix: Tensor, bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A slice at a time, so that a large table needs no wide temporary, and no wide copy on the device."""
+    rows = max(1, _SLICE * len(matrix) // max(1, matrix.numel()))
+    if matrix.ndim < 2 or rows >= len(matrix) or device.type == "meta":
+        whole: tuple[Tensor, Tensor] = frozen.pack(matrix.to(device), bits)
+        return whole
+    first = frozen.pack(matrix[:rows].to(device), bits)
+    codes, scales = (part.new_empty(len(matrix), *part.shape[1:]) for part in first)
+    codes[:rows], scales[:rows] = first
+    for start in range(rows, len(matrix), rows):
+        place = slice(start, start + rows)
+        codes[place], scales[place] = frozen.pack(matrix[place].to(device), bits)
+    return codes, scales
+
+
+def _parameter(*parts: Any) -> Tensor:
+    """Pickles name this function."""
+    return nn.Parameter(PackedWeight(*parts), requires_grad=False)
+
+
 def unpacked(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, PackedWeight) else tensor
 
@@ -140,6 +181,11 @@ def _unwritable(weight: PackedWeight) -> UsageError:
 
 def _alias(weight: PackedWeight) -> PackedWeight:
     return weight.with_parts(lambda part: part)
+
+
+def _copy(weight: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    """`load_state_dict` copies a weight onto itself, once a hook has loaded it."""
+    return weight if source is weight else None
 
 
 def _to(weight: PackedWeight, *, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Any:
@@ -194,6 +240,7 @@ def _embedding(table: Any, tokens: Tensor, *options: Any) -> Tensor | None:
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
+    aten.copy_.default: _copy,
     ops.TO_COPY: _to,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,

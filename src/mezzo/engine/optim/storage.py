@@ -56,8 +56,13 @@ def loses_updates(parameter: Tensor, policy: Policy) -> bool:
 
 def check_range(name: str, parameter: Tensor, policy: Policy, kept: bool) -> None:
     kept = kept or is_small_state(name, parameter)
-    if stored_dtype(parameter, policy, kept) is torch.float16 is not parameter.dtype and _has_values(parameter):
-        peak = parameter.detach().abs().nan_to_num_(0.0, 0.0).max().item()  # Infinities are deliberate.
+    if stored_dtype(parameter, policy, kept) is torch.float16:
+        check_fits_fp16(name, parameter)
+
+
+def check_fits_fp16(name: str, values: Tensor) -> None:
+    if values.dtype is not torch.float16 and _has_values(values):
+        peak = values.detach().abs().nan_to_num_(0.0, 0.0).max().item()  # Infinities are deliberate.
         if peak > torch.finfo(torch.float16).max:
             raise UsageError(
                 f"{name} reaches {peak:.3g}, above fp16's maximum of 65504. Name it in keep_fp32, or use bf16-true."
@@ -68,16 +73,25 @@ def _has_values(parameter: Tensor) -> bool:
     return parameter.numel() > 0 and type(parameter.data) is Tensor
 
 
-def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: Collection[Tensor]) -> None:
-    """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held.
+def dtype_in_module(name: str, parameter: Tensor, policy: Policy, kept: Collection[Tensor]) -> torch.dtype:
+    is_wide = parameter in kept or (policy.weights in HALF and is_small_state(name, parameter))
+    return stored_dtype(parameter, policy, is_wide)
 
-    A quantised weight stays where it is, since only its own `to` brings its codes and scales along.
-    """
+
+def store_parameter(parameter: Tensor, dtype: torch.dtype, policy: Policy, device: torch.device) -> None:
+    """A quantised weight stays where it is, since only its own `to` brings its codes and scales along."""
+    split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
+    _store(parameter, device if _is_ordinary(parameter) else parameter.device, dtype, split)
+
+
+def store_module(module: nn.Module, policy: Policy, device: torch.device, kept: Collection[Tensor]) -> None:
+    """Store the module's own parameters, one at a time, so that no whole copy of the model is ever held."""
     for name, parameter in module.named_parameters(recurse=False):
-        is_wide = parameter in kept or (policy.weights in HALF and is_small_state(name, parameter))
-        dtype = stored_dtype(parameter, policy, is_wide)
-        split = policy.remainder and dtype is torch.bfloat16 and parameter.requires_grad
-        _store(parameter, device if _is_ordinary(parameter) else parameter.device, dtype, split)
+        store_parameter(parameter, dtype_in_module(name, parameter, policy, kept), policy, device)
+    hook_into(module, policy)
+
+
+def hook_into(module: nn.Module, policy: Policy) -> None:
     if policy.weights is torch.bfloat16 and parameter_table(module):
         state_dicts.hook_into(module)
 
