@@ -79,6 +79,7 @@ def test_results_are_close_to_float64_and_alike_on_any_number_of_threads(rows, b
 @pytest.mark.skipif(simd.vector_width() == 8, reason="the other tests run these kernels")
 def test_the_kernels_for_avx2_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(simd, "vector_width", lambda: 8)
+    monkeypatch.setattr(launch, "multiplies_pairs", lambda: False)
     monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
     monkeypatch.setattr(launch, "emitted", launch.emitted.__wrapped__)
     for bits in (8, 4):

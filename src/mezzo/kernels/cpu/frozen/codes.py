@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from mezzo.kernels.cpu import halves, simd
@@ -27,33 +28,41 @@ class Matrix(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Neighbouring blocks that are decoded at once. A lane belongs to the same block in all of their vectors.
+    """The blocks that fill one register. A lane belongs to the same block in all of their vectors.
 
     A dot product may take its terms in any order, so the inputs are shuffled once, and the many weights never.
     """
 
     blocks: int
     columns: list[list[int]]
-    """For each lane of each vector."""
+    """For each value of each vector."""
     decode: Callable[[Value], list[Value]]
-    """From the codes' address to fp32 vectors, which are yet to be scaled."""
+    """From the register of codes to vectors of fp32 or of bf16 pairs, which are yet to be scaled."""
+    unit: float = 1
+    """What a decoded 1 stands for. The inputs are multiplied by it."""
 
     def read_scales(self, address: Value) -> Value:
+        width = simd.vector_width()
         scales = simd.load(address, I16, self.blocks)
-        lanes = [index for column in self.columns[0] for index in (self.blocks, column // BLOCK)]
-        return simd.shuffle(scales, simd.zeros(address, I16, self.blocks), lanes).view(F32, len(self.columns[0]))
+        order = [index for lane in range(width) for index in (self.blocks, lane * self.blocks // width)]
+        return simd.shuffle(scales, simd.zeros(address, I16, self.blocks), order).view(F32, width)
 
 
-def group(bits: int) -> Group:
-    width = simd.vector_width()
+def group(bits: int, in_pairs: bool) -> Group:
+    """`in_pairs` allows AVX-512 bf16, which halves the work in 4 bits."""
+    lanes = range(simd.vector_width())
+    blocks = len(lanes) // bits
     if bits == 8:
-        return Group(1, [list(range(first, first + width)) for first in range(0, BLOCK, width)], _convert_bytes)
-    if width == 16:
-        columns = [[_column(4 * lane + place // 2, place % 2) for lane in range(width)] for place in range(8)]
-        return Group(4, columns, _permute_levels)
+        return Group(blocks, [[4 * lane + byte for lane in lanes] for byte in range(4)], _convert_bytes, 2.0**-24)
+    if in_pairs:
+        columns = [[_column(2 * word + place // 2, place % 2) for word in range(32)] for place in range(4)]
+        return Group(blocks, columns, _permute_pairs)
+    if len(lanes) == 16:
+        columns = [[_column(4 * lane + place // 2, place % 2) for lane in lanes] for place in range(8)]
+        return Group(blocks, columns, _permute_levels)
     starts = [(first, side) for side in (0, 1) for first in (0, 1, 8, 9)]
-    columns = [[_column(first + lane // 4 * 16 + lane % 4 * 2, side) for lane in range(8)] for first, side in starts]
-    return Group(2, columns, _shuffle_levels)
+    columns = [[_column(first + lane // 4 * 16 + lane % 4 * 2, side) for lane in lanes] for first, side in starts]
+    return Group(blocks, columns, _shuffle_levels)
 
 
 def _column(byte: int, side: int) -> int:
@@ -61,25 +70,40 @@ def _column(byte: int, side: int) -> int:
     return byte // _HALF_BLOCK * BLOCK + side * _HALF_BLOCK + byte % _HALF_BLOCK
 
 
-def _convert_bytes(address: Value) -> list[Value]:
-    width = simd.vector_width()
-    return [_as_floats(simd.load(address + first, I8, width)) for first in range(0, BLOCK, width)]
+def _convert_bytes(words: Value) -> list[Value]:
+    """One shuffle moves a code to the top of its lane, where it needs no extension of its sign."""
+    size = 4 * simd.vector_width()
+    codes = words.view(I8, size)
+    orders = [[index - 3 + byte if index % 4 == 3 else size for index in range(size)] for byte in range(4)]
+    return [_as_floats(simd.shuffle(codes, simd.zeros(codes, I8, size), order).view(I32, size // 4)) for order in orders]
 
 
-def _permute_levels(address: Value) -> list[Value]:
+def _permute_pairs(words: Value) -> list[Value]:
+    """An int8 is exact in bf16. The permute reads 5 bits of an index, so the levels are there twice."""
+    levels = _constants(words, I16, _bf16_levels(np.int16) * 2)
+    name = "llvm.x86.avx512.permvar.hi.512"
+    indices = [words.shift_unsigned(shift).view(I16, 32) for shift in range(0, 16, 4)]
+    return [simd.intrinsic(name, levels.raw.type, levels, each) for each in indices]
+
+
+def _bf16_levels(word: type) -> list[int]:
+    """Their bits. NumPy is out of the reach of any mode that the first call runs under."""
+    bits: list[int] = np.array(LEVELS, np.float32).view(np.int16)[1::2].copy().view(word).tolist()
+    return bits
+
+
+def _permute_levels(words: Value) -> list[Value]:
     """AVX-512 holds the levels in one register, and its permute reads only the low 4 bits of an index."""
-    words = simd.load(address, I32, 16)
-    levels = _constants(address, F32, LEVELS)
+    levels = _constants(words, F32, LEVELS)
     name = "llvm.x86.avx512.permvar.sf.512"
     return [simd.intrinsic(name, levels.raw.type, levels, words.shift_unsigned(shift)) for shift in range(0, 32, 4)]
 
 
-def _shuffle_levels(address: Value) -> list[Value]:
-    """AVX2 looks up only bytes. An int8 is exact in bf16, so two look-ups give all the bits of a level in fp32."""
-    words = torch.tensor(LEVELS, dtype=torch.bfloat16, device="cpu").view(torch.int8).tolist()
+def _shuffle_levels(words: Value) -> list[Value]:
+    """AVX2 looks up only bytes. Two look-ups give a level in bf16, which holds all its bits."""
     vectors = []
-    for indices in _nibbles(simd.load(address, I8, 32)):
-        low, high = (_look_up(words[byte::2], indices) for byte in (0, 1))
+    for indices in _nibbles(words.view(I8, 32)):
+        low, high = (_look_up(_bf16_levels(np.int8)[byte::2], indices) for byte in (0, 1))
         for first in (0, 8):
             order = [half + first + byte + side for half in (0, 16) for byte in range(8) for side in (0, 32)]
             pairs = simd.shuffle(low, high, order).view(I32, 8)

@@ -25,7 +25,7 @@ from mezzo.kernels.reference.frozen import BLOCK, CODE_DTYPES
 Sizes = tuple[int, ...]
 
 # Up to here, decoding the matrix anew for each row is quicker than unpacking it for a dense kernel.
-FEW_ROWS = 8
+FEW_ROWS = 16
 _MOST_TASK_COLUMNS = 256
 _TASKS_PER_THREAD = 2
 _UNPACKED_BY_TASK = 2**15
@@ -110,13 +110,15 @@ def _plan(
         return None
     result = (*shape[:-1], columns)
 
-    if is_linear and rows <= FEW_ROWS and blocks >= group(bits).blocks:
-        width = min(-(-columns // (threads * _TASKS_PER_THREAD * LANES)) * LANES, _MOST_TASK_COLUMNS)
-        scratch_bytes = few_rows.scratch_bytes(bits, rows, blocks, width)
-        sizes: Sizes = (blocks, rows, inner, columns, width)
-        return _Plan(emitted(few_rows.emit, bits, dtype), result, sizes, -(-columns // width), scratch_bytes)
-
     in_pairs = dtype is torch.bfloat16 and multiplies_pairs()
+
+    if is_linear and rows <= FEW_ROWS and blocks >= group(bits, in_pairs).blocks:
+        width = min(-(-columns // (threads * _TASKS_PER_THREAD * LANES)) * LANES, _MOST_TASK_COLUMNS)
+        scratch_bytes = few_rows.scratch_bytes(group(bits, in_pairs), rows, blocks, width)
+        sizes: Sizes = (blocks, rows, inner, columns, width)
+        kernel = emitted(few_rows.emit, bits, dtype, in_pairs, few_rows.height(rows))
+        return _Plan(kernel, result, sizes, -(-columns // width), scratch_bytes)
+
     # PyTorch's kernels are the faster for fp32, and with a matrix unit.
     if not in_pairs and hardware.Format.of(dtype, False) in hardware.native_formats(torch.device("cpu")):
         return None
