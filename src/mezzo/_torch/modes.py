@@ -15,6 +15,7 @@ DefaultDeviceMode = DeviceContext
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
+has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 
 
 @contextmanager

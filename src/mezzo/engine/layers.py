@@ -24,6 +24,8 @@ from mezzo._torch.dispatcher import is_on, resume_rules, suspend_rules, without_
 from mezzo._torch.modules import buffer_table, child_table, parameter_table, uncompiled
 from mezzo.engine import weight_cache
 from mezzo.engine.autocast_off import weights_used_in_fp32
+from mezzo.engine.frozen import direct
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.keep import Kept
 from mezzo.engine.lean_weights.states import Watch
 from mezzo.engine.optim import weights
@@ -130,11 +132,13 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
         table = parameter_table(module) if is_ordinary else {}
         weight: Any = table["weight"] if "weight" in table else module.weight  # noqa: SIM401
         bias: Any = table["bias"] if "bias" in table else module.bias  # noqa: SIM401
-        if type(input) is not Tensor or type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
-            return F.linear(input, weight, bias)
-
         rules = scope.rules
         dtype: Any = rules.compute
+        if type(input) is not Tensor or type(weight) is not Parameter or not (bias is None or type(bias) is Parameter):
+            is_packed = type(weight) is PackedWeight and rules.is_lowering()
+            result = direct.linear(input, weight, bias, dtype) if is_packed else None
+            return F.linear(input, weight, bias) if result is None else result
+
         if not rules.lowers:
             needs_no_cast = input.dtype is weight.dtype is dtype and (bias is None or bias.dtype is dtype)
             needs_no_rule = needs_no_cast and (rules.native or not rules.tf32) and not rules.packs

@@ -21,6 +21,7 @@ from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
 from mezzo._torch.tensors import base
 from mezzo.engine import activations, attention_weights, draws, gates, recurrent, repeated_rows, weight_cache
+from mezzo.engine.frozen import direct
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.lowering import is_lowered
 from mezzo.engine.op_table import AS_ON_CUDA, RULES, Rule
@@ -169,7 +170,8 @@ class Rules:
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
         if PackedWeight in map(type, args):
-            return op(*args, **kwargs)  # Its own kernels choose the route.
+            result = None if kwargs else direct.attempt(op, args, self.compute)
+            return op(*args, **kwargs) if result is None else result  # Its own kernels choose the route.
         if self.has_cpu_routes:
             if op is _ATTENTION:
                 result = attention.attempt(self.native, *args, **kwargs)

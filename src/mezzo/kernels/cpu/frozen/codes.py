@@ -75,7 +75,9 @@ def _convert_bytes(words: Value) -> list[Value]:
     size = 4 * simd.vector_width()
     codes = words.view(I8, size)
     orders = [[index - 3 + byte if index % 4 == 3 else size for index in range(size)] for byte in range(4)]
-    return [_as_floats(simd.shuffle(codes, simd.zeros(codes, I8, size), order).view(I32, size // 4)) for order in orders]
+    return [
+        _as_floats(simd.shuffle(codes, simd.zeros(codes, I8, size), order).view(I32, size // 4)) for order in orders
+    ]
 
 
 def _permute_pairs(words: Value) -> list[Value]:

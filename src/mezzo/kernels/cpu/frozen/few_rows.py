@@ -41,7 +41,9 @@ def scratch_bytes(group: Group, rows: int, blocks: int, task_columns: int) -> in
     return 4 * rows * ((blocks + group.blocks) * BLOCK + task_columns)
 
 
-def emit(bits: int, dtype: torch.dtype, in_pairs: bool, height: int, address: Value, task: Value, inputs: Value) -> None:
+def emit(
+    bits: int, dtype: torch.dtype, in_pairs: bool, height: int, address: Value, task: Value, inputs: Value
+) -> None:
     """A line has at least one group of blocks."""
     job = read_job(Job, address)
     group = codes.group(bits, in_pairs)
