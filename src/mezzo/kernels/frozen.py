@@ -85,4 +85,5 @@ matmul = _define(
 def linear_at_once(inputs: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`, for plain tensors and a call that nothing records. A CPU's kernel then needs no dispatch."""
     result = _cpu_kernels().multiply(inputs, codes, scales, bias, None) if codes.is_cpu and has_vectors() else None
-    return linear(inputs, codes, scales, bias) if result is None else result
+    found: Tensor = linear(inputs, codes, scales, bias) if result is None else result
+    return found

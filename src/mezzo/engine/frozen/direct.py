@@ -31,7 +31,9 @@ def attempt(op: Op, args: Args, dtype: Any) -> Tensor | None:
     return None
 
 
-def linear(inputs: Any, weight: PackedWeight, bias: Any, dtype: torch.dtype, is_transposed: bool = False) -> Any:
+def linear(
+    inputs: Any, weight: PackedWeight, bias: Any, dtype: torch.dtype, is_transposed: bool = False
+) -> Tensor | None:
     """The layer in `dtype`, or None if anything may record or transform it, or if it is not a valid one."""
     if has_dispatch_mode() or has_function_mode() or is_transformed() or type(inputs) is not Tensor:
         return None
