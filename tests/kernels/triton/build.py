@@ -17,8 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mezzo.kernels.reference.frozen import CODE_DTYPES
 from mezzo.kernels.steps import checks
-from mezzo.kernels.triton import int8, norms, steps
+from mezzo.kernels.triton import frozen, int8, norms, steps
 
 CPU = torch.device("cpu")
 
@@ -30,6 +31,11 @@ def calls():
         operands = torch.ones(64, dtype=dtype), torch.ones(64, dtype=torch.int8), torch.ones(2, dtype=torch.bfloat16)
         found[f"to_int8_{name}"] = partial(int8.encode, *operands)
         found[f"from_int8_{name}"] = partial(int8.decode, *operands)
+        for bits, code_dtype in CODE_DTYPES.items():
+            matrix = torch.ones(16, 16 * bits, dtype=code_dtype), torch.ones(16, 4, dtype=torch.bfloat16)
+            values = torch.ones(16, 128, dtype=dtype)
+            found[f"unpack_int{bits}_{name}"] = partial(frozen.unpack, values, *matrix)
+            found[f"linear_int{bits}_{name}"] = partial(frozen.linear, values[0, :16], values[0], *matrix, values[0])
     return found | {f"norm_{name}": partial(norms.run, [torch.ones(5, dtype=d)]) for d, name in norms.DTYPES.items()}
 
 
@@ -63,6 +69,8 @@ def describe(compiled):
     return {
         "registers": resources["REG"],
         "spilled": resources["STACK"] + resources["LOCAL"],
+        "shared_bytes": compiled.metadata.shared,
+        "scalar_loads": len(re.findall(r"\bld\.global\.b\d+", compiled.asm["ptx"])),
         "vector_bytes_loaded": vector_bytes["ld"],
         "vector_bytes_stored": vector_bytes["st"],
         "single_bytes_moved": len(re.findall(r"\b(?:ld|st)\.global\.b8", compiled.asm["ptx"])),
