@@ -92,6 +92,23 @@ def test_the_settings_that_are_named_fit_and_none_is_spare(memory):
     assert [flag for code, flag in flags.items() if code in advice] == ["--no-logits", "--checkpointing"]
 
 
+def test_a_packed_base_is_the_last_saving_and_keeps_its_adapter(memory):
+    deep = transformers.LlamaConfig(**WIDE | {"hidden_size": 2048, "intermediate_size": 2048}, vocab_size=512)
+    common = ("--context", "8", "--precision", "bf16-true")
+    packed = sizes(memory("--context", "8", "--precision", "int4", "--lora", "16", config=deep))
+    assert packed["gradients"] > 0
+    advice = memory(*common, "--fit", str(packed["peak"]), config=deep).out.partition("\n\n")[2].splitlines()
+    assert advice[0].startswith("bf16-true fits")
+    assert [line.split()[0] for line in advice[1:]] == ["LoraConfig(r=16,", 'policy.replace(frozen="int4")']
+
+
+def test_with_no_adapter_a_preset_that_packs_is_sized_for_inference(memory):
+    result = memory("--context", "8", "--precision", "int8", "--fit", "1M")
+    assert result.out.splitlines()[3].endswith("inference")
+    assert "LoraConfig" not in result.out
+    assert 'frozen="int4"' in result.out
+
+
 def test_a_budget_that_nothing_meets_is_told_the_least(memory):
     result = memory("--context", "64", "--precision", "bf16-true", "--fit", "1M")
     assert result.code == 0

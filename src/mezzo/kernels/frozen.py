@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mezzo._torch.dispatcher import without_autocast
+from mezzo.kernels import frozen_on_gpu, triton
 from mezzo.kernels.cpu.eligibility import has_vectors
 from mezzo.kernels.cpu.operators import define
 from mezzo.kernels.operands import Op
@@ -42,16 +43,22 @@ def _pack(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 def _unpack(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    if codes.is_cuda and triton.is_usable(codes.device):
+        return frozen_on_gpu.unpack(codes, scales, columns, dtype)
     values = _cpu_kernels().unpack(codes, scales, columns, dtype) if codes.is_cpu and has_vectors() else None
     return tiled.unpack(codes, scales, columns, dtype) if values is None else values
 
 
 def _linear(inputs: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    if codes.is_cuda and triton.is_usable(codes.device):
+        return frozen_on_gpu.linear(inputs, codes, scales, bias)
     result = _cpu_kernels().multiply(inputs, codes, scales, bias, None) if codes.is_cpu and has_vectors() else None
     return tiled.linear(_unpack, inputs, codes, scales, bias) if result is None else result
 
 
 def _matmul(inputs: Tensor, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    if codes.is_cuda and triton.is_usable(codes.device):
+        return frozen_on_gpu.matmul(inputs, codes, scales, columns)
     result = _cpu_kernels().multiply(inputs, codes, scales, None, columns) if codes.is_cpu and has_vectors() else None
     return tiled.matmul(_unpack, inputs, codes, scales, columns) if result is None else result
 

@@ -1,5 +1,6 @@
 """Finding the settings that fit a run into a budget of memory, and give up the least."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ class Saving:
     cost: str
 
 
-# From the one that gives up the least. A later precision replaces an earlier one.
+# From the one that gives up the least. A later value of a setting replaces an earlier one.
 SAVINGS = (
     Saving("logits", False, "the logits of a training call cannot be read"),
     Saving("precision", "bf16-split", "the gradients are bf16"),
@@ -29,6 +30,8 @@ SAVINGS = (
     Saving("release_gradients", True, "no accumulation, and backward runs twice to clip"),
     Saving("precision", "bf16-minimal", "bf16 weights, 4-bit moments and 8-bit activations"),
     Saving("lora", LORA_RANK, "only an adapter trains"),
+    Saving("frozen", "int8", "the frozen weights are rounded to 8 bits"),
+    Saving("frozen", "int4", "the frozen weights are rounded to 4 bits"),
 )
 
 
@@ -60,7 +63,7 @@ class Fit:
 def search(peak_with: Callable[[Mapping[str, Any]], int], savings: Sequence[Saving], budget: int) -> Fit:
     """Take savings until the run fits, then return each that it can do without, the costliest first.
 
-    `peak_with` takes the changed settings. A saving that it refuses is passed over.
+    `peak_with` takes the changed settings. A saving that it refuses is passed over, and one that it needs stays.
     """
     peaks: dict[frozenset[Saving], int] = {}
 
@@ -84,6 +87,7 @@ def search(peak_with: Callable[[Mapping[str, Any]], int], savings: Sequence[Savi
         return fit(taken)
     for saving in reversed(taken[:-1]):
         others = [other for other in taken if other is not saving]
-        if fit(others).fits:
-            taken = others
+        with contextlib.suppress(UsageError):
+            if fit(others).fits:
+                taken = others
     return fit(taken)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mezzo import predict_memory
+from mezzo import Policy, predict_memory
 from mezzo.errors import UsageError, muted, suggest
 from mezzo.recipes import RECIPES, find_recipe, fitting
 from mezzo.recipes.config import given_settings
@@ -16,6 +16,7 @@ from mezzo.recipes.fitting import Fit, Saving
 from mezzo.recipes.hub import quiet
 from mezzo.recipes.hub_blueprint import HubModel
 from mezzo.tools.memory.predict import Prediction
+from mezzo.tools.memory.simulation import Footprint
 
 # That of transformers' `Trainer`. Only whether there is one changes the memory.
 _CLIP_NORM = 1.0
@@ -39,18 +40,27 @@ class Job(ABC):
     def fit(self, budget: int, precision: str | None = None) -> Fit:
         """The savings to add. A `precision` that is given stays."""
 
-        def peak_with(changes: Mapping[str, Any]) -> int:
+        def footprint_with(changes: Mapping[str, Any]) -> Footprint:
             others = {name: value for name, value in changes.items() if name != "precision"}
             chosen = precision or changes.get("precision", fitting.START)
             (footprint,) = self.predict(others, [chosen], None).values()
+            return footprint
+
+        def peak_with(changes: Mapping[str, Any]) -> int:
+            footprint = footprint_with(changes) if changes else start
+            if footprint.trains is not start.trains:  # As packing would, with no adapter.
+                raise UsageError("A saving cannot turn training into inference, or inference into training.")
             return footprint.peak
 
         def is_open(saving: Saving) -> bool:
             if saving.setting == "precision":
                 return precision is None
+            if saving.setting == "frozen" and (bits := Policy.parse(precision or fitting.START).frozen_bits):
+                return "frozen" in self.settings and (Policy.parse(saving.value).frozen_bits or 0) < bits
             return saving.setting in self.settings and bool(self.settings[saving.setting]) is not bool(saving.value)
 
         with muted():
+            start = footprint_with({})
             return fitting.search(peak_with, list(filter(is_open, fitting.SAVINGS)), budget)
 
 
@@ -99,7 +109,7 @@ class HubJob(Job):
         self._model = _hub_model(source, flags.get("context"))
         self._ranks = ranks
         defaults = {"batch_size": 1, "device": "auto", "strategy": "auto", "logits": True, "lora": None}
-        self.settings = {**defaults, "checkpointing": False, "release_gradients": False, **flags}
+        self.settings = {**defaults, "checkpointing": False, "release_gradients": False, "frozen": None, **flags}
         parts = {
             f"{self._model.context or 0:,} tokens": self._model.context,
             f"LoRA of rank {self.settings['lora']}": self.settings["lora"],
@@ -113,12 +123,14 @@ class HubJob(Job):
     def predict(self, changes: Mapping[str, Any], precisions: Sequence[str], budget: int | None) -> Prediction:
         settings = {**self.settings, **changes}
         blueprint = self._model.blueprint(settings["checkpointing"], settings["lora"])
+        frozen = settings["frozen"]
+        policies = [Policy.parse(each).replace(frozen=frozen) if frozen else each for each in precisions]
         passed_on = ("batch_size", "device", "strategy", "logits", "release_gradients")
         with quiet():
             return predict_memory(
                 blueprint.build_model,
                 blueprint.loss,
-                precision=precisions,
+                precision=policies,
                 clip_norm=_CLIP_NORM,
                 fit=budget,
                 ranks=self._ranks,
@@ -132,6 +144,7 @@ class HubJob(Job):
             "checkpointing": f"model.{self._model.checkpointing_method}()",
             "release_gradients": "release_gradients=True",
             "lora": f'LoraConfig(r={saving.value}, target_modules="all-linear")',
+            "frozen": f'policy.replace(frozen="{saving.value}")',
         }[saving.setting]
 
 

@@ -22,6 +22,8 @@ from mezzo.kernels.steps import checks
 from mezzo.kernels.triton import frozen, int8, norms, steps
 
 CPU = torch.device("cpu")
+# Each width and each dtype of packed matrices, with the pair that takes the most registers.
+PACKED = (4, torch.bfloat16), (4, torch.float32), (8, torch.float16)
 
 
 def calls():
@@ -31,11 +33,11 @@ def calls():
         operands = torch.ones(64, dtype=dtype), torch.ones(64, dtype=torch.int8), torch.ones(2, dtype=torch.bfloat16)
         found[f"to_int8_{name}"] = partial(int8.encode, *operands)
         found[f"from_int8_{name}"] = partial(int8.decode, *operands)
-        for bits, code_dtype in CODE_DTYPES.items():
-            matrix = torch.ones(16, 16 * bits, dtype=code_dtype), torch.ones(16, 4, dtype=torch.bfloat16)
-            values = torch.ones(16, 128, dtype=dtype)
-            found[f"unpack_int{bits}_{name}"] = partial(frozen.unpack, values, *matrix)
-            found[f"linear_int{bits}_{name}"] = partial(frozen.linear, values[0, :16], values[0], *matrix, values[0])
+    for bits, dtype in PACKED:
+        matrix = torch.ones(16, 16 * bits, dtype=CODE_DTYPES[bits]), torch.ones(16, 4, dtype=torch.bfloat16)
+        values = torch.ones(16, 128, dtype=dtype)
+        found[f"unpack_int{bits}_{dtype}"] = partial(frozen.unpack, values, *matrix)
+        found[f"linear_int{bits}_{dtype}"] = partial(frozen.linear, values[0, :16], values[0], *matrix, values[0])
     return found | {f"norm_{name}": partial(norms.run, [torch.ones(5, dtype=d)]) for d, name in norms.DTYPES.items()}
 
 

@@ -53,11 +53,11 @@ def test_each_kernel_moves_memory_in_vectors_rounds_exactly_and_spills_nothing(a
         assert builds[f"norm_{name}"]["vector_bytes_loaded"] >= 64
         assert builds[f"to_int8_{name}"]["vector_bytes_loaded"] >= 32
         assert builds[f"from_int8_{name}"]["vector_bytes_stored"] >= 32
-        for bits in (4, 8):
-            unpack, linear = (builds[f"{kernel}_int{bits}_{name}"] for kernel in ("unpack", "linear"))
-            # A thread has 16 bytes of codes in each of four rows. Only their scales and the bias are single loads.
-            value_bytes = 128 // bits * (4 if name == "fp32" else 2)
-            assert (unpack["vector_bytes_loaded"], unpack["vector_bytes_stored"]) == (64, 4 * value_bytes), unpack
-            assert (linear["vector_bytes_loaded"], linear["scalar_loads"] <= 8) == (64 + value_bytes, True), linear
-            # Nothing but the last sums passes between threads.
-            assert linear["shared_bytes"] <= 64, linear
+    for bits, dtype in build.PACKED:
+        unpack, linear = (builds[f"{kernel}_int{bits}_{dtype}"] for kernel in ("unpack", "linear"))
+        # A thread has 16 bytes of codes in each of four rows. Only their scales and the bias are single loads.
+        value_bytes = 128 // bits * dtype.itemsize
+        assert (unpack["vector_bytes_loaded"], unpack["vector_bytes_stored"]) == (64, 4 * value_bytes), unpack
+        assert linear["vector_bytes_loaded"] == 64 + value_bytes, linear
+        assert linear["scalar_loads"] <= 8, linear
+        assert linear["shared_bytes"] <= 64, linear  # Nothing but the last sums passes between threads.

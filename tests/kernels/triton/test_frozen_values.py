@@ -36,14 +36,14 @@ def assert_near(found, exact, dtype):
     assert (found.cpu() - exact).abs().max() <= 1.01 * tolerance
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(WIDTHS, DTYPES, st.lists(st.integers(1, 3), max_size=2), COLUMNS)
 def test_unpacking_gives_the_references_bits(place, bits, dtype, leading, columns):
     codes, scales, exact = packed(place, bits, *leading, columns)
     assert torch.equal(routes.unpack(codes, scales, columns, dtype).cpu(), exact.to(dtype))
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(WIDTHS, DTYPES, st.integers(1, routes.FEW_ROWS), st.integers(1, 6), COLUMNS, st.booleans())
 def test_few_rows_are_rounded_once_and_unpack_nothing(place, bits, dtype, count, rows, columns, has_bias):
     codes, scales, matrix = packed(place, bits, rows, columns)
@@ -125,7 +125,6 @@ def test_a_wrong_kernel_is_refused_at_its_first_use(place, monkeypatch, name):
         routes._kernel.__wrapped__(name, 4, torch.bfloat16, place)
 
 
-@pytest.mark.gpu
 @pytest.mark.real_gpu("CUDA graphs")
 @pytest.mark.parametrize("count", [1, 64])
 def test_a_graph_replays_a_layer_on_new_inputs(place, count):

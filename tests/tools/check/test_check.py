@@ -11,8 +11,9 @@ import torch
 from mezzo import hardware, policy
 from mezzo.cli import main
 from mezzo.engine import fp8, gradients, rules
+from mezzo.engine.frozen import packing
 from mezzo.errors import MezzoError, UsageError
-from mezzo.kernels import steps
+from mezzo.kernels import frozen, steps
 from mezzo.kernels.cpu import cross_entropy, eligibility, gelu, lookups
 from mezzo.kernels.cpu.matmul import operator
 from mezzo.kernels.steps import batched, checks, dispatch
@@ -101,6 +102,29 @@ def test_one_wrong_element_from_a_kernel_is_caught(monkeypatch, name, module, fu
     assert (outcome.status, outcome.detail.partition(":")[0]) == (Status.MISMATCH, "numba kernel")
 
 
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("unpack", "unpack"), ("packed, few rows", "linear"), ("packed linear", "linear"), ("packed matmul", "matmul")],
+)
+def test_one_wrong_element_from_a_packed_matrix_is_caught(monkeypatch, device, name, operator):
+    assert ROUTES[name].check(device).status is Status.OK
+    spoil(monkeypatch, frozen, operator, lambda result, *_: one_wrong(result) or result)
+    outcome = ROUTES[name].check(device)
+    assert (outcome.status, outcome.figures) == (Status.MISMATCH, {"compared": 6, "differing": 6})
+
+
+def test_one_wrong_code_is_caught(monkeypatch, device):
+    assert ROUTES["pack"].check(device).status is Status.OK
+
+    def fault(parts, *_):
+        parts[0][-1, 0] ^= 0x44
+        return parts
+
+    spoil(monkeypatch, frozen, "pack", fault)
+    outcome = ROUTES["pack"].check(device)
+    assert (outcome.status, outcome.figures) == (Status.MISMATCH, {"compared": 6, "differing": 6})
+
+
 def test_a_cross_entropy_in_16_bits_is_caught(monkeypatch):
     spoil(monkeypatch, cross_entropy, "log_softmax_into", lambda result, logs, *_: logs.copy_(logs.bfloat16()))
     assert ROUTES["cross-entropy"].check(CPU).status is Status.MISMATCH
@@ -183,6 +207,34 @@ def test_an_fp8_preset_passes_unless_it_converts_nothing(monkeypatch, name, devi
     outcome = presets.check(narrow, device)
     assert outcome.status is Status.MISMATCH
     assert "too exact to have been computed in fp8" in outcome.detail
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("target", "function", "fault", "message"),
+    [
+        (packing, "choose", lambda *_: {}, "its frozen matrices are not packed"),
+        (frozen, "pack", lambda parts, *_: (parts[0], parts[1] * 1.25), "the tolerance for the packing"),
+        (frozen, "matmul", lambda result, *_: result * 1.05, "the tolerance for the gradient"),
+    ],
+    ids=["nothing packed", "scales", "backward"],
+)
+def test_a_preset_that_packs_wrongly_is_caught(monkeypatch, name, target, function, fault, message):
+    spoil(monkeypatch, target, function, fault)
+    outcome = presets.check(policy.PRESETS[name], CPU)
+    assert outcome.status is Status.MISMATCH
+    assert message in outcome.detail
+
+
+def test_a_preset_that_packs_is_timed_on_packed_weights(small, monkeypatch, device):
+    backward = mock.Mock(wraps=frozen.matmul)
+    monkeypatch.setattr(frozen, "matmul", backward)
+    outcomes = dict(speed.measure([policy.PRESETS["int4"], policy.PRESETS["bf16"]], device))
+    assert [outcome.detail.partition(" ms a ")[2] for outcome in outcomes.values()] == [
+        "step with frozen matrices",
+        "step",
+    ]
+    assert backward.called
 
 
 def test_a_preset_with_wrong_matmuls_is_caught(monkeypatch):

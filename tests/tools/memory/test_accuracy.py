@@ -14,9 +14,10 @@ from mezzo import Runtime, predict_memory
 from mezzo.policy import PRESETS
 from mezzo.recipes.gpt.model import GPT
 from mezzo.recipes.gpt.objective import next_token_loss
+from mezzo.tools.check.model import freeze_matrices
 from tests.support import Call, pretend_native
 
-NAMES = [name for name, policy in PRESETS.items() if not policy.candidates]
+NAMES = [name for name, policy in PRESETS.items() if not (policy.candidates or policy.frozen)]
 
 
 @pytest.fixture(autouse=True)
@@ -32,14 +33,15 @@ def no_collection():
 def measured_peak(build, loss, precision, batch_size=1, optimizer=torch.optim.AdamW, ema=False, **options):
     rt = Runtime(precision, device="cpu")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        model = build().train(rt.policy.trains)
-        if rt.policy.trains:
+        trains = rt.policy.trains and optimizer is not None
+        model = build().train(trains)
+        if trains:
             _, stepper = rt.prepare(model, optimizer(model.parameters()))
             update = rt.updater(stepper, ema=rt.ema(model, 0.99) if ema else None, **options)
         else:
             update = float
             rt.prepare(model)
-        with torch.autograd.profiler.record_function("steps"), torch.set_grad_enabled(rt.policy.trains):
+        with torch.autograd.profiler.record_function("steps"), torch.set_grad_enabled(trains):
             for _ in range(2 * options.get("accumulate", 1)):
                 with rt.autocast():
                     value = loss(model, batch_size)
@@ -84,6 +86,25 @@ def test_where_activations_dominate(precision):
 def test_where_weights_dominate(precision):
     predicted = assert_predicted(functools.partial(layers, 24), layers_loss, precision)
     assert predicted.weights > 3 * predicted.activations
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(("batch_size", "optimizer"), [(1, None), (1, torch.optim.AdamW), (256, torch.optim.AdamW)])
+def test_packed_weights(precision, batch_size, optimizer):
+    def build():
+        return freeze_matrices(layers(24)) if optimizer else layers(24)
+
+    predicted = assert_predicted(build, layers_loss, precision, batch_size=batch_size, optimizer=optimizer)
+    assert predicted.weights == 24 * (256 * 256 * (PRESETS[precision].frozen_bits + 0.5) / 8 + 4 * 256)
+    assert predicted.trains is bool(optimizer)
+
+
+def test_a_model_with_nothing_frozen_is_packed_for_inference_and_a_packed_one_is_sized_as_it_is():
+    options = {"precision": "int4", "device": "cpu"}
+    expected = predict_memory(layers, layers_loss, optimizer=None, **options)["int4"]
+    assert predict_memory(layers, layers_loss, **options)["int4"] == expected
+    packed = Runtime("int4", "cpu").prepare(layers())
+    assert predict_memory(packed, layers_loss, **options)["int4"] == expected
 
 
 def test_on_a_cpu_with_no_16_bit_unit(monkeypatch):

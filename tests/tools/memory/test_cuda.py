@@ -86,6 +86,24 @@ def test_fp8_holds_no_fp32_copy_of_its_operands(no_gpu):
     assert 6 * outputs < found.peak < 7.5 * outputs
 
 
+@pytest.mark.parametrize(("rows", "unpacked_rows"), [(4096, 4096), (128256, 16384)], ids=["whole", "in tiles"])
+def test_many_tokens_hold_an_unpacked_matrix_and_one_token_none(no_gpu, rows, unpacked_rows):
+    def loss(layer, tokens):
+        return layer(torch.zeros(tokens, 4096, dtype=torch.bfloat16))
+
+    layer = functools.partial(nn.Linear, 4096, rows, bias=False)
+    one, many = (on_cuda(layer, loss, "int4", batch_size=tokens) for tokens in (1, 8))
+    assert one.peak == pytest.approx(rows * 4096 * 4.5 / 8, rel=0.01)
+    assert many.peak - many.weights == 2 * (unpacked_rows * 4096 + 8 * 4096 + 8 * rows)
+
+
+def test_packed_weights_are_whole_on_each_rank_and_cannot_be_sharded(no_gpu):
+    alone = on_cuda(language_model, language_loss, "int4")
+    assert on_cuda(language_model, language_loss, "int4", strategy="ddp", ranks=4).weights == alone.weights
+    with pytest.raises(MezzoError, match="fsdp cannot shard"):
+        on_cuda(language_model, language_loss, "int4", strategy="fsdp", ranks=4)
+
+
 class Allocations(TorchDispatchMode):
     """The most bytes that tensors on the device have held."""
 

@@ -7,9 +7,12 @@ first 16 codes in their low halves.
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mezzo.kernels.operands import upload
 
 BLOCK = 32
 CODE_DTYPES = {8: torch.int8, 4: torch.uint8}
@@ -105,7 +108,7 @@ def _chunks(values: Tensor, *parts: Tensor) -> Iterator[tuple[Tensor, ...]]:
 def unpack(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     blocks = codes.unflatten(-1, (scales.size(-1), -1))
     if bits_of(codes) == 4:
-        blocks = codes.new_tensor(LEVELS, dtype=torch.int8)[torch.cat([blocks & 0xF, blocks >> 4], -1).int()]
+        blocks = upload(np.array(LEVELS, np.int8), codes.device)[torch.cat([blocks & 0xF, blocks >> 4], -1).int()]
     return (blocks.float() * scales.float().unsqueeze(-1)).flatten(-2)[..., :columns].to(dtype).contiguous()
 
 

@@ -125,8 +125,8 @@ def _scales(rows_R: tl.tensor, start: tl.tensor, columns: tl.tensor, V: tl.const
 @triton.jit
 def _levels(rows_R: tl.tensor, start: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The numbers that the scales multiply, in the columns' order, from pointers to the rows."""
-    places_W = tl.multiple_of(start // V * 4, 4) + tl.arange(0, 4 * _THREADS)
-    end = tl.multiple_of(tl.cdiv(columns, V) * 4, 4)
+    places_W = start // V * 4 + tl.arange(0, 4 * _THREADS)
+    end = (columns + V - 1) // V * 4
     pointers_RW = rows_R.to(tl.pointer_type(tl.int32))[:, None] + places_W[None, :]
     words_RW = tl.load(pointers_RW, places_W[None, :] < end)  # Beyond the end, the scale is zero.
     if V == 16:

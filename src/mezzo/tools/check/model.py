@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # B batch, T tokens, D width, H heads, K head size, V vocabulary.
-VOCABULARY = 256
+# No layer is as wide, since one that is counts as a head where frozen weights are packed.
+VOCABULARY = 320
 _HEAD_SIZE = 64
 
 
@@ -45,6 +46,13 @@ def transformer(size: Size) -> nn.Module:
     blocks = [_Block(size.width, size.mlp_ratio * size.width) for _ in range(size.layers)]
     head = nn.Linear(size.width, VOCABULARY)
     return nn.Sequential(nn.Embedding(VOCABULARY, size.width), *blocks, nn.LayerNorm(size.width), head)
+
+
+def freeze_matrices(model: nn.Module) -> nn.Module:
+    """Norms and biases still train, as an adapter would, so backward passes through every layer."""
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.ndim < 2)
+    return model
 
 
 def random_tokens(size: Size) -> Tensor:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import hardware
+from mezzo.engine.frozen.tensor import PackedWeight, unpacked
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
-from mezzo.tools.check.model import Size, loss_of, random_tokens, transformer
+from mezzo.tools.check.model import Size, freeze_matrices, loss_of, random_tokens, transformer
 from mezzo.tools.check.rows import Outcome, Status, worst
 
 _SIZE = Size(width=256, layers=1, batch=2, tokens=128)
@@ -43,13 +44,16 @@ def check(policy: Policy, device: torch.device) -> Outcome:
     rt = Runtime(policy, device, "single")
     exact, inputs, targets = _problem(policy)
     model = rt.prepare(copy.deepcopy(exact))
+    errors = {"packing": _packing_error(model, exact)} if policy.frozen else {}
     exact.double().load_state_dict(rt.full_state_dict(model, torch.float32))
     exact_output = exact(inputs.double() if inputs.is_floating_point() else inputs)
     inputs = inputs.to(device)
     with torch.set_grad_enabled(policy.trains):
-        errors = {"output": _error([model(inputs)], [exact_output])}
+        errors["output"] = _error([model(inputs)], [exact_output])
 
     faults = []
+    if policy.frozen_bits and not _is_packed(model, policy.frozen_bits):
+        faults.append(f"its frozen matrices are not packed in {policy.frozen}")
     if policy.trains:
         loss_of(exact_output, targets).backward()
         training = _Training(rt, model, exact, inputs, targets.to(device))
@@ -80,7 +84,20 @@ def _problem(policy: Policy) -> tuple[nn.Module, Tensor, Tensor]:
         width = max(policy.fp8_min_width, _SIZE.width)  # A narrower layer would stay in bf16.
         layer = nn.Sequential(nn.Linear(width, width))
         return layer, torch.randn(1, _FP8_ROWS, width), torch.randint(width, (1, _FP8_ROWS))
-    return transformer(_SIZE), random_tokens(_SIZE), random_tokens(_SIZE)
+    model = transformer(_SIZE)
+    return freeze_matrices(model) if policy.frozen else model, random_tokens(_SIZE), random_tokens(_SIZE)
+
+
+def _is_packed(model: nn.Module, bits: int) -> bool:
+    """The table and the head stay in 8 bits."""
+    widths = {p.bits if isinstance(p, PackedWeight) else None for p in model.parameters() if not p.requires_grad}
+    return widths == {bits, 8}
+
+
+def _packing_error(model: nn.Module, original: nn.Module) -> float:
+    """The other errors are measured from the packed values, so they would not show this one."""
+    frozen = [[unpacked(p) for p in each.parameters() if not p.requires_grad] for each in (model, original)]
+    return _error(*frozen)
 
 
 class _Training:
@@ -91,7 +108,7 @@ class _Training:
         self._exact = exact
         self._inputs = inputs
         self._targets = targets
-        self._optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE)
+        self._optimizer = torch.optim.AdamW(_trained(model), _LEARNING_RATE)
         rt.prepare(self._optimizer)
 
     def _backward(self, factor: float = 1.0) -> list[Tensor]:
@@ -109,12 +126,13 @@ class _Training:
         return self._backward()
 
     def _weights(self) -> list[Tensor]:
-        return [weight.clone() for weight in self._rt.full_state_dict(self._model, torch.float32).values()]
+        state = self._rt.full_state_dict(self._model, torch.float32)
+        return [state[name].clone() for name, weight in self._model.named_parameters() if weight.requires_grad]
 
     def errors(self) -> dict[str, float]:
         """The exact optimiser is given the preset's gradients. Adam would magnify an error in one near zero."""
         start = self._weights()
-        parameters = list(self._exact.parameters())
+        parameters = _trained(self._exact)
         exact_optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, fused=True)
         errors = {}
         for step in range(_STEPS):
@@ -135,8 +153,12 @@ class _Training:
         return all(map(torch.equal, before, self._weights()))
 
 
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 def _gradients(model: nn.Module) -> list[Tensor]:
-    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()]
+    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in _trained(model)]
 
 
 def _error(found: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
@@ -160,4 +182,7 @@ def _tolerances(policy: Policy) -> dict[str, float]:
     # Each step rounds weights of about one by up to their epsilon. Moments in codes keep a few bits each.
     weights = torch.finfo(torch.float32 if policy.remainder else policy.weights).eps / _LEARNING_RATE
     moments = torch.finfo(policy.moments).eps if policy.moments.is_floating_point else 2**-3
-    return {"output": matmuls, "gradient": matmuls, "step": max(weights / 2 + moments, 5 * _LEAST_TOLERANCE)}
+    step = max(weights / 2 + moments, 5 * _LEAST_TOLERANCE)
+    # Codes span about five standard deviations, and rounding is off by 0.3 of the gap between two.
+    packing = 2 / 2**policy.frozen_bits if policy.frozen_bits else 0
+    return {"packing": packing, "output": matmuls, "gradient": matmuls, "step": step}

@@ -19,6 +19,7 @@ from mezzo.kernels import int8, steps, triton
 from mezzo.kernels.cpu import attention, eligibility, norms
 from mezzo.kernels.steps import checks, dispatch
 from mezzo.runtime import Runtime
+from mezzo.tools.check import packed
 from mezzo.tools.check.rows import Outcome, Status, functions_called, relative_error, worst
 
 Shape = tuple[int, ...]
@@ -141,6 +142,10 @@ def _int8(device: torch.device) -> Comparison:
     return _agreement({str(dtype): int8.compare_route(dtype, device) for dtype in dtypes}, "dtypes")
 
 
+def _packed(name: str, differences: Callable[[torch.device], packed.Differences], kernels: dict[str, Kernel]) -> Route:
+    return Route(name, lambda device: _agreement(differences(device), "variants"), kernels, "plain PyTorch", False)
+
+
 def _agreement(differences: Mapping[str, str | None], what: str) -> Comparison:
     wrong = [f"{name}, where {difference}" for name, difference in differences.items() if difference]
     summary = f"{len(differences) - len(wrong)} of {len(differences)} {what} agree"
@@ -178,18 +183,20 @@ def _on_cpu(function: str, why_not: Obstacle = _no_vectors, title: str = "numba 
     return {"cpu": Kernel(title, function, why_not)}
 
 
-def _in_triton(function: str) -> dict[str, Kernel]:
+def _in_triton(function: str, title: str = "Triton kernel") -> dict[str, Kernel]:
     def why_not(device: torch.device) -> str | None:
         reason = triton.why_unusable(device)
         return reason and f"Triton cannot run ({reason})"
 
-    return {"cuda": Kernel("Triton kernel", function, why_not)}
+    return {"cuda": Kernel(title, function, why_not)}
 
 
 _no_bf16_gain = functools.partial(_no_gain, torch.bfloat16)
 _attend = F.scaled_dot_product_attention
 _MATMUL = "cpu.matmul.launch"
 _STEPS = _on_cpu("cpu.steps", _never) | _in_triton("triton.steps")
+_PACKED_MATMUL = _on_cpu("cpu.frozen.launch.multiply")
+_UNPACKED_MATMUL = _PACKED_MATMUL | _in_triton("triton.frozen.unpack", "Triton kernel, then cuBLAS")
 # Sizes are large enough for the kernel to be chosen, and where it allows, no multiple of its tiles.
 _LINEAR = (531, 523), (517, 523), (517,)
 
@@ -247,5 +254,12 @@ ROUTES = (
     Route("SGD step", _rule("sgd"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("moving average", _rule("average"), _STEPS, "plain PyTorch", is_cpu_only=False),
     Route("int8 blocks", _int8, _on_cpu("cpu.int8") | _in_triton("triton.int8"), "plain PyTorch", is_cpu_only=False),
+    _packed("pack", packed.pack, _on_cpu("cpu.frozen.search", _never)),
+    _packed("unpack", packed.unpack, _on_cpu("cpu.frozen.launch.unpack") | _in_triton("triton.frozen.unpack")),
+    _packed(
+        "packed, few rows", functools.partial(packed.linear, 3), _PACKED_MATMUL | _in_triton("triton.frozen.linear")
+    ),
+    _packed("packed linear", functools.partial(packed.linear, 131), _UNPACKED_MATMUL),
+    _packed("packed matmul", functools.partial(packed.matmul, 131), _UNPACKED_MATMUL),
     Route("conversions", _rule("copy"), _STEPS, "plain PyTorch", is_cpu_only=False),
 )

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from mezzo import hardware
 from mezzo.errors import is_out_of_memory, log
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
-from mezzo.tools.check.model import Size, loss_of, random_tokens, transformer
+from mezzo.tools.check.model import Size, freeze_matrices, loss_of, random_tokens, transformer
 from mezzo.tools.check.presets import why_unavailable
 from mezzo.tools.check.rows import Outcome, Status, failure
 
@@ -35,6 +36,18 @@ _MOST_ROUNDS = 15
 _BASELINE = ""
 
 
+class _Job(NamedTuple):
+    trains: bool
+    is_frozen: bool
+
+    @classmethod
+    def of(cls, policy: Policy) -> "_Job":
+        return cls(policy.trains, policy.frozen is not None)
+
+    def __str__(self) -> str:
+        return ("step" if self.trains else "forward pass") + (" with frozen matrices" if self.is_frozen else "")
+
+
 def size_for(device: torch.device) -> Size:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -52,17 +65,18 @@ def autocast_dtype(device: torch.device) -> torch.dtype:
 def measure(policies: Sequence[Policy], device: torch.device) -> Iterator[tuple[str, Outcome]]:
     """A GPU has room for one preset beside autocast. On a CPU they share its turns, which may be 20 times as long."""
     if device.type == "cpu":
-        groups = [[policy for policy in policies if policy.trains is trains] for trains in (True, False)]
+        jobs = dict.fromkeys(map(_Job.of, policies))
+        groups = [[policy for policy in policies if _Job.of(policy) == job] for job in jobs]
     else:
         groups = [[policy] for policy in policies]
-    for group in filter(None, groups):
+    for group in groups:
         gc.collect()  # The last group's models are in reference cycles.
         outcomes = _measure_together(group, device)
         yield from ((policy.name, outcomes[policy.name]) for policy in group)
 
 
 def _measure_together(policies: Sequence[Policy], device: torch.device) -> dict[str, Outcome]:
-    trains = policies[0].trains
+    job = _Job.of(policies[0])
     outcomes = {}
     notes: dict[str, list[str]] = {}
     works = {}
@@ -73,14 +87,14 @@ def _measure_together(policies: Sequence[Policy], device: torch.device) -> dict[
         with _recording_failure(outcomes, policy.name), _noting(notes.setdefault(policy.name, [])):
             works[policy.name] = _with_mezzo(policy, device)
     with _recording_failure(outcomes, _BASELINE):
-        works[_BASELINE] = _with_autocast(trains, device)
+        works[_BASELINE] = _with_autocast(job, device)
 
     seconds = _take_turns(works, outcomes, _SECONDS_PER_PRESET * len(policies))
     for name in [policy.name for policy in policies if policy.name not in outcomes]:
         if _BASELINE in outcomes:
             outcomes[name] = Outcome(Status.SKIPPED, f"autocast itself failed: {outcomes[_BASELINE].detail}")
         else:
-            outcomes[name] = _compared(seconds[name], seconds[_BASELINE], trains, notes[name])
+            outcomes[name] = _compared(seconds[name], seconds[_BASELINE], job, notes[name])
     return outcomes
 
 
@@ -102,25 +116,26 @@ def _take_turns(works: dict[str, Work], outcomes: dict[str, Outcome], budget: fl
     return {name: times[1:] for name, times in seconds.items()}
 
 
-def _compared(ours: Sequence[float], theirs: Sequence[float], trains: bool, notes: Sequence[str]) -> Outcome:
+def _compared(ours: Sequence[float], theirs: Sequence[float], job: _Job, notes: Sequence[str]) -> Outcome:
     ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive")
     median = statistics.median(ours)
-    detail = f"{middle:.2f}x ({low:.2f} to {high:.2f}), {1e3 * median:.1f} ms a {'step' if trains else 'forward pass'}"
+    detail = f"{middle:.2f}x ({low:.2f} to {high:.2f}), {1e3 * median:.1f} ms a {job}"
     figures = {"speed": middle, "seconds": median, "autocast_seconds": statistics.median(theirs), "rounds": len(ours)}
     return Outcome(Status.OK, ". ".join([detail, *notes]), figures)
 
 
-def _model_and_batch(device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
+def _model_and_batch(job: _Job, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
     size = size_for(device)
     torch.manual_seed(0)
     with device:
-        return transformer(size), random_tokens(size), random_tokens(size)
+        model = transformer(size)
+        return freeze_matrices(model) if job.is_frozen else model, random_tokens(size), random_tokens(size)
 
 
 def _with_mezzo(policy: Policy, device: torch.device) -> Work:
     rt = Runtime(policy, device, "single")
-    model, tokens, targets = _model_and_batch(device)
+    model, tokens, targets = _model_and_batch(_Job.of(policy), device)
     rt.prepare(model)
 
     def forward() -> Tensor:
@@ -141,15 +156,18 @@ def _with_mezzo(policy: Policy, device: torch.device) -> Work:
     return step
 
 
-def _with_autocast(trains: bool, device: torch.device) -> Work:
-    model, tokens, targets = _model_and_batch(device)
+def _with_autocast(job: _Job, device: torch.device) -> Work:
+    model, tokens, targets = _model_and_batch(job, device)
     dtype = autocast_dtype(device)
+    for layer in model.modules():
+        if job.is_frozen and isinstance(layer, nn.Linear):  # Or autocast would cast it again in each step.
+            layer.weight.data = layer.weight.data.to(dtype)
 
     def forward() -> Tensor:
         with torch.autocast(device.type, dtype):
             return loss_of(model(tokens), targets)
 
-    if not trains:
+    if not job.trains:
         return torch.no_grad()(forward)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype is torch.float16)

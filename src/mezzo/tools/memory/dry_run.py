@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
+from mezzo import hardware
 from mezzo._torch import ops, tracing
 from mezzo._torch.modes import without_function_modes
 from mezzo._torch.ops import OpOverload
 from mezzo._torch.shared_setting import SharedSetting
 from mezzo.errors import UsageError, warn
+from mezzo.kernels import frozen, frozen_on_gpu
 from mezzo.kernels.masks import is_dropout_mask
 from mezzo.kernels.operands import Args, Kwargs, tensors_in
 from mezzo.kernels.steps import dispatch
@@ -103,6 +105,8 @@ class DryRun(tracing.DispatchMode):
             if self._is_fusing and op is not ops.SCALED_MM:
                 results = [result for result in results if result.itemsize == 1]
             self.tracker.record(op, operands, results)
+            if op in (frozen.linear, frozen.matmul) and hardware.sizing_for_cuda.get():
+                self.tracker.hold_briefly(_unpacked_bytes(op, *args))
             return returned
 
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
@@ -234,6 +238,13 @@ def _stays_on_meta(operands: list[Tensor], kwargs: Kwargs) -> bool:
     if device is not None:
         return bool(device.type == "meta")
     return bool(operands) and all(operand.is_meta for operand in operands)
+
+
+def _unpacked_bytes(op: OpOverload, inputs: Tensor, codes: Tensor, scales: Tensor, last: Any) -> int:
+    """The values that a GPU unpacks for cuBLAS. A CPU's kernels take a small panel at a time."""
+    is_linear = op is frozen.linear
+    columns = inputs.size(-1) if is_linear else last
+    return inputs.itemsize * frozen_on_gpu.unpacked_values(inputs.shape[:-1].numel(), len(codes), columns, is_linear)
 
 
 def _is_small(output: Output) -> bool:

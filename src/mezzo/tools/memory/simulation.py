@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from mezzo._torch.modules import own_tensors
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import gathered_narrow, lay_out
+from mezzo.engine.frozen.freezing import has_frozen_layer
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
@@ -76,6 +78,8 @@ class Workload:
 
 class Simulation:
     def __init__(self, workload: Workload, policy: Policy, dry_run: DryRun) -> None:
+        if policy.frozen and workload.strategy is Strategy.FSDP:
+            raise UsageError(f"fsdp cannot shard weights that are packed in {policy.frozen}. Use ddp.")
         self._workload = workload
         self._dry_run = dry_run
         self._tracker = dry_run.tracker = MemoryTracker()
@@ -85,7 +89,7 @@ class Simulation:
         self._micro_batches = min(workload.accumulate, 2)  # Later ones hold what the second does.
         self._has_stepped = False
         with dry_run:
-            if workload.optimizer and policy.trains and any(p.requires_grad for p in self._model.parameters()):
+            if workload.optimizer and _trains(self._model, policy):
                 self._set_up_training(as_list(workload.optimizer(self._model.parameters())))
             else:
                 self._rt.prepare(self._model.eval(), logits=workload.logits)
@@ -142,6 +146,12 @@ class Simulation:
             del loss
 
 
+def _trains(model: nn.Module, policy: Policy) -> bool:
+    """A policy that packs takes a model with no frozen layer only for inference."""
+    has_work = policy.frozen is None or has_frozen_layer(model, policy)
+    return policy.trains and has_work and any(p.requires_grad for p in model.parameters())
+
+
 def _label_gradient(tracker: MemoryTracker, parameter: Tensor) -> None:
     """Not a method: the collector cannot free a cycle that runs through a tensor's hooks."""
     if parameter.grad is not None:
@@ -167,6 +177,11 @@ def _placeholder_copy(model: nn.Module, dry_run: DryRun) -> nn.Module:
 
 
 def _replacement(tensor: Tensor, dry_run: DryRun) -> Tensor:
+    if isinstance(tensor, PackedWeight):
+        packed = tensor.with_parts(lambda part: torch.empty_like(part, device=CPU))
+        dry_run.forget_values(packed.codes)
+        dry_run.forget_values(packed.scales)
+        return nn.Parameter(packed, requires_grad=False)
     duplicate = tensor.detach().to(CPU, copy=True)
     if not isinstance(tensor, nn.Parameter):
         return duplicate

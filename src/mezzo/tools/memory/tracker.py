@@ -77,6 +77,10 @@ class MemoryTracker:
             self.peak = max(self.peak, self._total)
             self.most[use] = max(self.most[use], self._held[use])
 
+    def hold_briefly(self, size: int) -> None:
+        """For what an op makes and frees before it returns."""
+        self.peak = max(self.peak, self._total + size)
+
     def label(self, tensors: Iterable[Tensor], use: Use) -> None:
         for tensor in tensors:
             inner = inner_tensors(tensor)
