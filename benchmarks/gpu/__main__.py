@@ -71,6 +71,7 @@ def stages(out, is_rehearsal):
         Stage("check", 150, check),
         Stage("step", 60, ["-m", "benchmarks.gpu.step", *toy]),
         Stage("llama-eager", 60, [*training, "1b"]),
+        Stage("frozen", 45, ["-m", "benchmarks.gpu.frozen", *toy]),
         Stage("tests", 180, tests, ("pytest",)),
         Stage("llama-compiled", 120, [*training, "1b", "--compile"]),
         Stage("fp8", 150, [*training, "wide", "--compile"]),

@@ -124,7 +124,7 @@ def _kernel(name: str, bits: int, dtype: torch.dtype, device: torch.device) -> O
 
 
 def _samples(bits: int, dtype: torch.dtype) -> Iterator[list[Tensor]]:
-    """Inputs, codes, scales and a bias. Each row is longer than a program's step, and the second ends inside a block."""
+    """Inputs, codes, scales and a bias. Rows are longer than a program's step, and the second's end mid-block."""
     generator = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
     for columns, blocks in ((65 * BLOCK, 65), (66 * BLOCK + 5, 67)):

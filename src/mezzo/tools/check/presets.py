@@ -44,6 +44,8 @@ def check(policy: Policy, device: torch.device) -> Outcome:
     rt = Runtime(policy, device, "single")
     exact, inputs, targets = _problem(policy)
     model = rt.prepare(copy.deepcopy(exact))
+    if policy.frozen_bits and not _is_packed(model, policy.frozen_bits):
+        return Outcome(Status.MISMATCH, f"its frozen matrices are not packed in {policy.frozen}")
     errors = {"packing": _packing_error(model, exact)} if policy.frozen else {}
     exact.double().load_state_dict(rt.full_state_dict(model, torch.float32))
     exact_output = exact(inputs.double() if inputs.is_floating_point() else inputs)
@@ -52,8 +54,6 @@ def check(policy: Policy, device: torch.device) -> Outcome:
         errors["output"] = _error([model(inputs)], [exact_output])
 
     faults = []
-    if policy.frozen_bits and not _is_packed(model, policy.frozen_bits):
-        faults.append(f"its frozen matrices are not packed in {policy.frozen}")
     if policy.trains:
         loss_of(exact_output, targets).backward()
         training = _Training(rt, model, exact, inputs, targets.to(device))
