@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import __main__ as runner
-from benchmarks.gpu import common, counts, step, training
+from benchmarks.gpu import common, counts, frozen, step, training
 from mezzo.policy import PRESETS
 from tests import pretend_cuda
 
@@ -74,7 +74,9 @@ def test_only_a_missing_package_skips_a_test(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "row"), [(step, [], "bf16-compact"), (training, ["1b"], "bf16-true")], ids=["step", "training"]
+    ("script", "flags", "row"),
+    [(step, [], "bf16-compact"), (training, ["1b"], "bf16-true"), (frozen, [], "int4")],
+    ids=["step", "training", "frozen"],
 )
 def test_a_benchmark_rehearses(script, flags, row, cuda, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--rehearse", "--rounds", "2", *flags])

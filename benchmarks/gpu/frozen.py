@@ -2,8 +2,8 @@
 
 python -m benchmarks.gpu.frozen
 
-Each is timed twice. Replayed from a CUDA graph, it shows the device's time, which for one token gives the bandwidth. Run
-eagerly, Python's time counts too. Several blocks take turns, so that no cache holds their weights.
+Each is timed twice. Replayed from a CUDA graph, it shows the device's time, which for one token gives the bandwidth.
+Run eagerly, Python's time counts too. Several blocks take turns, so that no cache holds their weights.
 """
 
 import statistics
@@ -58,9 +58,8 @@ def main():
     options = common.parse(common.argument_parser(__doc__))
     widths = (64, 96) if options.rehearse else (4096, 11008)
     models = {preset: built(preset, widths) for preset in (BASELINE, "int8", "int4")}
-    print(
-        f"{'tokens':>6}  {'':12}{'GB/s':>7}{'graph ms':>10}  {'speed (quartiles)':22}{'eager ms':>10}  speed (quartiles)"
-    )
+    print(f"{'':12}{'tokens':>6}{'GB/s':>7}", end="")
+    print(f"{'graph ms':>10}  {'speed (quartiles)':22}{'eager ms':>10}  speed (quartiles)")
     for tokens in TOKENS:
         inputs = {width: torch.randn(tokens, width, device="cuda").bfloat16() for width in widths}
         works = {name: lambda model=model, inputs=inputs: model(inputs) for name, model in models.items()}
@@ -79,7 +78,7 @@ def main():
                 f"{1e3 * statistics.median(seconds[name]):10.3f}  {common.speed(seconds[name], seconds[BASELINE]):22}"
                 for seconds in (graphed, eager)
             ]
-            print(f"{tokens:6}  {name:12}{bandwidth / 1e9:7.0f}{''.join(times)}".rstrip(), flush=True)
+            print(f"{name:12}{tokens:6}{bandwidth / 1e9:7.0f}{''.join(times)}".rstrip(), flush=True)
 
 
 if __name__ == "__main__":
