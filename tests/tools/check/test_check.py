@@ -50,7 +50,9 @@ def small(monkeypatch):
     """Leave the command two routes and the given presets, with a toy to time."""
 
     def keep(*names, **others):
-        monkeypatch.setattr(command, "PRESETS", {name: policy.PRESETS[name] for name in ("auto", *names)} | others)
+        for name, row in others.items():
+            monkeypatch.setitem(policy.PRESETS, name, row)
+        monkeypatch.setattr(command, "PRESETS", {name: policy.PRESETS[name] for name in ("auto", *names, *others)})
 
     monkeypatch.setattr(routes, "ROUTES", (ROUTES["cross-entropy"], ROUTES["lookup"]))
     monkeypatch.setattr(speed, "size_for", lambda device: Size(64, 1, 1, 8))
