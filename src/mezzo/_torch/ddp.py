@@ -1,9 +1,13 @@
 """The part of `DistributedDataParallel` that holds each parameter's dtype, and a process group's timeout."""
 
 import datetime
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def default_timeout() -> datetime.timedelta | None:
@@ -29,6 +33,20 @@ def rebuild_reducer(wrapper: Any) -> None:
     wrapper._comm_hooks = []
     for hook, state in comm_hooks:
         wrapper.register_comm_hook(state, hook)
+
+
+@contextmanager
+def ignoring(module: Any, names: Iterable[str]) -> Iterator[set[str]]:
+    """A wrapper that is made in this block leaves these parameters alone too. The block gets those that it would."""
+    had_own = _IGNORED in vars(module)
+    earlier = getattr(module, _IGNORED, ())
+    vars(module)[_IGNORED] = [*earlier, *names]
+    try:
+        yield set(earlier)
+    finally:
+        vars(module)[_IGNORED] = earlier
+        if not had_own:
+            del vars(module)[_IGNORED]
 
 
 def share_reducer(copy: Any, wrapper: Any) -> None:

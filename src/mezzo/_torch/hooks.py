@@ -261,6 +261,11 @@ def after_conversion(hook: Callable[[torch.nn.Module], object]) -> None:
     after_method(torch.nn.Module, "_apply", hook)
 
 
+def around_conversion(hook: Callable[..., Any]) -> None:
+    """Send each module that `to`, `cpu` or the like reaches to `hook(method, module, fn, ...)`."""
+    around_method(torch.nn.Module, "_apply", hook)
+
+
 def around_cuda_autocast(enter: Callable[[bool], Callable[[], None] | None]) -> None:
     """Call `enter(asks_for_16_bits)` within each autocast region for CUDA, and what it returns as the region ends."""
     start: Any = torch.autocast.__init__

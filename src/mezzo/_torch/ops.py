@@ -7,6 +7,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload as OpOverload
 
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 ITEM = torch.ops.aten._local_scalar_dense.default
 SCALED_MM = torch.ops.aten._scaled_mm.default
 TO_COPY = torch.ops.aten._to_copy.default
@@ -44,6 +45,12 @@ def returns_tensors(op: OpOverload) -> bool:
 def is_view(op: OpOverload) -> bool:
     """Whether it only makes a view, or changes a tensor's shape in place."""
     return op.is_view or torch.Tag.inplace_view in op.tags
+
+
+def is_elementwise(op: OpOverload) -> bool:
+    """Whether it has one result, each element of which follows from the operands' elements at that place."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return torch.Tag.pointwise in op.tags and not is_random and [str(r.type) for r in op._schema.returns] == ["Tensor"]
 
 
 @functools.cache

@@ -18,6 +18,8 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it keeps Python out of the reading of a shape or a dtype."""
 PARAMETER_MARK = "_is_param"
 """The attribute that `nn.Parameter` sets on a subclass, in place of wrapping it."""
+below_subclasses: Callable[[], Any] = torch._C._DisableTorchDispatch
+"""A block in which no op reaches a `__torch_dispatch__`."""
 
 # These are called for every weight in every step, so they add no Python frame.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -105,6 +107,19 @@ def dtensor_like(model: Any, part: Tensor) -> Tensor:
 def without_storage(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor of a subclass that answers every op in its `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def strided_without_storage(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """As `without_storage`, with the shape, strides and dtype of `like`."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """`torch.utils.swap_tensors`, also while a graph has saved one of them. The graph keeps the old values."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
 
 
 def is_view(tensor: Tensor) -> bool:

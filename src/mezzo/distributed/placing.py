@@ -33,6 +33,11 @@ class Placement:
     """An engine, and how its models lie over the ranks."""
 
     def __init__(self, policy: Policy, device: torch.device, strategy: Strategy, world: World) -> None:
+        if policy.frozen and strategy is Strategy.FSDP:
+            raise UsageError(
+                f"strategy='fsdp' cannot shard weights that are packed in {policy.frozen}. Use strategy='ddp', which "
+                "holds the packed model on each rank, or shard it under a preset such as bf16-true."
+            )
         self.engine = Engine(policy, device)
         self.strategy = strategy
         self.world = world

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mezzo._torch.modules import buffer_table, unsaved_buffers
 from mezzo._torch.tensors import copy_from_flat
 from mezzo.distributed.world import World
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.optim import weights
 from mezzo.engine.records import peek, record_of
 from mezzo.engine.shards import local
@@ -45,7 +46,7 @@ def check_alike(models: Sequence[nn.Module], policy: Policy, world: World) -> No
 
 
 def copy_from_rank_0(tensors: Iterable[Tensor], world: World) -> None:
-    world.broadcast(part for tensor in tensors if is_plain(tensor) for part in _parts(tensor))
+    world.broadcast(part for tensor in tensors for part in _parts(tensor))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -53,10 +54,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _parts(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    remainder = weights.remainder_of(tensor)
-    if remainder is not None:
-        yield remainder
+    if isinstance(tensor, PackedWeight):
+        yield from (tensor.codes, tensor.scales)
+    elif is_plain(tensor):
+        yield tensor
+        remainder = weights.remainder_of(tensor)
+        if remainder is not None:
+            yield remainder
 
 
 class Owners:

@@ -2,8 +2,9 @@
 
 import functools
 import gc
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mezzo._torch import hooks
-from mezzo._torch.ddp import rebuild_reducer, share_reducer
+from mezzo._torch.ddp import ignoring, rebuild_reducer, share_reducer
 from mezzo._torch.modules import uncompiled
 from mezzo._torch.tensors import set_grad
 from mezzo.distributed import syncs
 from mezzo.engine import backward
 from mezzo.engine.core import Engine
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.optim import weights
 from mezzo.engine.records import NO_RECORD, peek, record_of
 from mezzo.errors import UsageError
@@ -92,11 +94,27 @@ def see_forward(wrapper: nn.Module, args: Any = ()) -> None:
 @functools.cache
 def install() -> None:
     """Find the wrappers that exist, and hear of each new one."""
+    hooks.around_method(DistributedDataParallel, "__init__", _wrap_packed)
     hooks.after_method(DistributedDataParallel, "__init__", _on_wrapper)
     if dist.is_available() and dist.is_initialized():
         _wrappers.update(
             {found: None for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)}
         )
+
+
+def _wrap_packed(plain: Callable[..., None], wrapper: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """DDP would write rank 0's values to each packed weight. Its codes and scales are sent in their place."""
+    named = module.named_parameters() if isinstance(module, nn.Module) else ()
+    packed = {name: weight for name, weight in named if isinstance(weight, PackedWeight)}
+    if not packed:
+        plain(wrapper, module, *args, **kwargs)
+        return
+    is_synced = inspect.signature(plain).bind(wrapper, module, *args, **kwargs).arguments.get("init_sync", True)
+    with ignoring(module, packed) as ignored_by_user:
+        plain(wrapper, module, *args, **kwargs)
+    for name, weight in packed.items():
+        for part in (weight.codes, weight.scales) if is_synced and name not in ignored_by_user else ():
+            dist.broadcast(part.view(torch.uint8), group=wrapper.process_group, group_src=0)
 
 
 def _on_wrapper(wrapper: nn.Module) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from mezzo.engine import backward, lean_weights, region, rules, step
 from mezzo.engine.call_sites import CallSites
+from mezzo.engine.frozen import packing
 from mezzo.engine.guard import Peers
 from mezzo.engine.kept_matrices import KeptMatrices
 from mezzo.engine.loss_scale import LossScale
@@ -72,6 +73,6 @@ def install() -> None:
     global _is_installed
     with _installing:
         if not _is_installed:
-            for part in (rules, region, backward, step):
+            for part in (rules, region, backward, step, packing):
                 part.install()
             _is_installed = True

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mezzo._torch.compiler import is_tracing, surely
 from mezzo._torch.dispatcher import name_of
 from mezzo._torch.tensors import base
-from mezzo.engine.frozen.tensor import PackedWeight
+from mezzo.engine.frozen.derived import Unstored
 from mezzo.kernels.operands import HALF, Args, Op
 
 # A tensor core gains nothing on a shorter sum, and coordinates times frequencies or a rotation is one.
@@ -45,7 +45,7 @@ def is_lowered(op: Op, args: Args, operands: Sequence[Tensor], in_model: bool) -
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return type(tensor) in (nn.Parameter, PackedWeight) or type(base(tensor)) is nn.Parameter
+    return type(tensor) is nn.Parameter or type(base(tensor)) is nn.Parameter or isinstance(tensor, Unstored)
 
 
 def _terms_in_each_sum(name: str, args: Args) -> int | None:

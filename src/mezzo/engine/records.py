@@ -69,6 +69,8 @@ class ParameterRecord:
     """Matmuls that take it run in fp32."""
     is_for_inference: bool = False
     """It was frozen by mezzo, to be packed, and not by the user."""
+    holds_adapter: bool = False
+    """It was unpacked for an adapter to be merged into it, which packing would round away."""
     rounded_as: str | None = None
     """The glob that names it, if it was rounded to 16 bits from fp32."""
     version: int | None = None

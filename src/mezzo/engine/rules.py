@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import hardware
-from mezzo._torch import dispatcher, tagging, tf32_switches
+from mezzo._torch import dispatcher, ops, tagging, tf32_switches
 from mezzo._torch.autograd import is_func_transforming, may_replace_saved_tensors, nodes_of
 from mezzo._torch.compiler import is_tracing, leave_uncompiled
 from mezzo._torch.dispatcher import without_autocast, without_rules
@@ -43,6 +43,10 @@ _GROUP_NORM = torch.ops.aten.group_norm.default
 _POWER = torch.ops.aten.pow.Tensor_Scalar
 _SOFTMAX = torch.ops.aten.softmax.int
 _BATCHED = (torch.ops.aten.matmul.default, torch.ops.aten.bmm.default, torch.ops.aten.einsum.default)
+# On a packed weight, these have kernels that choose their own route.
+_FROM_CODES = frozenset(
+    [ops.GROUPED_MM, *(getattr(torch.ops.aten, name).default for name in ("linear", "matmul", "mm", "addmm"))]
+)
 # For ops that every layer of a transformer calls. These parse their arguments sooner than the op objects do.
 _BINDINGS: dict[Op, Op] = {
     _ATTENTION: torch.nn.functional.scaled_dot_product_attention,
@@ -163,15 +167,17 @@ class Rules:
         if not self.tf32:
             return op(*args, **kwargs)
         if is_lowered(op, args, operands, self.in_model):
-            return op(*args, **kwargs) if self.native else tf32.matmul(op, args, kwargs)
+            is_direct = self.native or (op in _FROM_CODES and PackedWeight in map(type, args))
+            return op(*args, **kwargs) if is_direct else tf32.matmul(op, args, kwargs)
         with tf32_switches.setting.held((self.device_type, False)):
             return op(*args, **kwargs)
 
     def _multiply(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A matmul whose operands are already in the 16-bit compute dtype, by the fastest route."""
-        if PackedWeight in map(type, args):
+        if op in _FROM_CODES and PackedWeight in map(type, args):
             result = None if kwargs else direct.attempt(op, args, self.compute)
-            return op(*args, **kwargs) if result is None else result  # Its own kernels choose the route.
+            # PyTorch folds a batch into rows only if it is contiguous, and would otherwise repeat the matrix.
+            return op(args[0].contiguous(), *args[1:], **kwargs) if result is None else result
         if self.has_cpu_routes:
             if op is _ATTENTION:
                 result = attention.attempt(self.native, *args, **kwargs)

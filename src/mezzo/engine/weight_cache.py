@@ -126,6 +126,10 @@ def _have_alias(weights: Sequence[Tensor]) -> bool:
     return any(were_aliased) or any(storage_users(at) > USERS_WITH_NO_ALIAS + count - 1 for at, count in counts.items())
 
 
+def is_in_model() -> bool:
+    return _current.model_call is not None
+
+
 def forget(weight: Tensor) -> None:
     for entries in list(_caches.values()):
         entries.pop(id(weight), None)

@@ -17,6 +17,7 @@ from mezzo.engine.optim import weights
 from mezzo.engine.optim.storage import recast
 from mezzo.engine.records import has_own_memory, peek
 from mezzo.engine.region import outside_regions
+from mezzo.integrations import peft_packed
 from mezzo.kernels.operands import HALF
 
 _formats: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, tuple[torch.dtype, bool]]] = weakref.WeakKeyDictionary()
@@ -26,6 +27,7 @@ _formats: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, tuple[torch.dtype, b
 def install() -> None:
     on_import("peft.tuners.tuners_utils", _hook_tuners)
     on_import("peft.peft_model", _hook_models)
+    peft_packed.install()
 
 
 def _hook_tuners(module: ModuleType) -> None:

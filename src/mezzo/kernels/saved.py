@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mezzo._torch import autograd
 from mezzo._torch.compiler import is_tracing
-from mezzo._torch.tensors import base
+from mezzo._torch.tensors import base, inner_tensors
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.operands import HALF, Args, Kwargs, Op, map_arguments, map_tensors
 
@@ -49,6 +49,8 @@ def call_widened(
 def _keep_narrow(saved: Tensor, pairs: list[tuple[Tensor, Tensor]], operands: int) -> autograd.Kept:
     """In 16 bits, if it is a view or a copy of the fp32 half of a pair. The first pairs are the op's operands."""
     if saved.dtype is not torch.float32 or saved.layout is not torch.strided or saved.is_nested:
+        return autograd.keep(saved)
+    if inner_tensors(saved) is not None:  # A packed weight is small already, and its strides describe no memory.
         return autograd.keep(saved)
     for place, (wide, narrow) in enumerate(pairs):
         if (saved is wide or base(saved) is wide) and base(wide) is None and not narrow.is_inference():

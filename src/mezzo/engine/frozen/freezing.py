@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from mezzo._torch import hooks
 from mezzo.engine.frozen import packing
+from mezzo.engine.frozen.choosing import choose, is_table
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.layers import own_modules
 from mezzo.engine.optim.borrowing import parameters_of
@@ -27,6 +28,9 @@ def settle(
 
     `trained` is what an optimiser or a trainer holds, and `earlier` are the models that run under the policy already.
     """
+    for record in peek_all(parameter for model in models for parameter in model.parameters()):
+        if record.holds_adapter:  # To prepare a merged model is to ask for all of it to be packed.
+            record.holds_adapter = False
     if policy.frozen is None:
         for model in models:
             _thaw(model)
@@ -50,8 +54,8 @@ def settle(
 
 def has_frozen_layer(model: nn.Module, policy: Policy) -> bool:
     """One that the policy packs. A table does not count, since some are fixed by design."""
-    tables = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
-    return not tables.issuperset(packing.choose(model, policy, ()))
+    tables = {p for module in model.modules() if is_table(module) for p in module.parameters(recurse=False)}
+    return not tables.issuperset(choose(model, policy, ()))
 
 
 def freeze(model: nn.Module) -> None:

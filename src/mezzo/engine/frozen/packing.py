@@ -1,64 +1,28 @@
-"""Which of a model's weights are packed, in how many bits and along which axes, and packing them in place."""
+"""Packing a weight and unpacking it in place, so that optimisers and tied modules keep the object that they hold."""
 
-import math
-from collections.abc import Collection
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch.modules import CONVOLUTION
-from mezzo.engine.frozen.tensor import PackedWeight
+from mezzo._torch import hooks
+from mezzo._torch.modules import parameter_table
+from mezzo._torch.tensors import PARAMETER_MARK, swap
+from mezzo.engine.frozen.choosing import Packing as Packing
+from mezzo.engine.frozen.choosing import choose as choose
+from mezzo.engine.frozen.derived import unpacked
+from mezzo.engine.frozen.tensor import PARTS, PackedWeight
 from mezzo.engine.optim.storage import stored_dtype
-from mezzo.kernels.operands import HALF
-from mezzo.kernels.reference.frozen import BLOCK
+from mezzo.engine.records import claim_again
 from mezzo.policy import Policy
 
 
-class Packing(NamedTuple):
-    bits: int
-    column_axes: int = 1
-    is_transposed: bool = False
-
-
-def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[Tensor, Packing]:
-    """For each weight that the policy packs. It reads only shapes, so the model may be on the meta device."""
-    if policy.frozen_bits is None:
-        return {}
-    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
-    chosen: dict[Tensor, Packing] = {}
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            is_ordinary = type(weight) in (nn.Parameter, PackedWeight) and weight.dtype in (torch.float32, *HALF)
-            if is_ordinary and not (weight.requires_grad or weight in kept):
-                packing = _packing(module, name, weight, policy.frozen_bits, vocabularies)
-                if packing is not None:
-                    chosen[weight] = max(packing, chosen.get(weight, packing))
-    return chosen
-
-
-def _packing(module: nn.Module, name: str, weight: Tensor, bits: int, vocabularies: set[int]) -> Packing | None:
-    if weight.ndim < 2:
-        return None
-    if isinstance(module, nn.Embedding) or (isinstance(module, nn.Linear) and module.out_features in vocabularies):
-        packing = Packing(8)
-    elif isinstance(module, CONVOLUTION):
-        packing = Packing(bits, column_axes=weight.ndim - 1)
-    elif weight.ndim == 2 and name.endswith("weight"):
-        bias = getattr(module, "bias", None)
-        is_own = not isinstance(module, nn.Linear) and isinstance(bias, Tensor)
-        packing = Packing(bits, is_transposed=is_own and getattr(module, "nf", None) == weight.size(1))
-    elif weight.ndim == 3 and min(weight.shape[1:]) >= BLOCK and weight.size(0) > 1:
-        packing = Packing(bits, is_transposed=bool(getattr(module, "is_transposed", False)))
-    else:
-        return None
-    columns = weight.size(-2) if packing.is_transposed else math.prod(weight.shape[-packing.column_axes :])
-    return packing if columns >= BLOCK else None
-
-
 def store(parameter: Tensor, packing: Packing, policy: Policy, device: torch.device) -> None:
-    """In place, so that optimisers and tied modules keep the object that they hold."""
     if isinstance(parameter, PackedWeight) and parameter.bits == packing.bits:
+        dtype = stored_dtype(torch.empty(0, dtype=parameter.dtype), policy)
+        parameter.data = parameter.with_parts(lambda part: part.to(device), dtype)
         return
     values = parameter.dequantize() if isinstance(parameter, PackedWeight) else parameter.detach()
     dtype = stored_dtype(values, policy)
@@ -66,12 +30,49 @@ def store(parameter: Tensor, packing: Packing, policy: Policy, device: torch.dev
 
 
 def unpack(parameter: PackedWeight) -> None:
-    become(parameter, parameter.dequantize(torch.float32))
+    """To fp32, which holds each code times its scale exactly."""
+    with torch.inference_mode(False):  # Or no later backward could save it.
+        become(parameter, parameter.dequantize(torch.float32).contiguous())
 
 
 def become(parameter: Tensor, value: Tensor) -> None:
     other = nn.Parameter(value, requires_grad=False)
-    own = {"codes", "scales", "columns", "is_transposed", "_is_param"}
+    own = {*PARTS, PARAMETER_MARK}
     vars(other).update({name: entry for name, entry in vars(parameter).items() if name not in own})
     parameter.grad = None
-    torch.utils.swap_tensors(parameter, other)
+    swap(parameter, other)
+    claim_again(parameter)
+    _watch_data()
+
+
+@functools.cache
+def _watch_data() -> None:
+    hooks.around_property(nn.Parameter, "data", None, _set_data)
+
+
+def _set_data(plain: Callable[[Tensor, Tensor], None], parameter: Tensor, value: Tensor) -> None:
+    """PyTorch would give a plain parameter the memory of a packed weight, which has none."""
+    plain(parameter, unpacked(value))
+
+
+def install() -> None:
+    hooks.around_conversion(_convert)
+
+
+def _convert(
+    plain: Callable[..., Any], module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    """PyTorch's `to` would drop a packed weight's attributes, and fail while a graph or a compiler refers to it."""
+    table = parameter_table(module)
+    packed = {name: weight for name, weight in table.items() if isinstance(weight, PackedWeight)}
+    table.update(dict.fromkeys(packed))
+    try:
+        result = plain(module, fn, *args, **kwargs)
+    finally:
+        table.update(packed)
+    for weight in packed.values():
+        with torch.inference_mode(False), torch.no_grad():
+            converted = fn(weight)
+            if converted is not weight:
+                become(weight, converted)
+    return result

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mezzo import hardware
-from mezzo.engine.frozen.tensor import PackedWeight, unpacked
+from mezzo.engine.frozen.derived import unpacked
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
 from mezzo.runtime import Runtime
