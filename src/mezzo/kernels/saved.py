@@ -50,7 +50,8 @@ def _keep_narrow(saved: Tensor, pairs: list[tuple[Tensor, Tensor]], operands: in
     """In 16 bits, if it is a view or a copy of the fp32 half of a pair. The first pairs are the op's operands."""
     if saved.dtype is not torch.float32 or saved.layout is not torch.strided or saved.is_nested:
         return autograd.keep(saved)
-    if inner_tensors(saved) is not None:  # A packed weight is small already, and its strides describe no memory.
+    # A packed weight is small already, and its strides describe no memory.
+    if type(saved) is not Tensor and inner_tensors(saved) is not None:
         return autograd.keep(saved)
     for place, (wide, narrow) in enumerate(pairs):
         if (saved is wide or base(saved) is wide) and base(wide) is None and not narrow.is_inference():

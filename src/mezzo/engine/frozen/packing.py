@@ -65,6 +65,8 @@ def _convert(
     """PyTorch's `to` would drop a packed weight's attributes, and fail while a graph or a compiler refers to it."""
     table = parameter_table(module)
     packed = {name: weight for name, weight in table.items() if isinstance(weight, PackedWeight)}
+    if not packed:
+        return plain(module, fn, *args, **kwargs)
     table.update(dict.fromkeys(packed))
     try:
         result = plain(module, fn, *args, **kwargs)
