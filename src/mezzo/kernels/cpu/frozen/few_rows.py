@@ -80,6 +80,7 @@ def _multiply(job: Job, group: Group, bits: int, lines: list[Value], rows: list[
         for line in lines:
             words, scales = matrix.locate(bits, line, _within(job, group, block))
             simd.prefetch(words + _PREFETCHED_BYTES)
+            simd.prefetch(scales + _PREFETCHED_BYTES // 4)
             weights = group.decode(simd.load(words, I32, width))
             for row, total in zip(rows, totals, strict=False):
                 dot = _dot(weights, row + _offset(group, block))

@@ -26,8 +26,8 @@ Sizes = tuple[int, ...]
 
 # Up to here, decoding the matrix anew for each row is quicker than unpacking it for a dense kernel.
 FEW_ROWS = 16
-_MOST_TASK_COLUMNS = 256
-_TASKS_PER_THREAD = 2
+# Each task starts its streams from cold memory, so tasks are few.
+_MOST_TASK_COLUMNS = 1024
 _UNPACKED_BY_TASK = 2**15
 _FLOATS = (torch.float32, *HALF)
 _BITS = {dtype: bits for bits, dtype in CODE_DTYPES.items()}
@@ -113,7 +113,8 @@ def _plan(
     in_pairs = dtype is torch.bfloat16 and multiplies_pairs()
 
     if is_linear and rows <= FEW_ROWS and blocks >= group(bits, in_pairs).blocks:
-        width = min(-(-columns // (threads * _TASKS_PER_THREAD * LANES)) * LANES, _MOST_TASK_COLUMNS)
+        tasks = -(-columns // (threads * _MOST_TASK_COLUMNS)) * threads
+        width = -(-columns // (tasks * LANES)) * LANES
         scratch_bytes = few_rows.scratch_bytes(group(bits, in_pairs), rows, blocks, width)
         sizes: Sizes = (blocks, rows, inner, columns, width)
         kernel = emitted(few_rows.emit, bits, dtype, in_pairs, few_rows.height(rows))
