@@ -1,4 +1,4 @@
-"""Attention of a few queries, on a CPU with no native 16-bit instructions."""
+"""Attention of a few queries on a CPU."""
 
 import pytest
 import torch
@@ -118,6 +118,16 @@ def test_a_region_takes_it_and_a_dispatch_mode_sees_the_same_bits(monkeypatch, p
         with OpLog() as log:
             assert torch.equal(F.scaled_dot_product_attention(query, key, value), unwatched)
     assert set(log.dtypes("attention_of_few_queries")) == {query.dtype}
+
+
+@pytest.mark.parametrize("has_amx", [False, True])
+@pytest.mark.usefixtures("routes_small_matmuls")
+def test_with_native_bf16_only_amx_keeps_pytorchs_kernel(monkeypatch, has_amx):
+    monkeypatch.setattr(attention, "supported", lambda: not has_amx)
+    with torch.no_grad(), OpLog() as log:
+        result = attention.attempt(True, *operands(size=64, dtype=torch.bfloat16))
+    assert (result is None) is has_amx
+    assert has_amx or log.dtypes("attention_of_few_queries")
 
 
 @pytest.mark.usefixtures("routes_small_matmuls")

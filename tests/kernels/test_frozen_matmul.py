@@ -36,7 +36,7 @@ def assert_exact(rows, inner, columns, bits, dtype, has_bias=True):
     assert torch.equal(frozen.matmul(grad, *parts, inner), reference.matmul(grad, *parts, inner))
 
 
-@given(st.integers(1, 20), st.integers(1, 700), st.integers(1, 300), ANY_FORMAT, st.booleans())
+@given(st.integers(1, 40), st.integers(1, 700), st.integers(1, 300), ANY_FORMAT, st.booleans())
 @example(530, 1700, 70, (4, torch.bfloat16), True)
 @example(30, 900, 1700, (8, torch.bfloat16), False)
 @example(30, 900, 1700, (4, torch.float16), True)
@@ -109,7 +109,7 @@ def test_without_the_kernels_only_a_tile_is_unpacked_at_a_time(bits, dtype, monk
     assert max(sizes) * reference.BLOCK <= 5000 * 224 / 200
 
 
-@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("rows", [3, 30])
 def test_a_value_that_is_not_finite_stays_in_its_row_or_column(rows):
     codes, scales = exact_parts(40, 160, 4)
     inputs = integers(rows, 160, dtype=torch.bfloat16)
@@ -128,7 +128,7 @@ def test_empty_batches_and_parts_with_gaps():
         assert frozen.matmul(found, codes, scales, 130).shape == shape
 
 
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize("inner", [96, 129, 256])
 def test_inputs_of_the_wrong_width_are_refused(rows, inner):
     parts = exact_parts(8, 128, 4)

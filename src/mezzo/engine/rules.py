@@ -434,9 +434,12 @@ def _kernel(op: Op, has_cuda_rule: bool) -> Op:
             and torch.is_autocast_enabled(rules.device_type)
             and torch.get_autocast_dtype(rules.device_type) is dtype
         )
-        if not is_direct:
-            return by_rule(query, key, value, *args, **kwargs)
         current.rules_applied += 1
+        if not is_direct:
+            result = None
+            if is_narrow and rules.has_cpu_routes and not rules.packs and rules.is_lowering():
+                result = attention.attempt_few_queries(rules.native, query, key, value, *args, **kwargs)
+            return by_rule(query, key, value, *args, **kwargs) if result is None else result
         dispatcher.suspend_rules()  # Autocast, beneath them, casts the operands.
         try:
             result = call(query, key, value, *args, **kwargs)

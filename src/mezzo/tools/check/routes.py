@@ -179,6 +179,10 @@ def _no_attention(device: torch.device) -> str | None:
     return _no_vectors(device) or (None if attention.supported() else "this CPU has AMX")
 
 
+def _no_decoding(device: torch.device) -> str | None:
+    return _no_attention(device) and _no_gain(torch.bfloat16, device)
+
+
 def _on_cpu(function: str, why_not: Obstacle = _no_vectors, title: str = "numba kernel") -> dict[str, Kernel]:
     return {"cpu": Kernel(title, function, why_not)}
 
@@ -228,7 +232,7 @@ ROUTES = (
     Route(
         "attention, one query",
         _op(_attend, (2, 3, 1, 64), *[(2, 3, 133, 64)] * 2, backward=False, gaps=2),
-        _on_cpu("cpu.attention.few_queries", _no_bf16_gain),
+        _on_cpu("cpu.attention.few_queries", _no_decoding),
     ),
     Route("GELU", _op(F.gelu, (259, 263)), _on_cpu("cpu.gelu.kernel")),
     Route(

@@ -24,8 +24,8 @@ from mezzo.kernels.reference.frozen import BLOCK, CODE_DTYPES
 
 Sizes = tuple[int, ...]
 
-# Up to here, decoding the matrix anew for each row is quicker than unpacking it for a dense kernel.
-FEW_ROWS = 16
+# By bits. Up to here, decoding the matrix anew for every four rows is quicker than unpacking it for a dense kernel.
+FEW_ROWS = {8: 12, 4: 20}
 # Each task starts its streams from cold memory, so tasks are few.
 _MOST_TASK_COLUMNS = 1024
 _UNPACKED_BY_TASK = 2**15
@@ -112,7 +112,7 @@ def _plan(
 
     in_pairs = dtype is torch.bfloat16 and multiplies_pairs()
 
-    if is_linear and rows <= FEW_ROWS and blocks >= group(bits, in_pairs).blocks:
+    if is_linear and rows <= FEW_ROWS[bits] and blocks >= group(bits, in_pairs).blocks:
         tasks = -(-columns // (threads * _MOST_TASK_COLUMNS)) * threads
         width = -(-columns // (tasks * LANES)) * LANES
         scratch_bytes = few_rows.scratch_bytes(group(bits, in_pairs), rows, blocks, width)
