@@ -161,3 +161,21 @@ def test_a_transformers_model_that_branches_on_its_mask():
         return model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss
 
     assert_predicted(functools.partial(transformers.LlamaForCausalLM, config), loss, "bf16", batch_size=2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_lora_on_a_packed_base(precision):
+    transformers = pytest.importorskip("transformers")
+    peft = pytest.importorskip("peft")
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=2, use_cache=False, **sizes)
+
+    def build():
+        return peft.get_peft_model(transformers.LlamaForCausalLM(config), peft.LoraConfig(target_modules="all-linear"))
+
+    def loss(model, batch_size):
+        tokens = torch.randint(1024, (batch_size, 32))
+        return model(tokens, labels=tokens).loss
+
+    predicted = assert_predicted(build, loss, precision)
+    assert predicted.trains
