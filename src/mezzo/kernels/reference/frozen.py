@@ -106,7 +106,7 @@ def _chunks(values: Tensor, *parts: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def unpack(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    blocks = codes.unflatten(-1, (scales.size(-1), -1))
+    blocks: Tensor = codes.unflatten(-1, (scales.size(-1), -1))
     if bits_of(codes) == 4:
         blocks = upload(np.array(LEVELS, np.int8), codes.device)[torch.cat([blocks & 0xF, blocks >> 4], -1).int()]
     return (blocks.float() * scales.float().unsqueeze(-1)).flatten(-2)[..., :columns].to(dtype).contiguous()
