@@ -92,7 +92,7 @@ class Trials:
             return math.nan
 
     def share_in_16_bits(self, policy: Policy) -> float:
-        """Of all weights if the policy stores them in 16 bits or less, and otherwise of the matrices that matmuls read."""
+        """Of all weights if the policy narrows or packs them, and otherwise of the matrices that matmuls read."""
         with _quietly():
             kept = find_kept(self._model, policy).parameters
         counted = [weight for weight in self._model.parameters() if weight.is_floating_point()]
