@@ -55,6 +55,17 @@ def test_the_text_pipeline_continues_the_prompt_in_half_the_memory(run, tmp_path
     assert size("bf16-true") == size("fp32") / 2
 
 
+def test_the_packed_model_is_saved_small_and_continues_the_prompt(run, tmp_path):
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(["The cat sat on the mat."], vocab_size=280)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=64, n_layer=2, n_head=2, n_positions=32)
+    for part in (transformers.GPT2LMHeadModel(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    output = run("sample_packed.py", "--model", tmp_path, "--out", tmp_path / "packed", "--prompt", "The cat")
+    sizes = re.search(r"from ([\d,]+) to ([\d,]+) bytes.\nThe cat.", output, re.DOTALL).groups()
+    wide, packed = (int(size.replace(",", "")) for size in sizes)
+    assert packed < wide / 5
+
+
 def test_the_sft_trainer_learns_and_saves_for_transformers_alone(run, tmp_path):
     model = tiny_trainers.save_models(tmp_path) / "llama"
     with isolated():

@@ -18,6 +18,7 @@ from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.errors import UsageError
 from tests.checkpoint.packed_run import TOKENS, assert_same_weights, network
 from tests.checkpoint.support import Holder
+from tests.integrations import tiny_lightning
 from tests.integrations.accelerate_loop import isolated
 
 both = pytest.mark.parametrize("precision", ["int8", "int4"])
@@ -248,10 +249,10 @@ def language_model(kind, **settings):
         lambda: diffusers.AutoencoderKL(block_out_channels=(32,), norm_num_groups=4),
     ],
 )
-def test_save_pretrained_writes_what_loads_without_mezzo(tmp_path, build):
-    model = Runtime("int4", "cpu").prepare(build())
+def test_save_pretrained_writes_what_loads_without_mezzo(tmp_path, build, device):
+    model = Runtime("int4", device).prepare(build())
     model.save_pretrained(tmp_path)
-    assert_plain_values(type(model).from_pretrained(tmp_path).state_dict(), model)
+    assert_plain_values(type(model).from_pretrained(tmp_path).state_dict(), model.cpu())
     assert "mezzo" not in (tmp_path / "config.json").read_text()
 
 
@@ -265,3 +266,33 @@ def test_accelerate_resumes_on_the_same_codes(tmp_path, precision):
         accelerator.load_state(tmp_path)
     assert_same_weights(model, prepared(precision, dtype=torch.bfloat16)[1])
     assert torch.equal(load_file(tmp_path / "model.safetensors")["up.weight"], model.up.weight.dequantize())
+
+
+def test_lightning_saves_plain_values_and_resumes_on_the_same_codes(tmp_path):
+    def fit(epochs, **options):
+        model = tiny_lightning.Model()
+        model.net[2].requires_grad_(False)
+        trainer = tiny_lightning.trainer("int4", max_epochs=epochs)
+        trainer.fit(model, tiny_lightning.batches(2), **options)
+        return model, trainer
+
+    model, trainer = fit(1)
+    assert isinstance(model.net[2].weight, PackedWeight)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert b"mezzo." not in (tmp_path / "last.ckpt").read_bytes()
+    assert_plain_values(torch.load(tmp_path / "last.ckpt", weights_only=True)["state_dict"], model)
+    assert_same_weights(fit(2, ckpt_path=tmp_path / "last.ckpt")[0], fit(2)[0])
+
+
+def test_a_checkpoint_moves_between_devices(tmp_path, cuda):
+    rt = Runtime("int4", cuda)
+    model = rt.prepare(network())
+    rt.save(tmp_path, model=model)
+    other = rt.prepare(network(seed=1))
+    rt.load(tmp_path, model=other)
+    for loaded in (other, rt.prepare(empty(), weights=tmp_path)):
+        assert_same_weights(loaded, model)
+        assert torch.equal(loaded(TOKENS.to(cuda)), model(TOKENS.to(cuda)))
+    offloaded = rt.prepare(empty(), weights=tmp_path, offload=True)
+    assert offloaded.up.weight.codes.is_cpu
+    assert_same_weights(offloaded, model.cpu())

@@ -18,6 +18,8 @@ from mezzo._torch.modules import uncompiled
 from mezzo.distributed.layout import Blocks
 from mezzo.distributed.placing import Placement
 from mezzo.engine.core import Engine
+from mezzo.engine.frozen import state_dicts
+from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.layers import record_in, replacing_forwards
 from mezzo.engine.optim.weights import remainder_of
 from mezzo.integrations.dtypes import answering_fp32
@@ -92,10 +94,17 @@ def _build_pipeline(plain: Callable[..., None], pipeline: Any, /, *args: Any, **
 
 def _save(plain: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`from_pretrained` casts every weight to the dtype in the config, so that must be the widest in the file."""
+    if kwargs.get("state_dict") is None and any(map(_is_packed_on_device, model.parameters())):
+        kwargs["state_dict"] = state_dicts.with_packed_on_cpu(model.state_dict())
     if record_in(model) is None or not _saves_fp32(model, kwargs.get("state_dict")):
         return plain(model, *args, **kwargs)
     with answering_fp32({model}):
         return plain(model, *args, **kwargs)
+
+
+def _is_packed_on_device(weight: torch.Tensor) -> bool:
+    """Saving unpacks every weight at once, and the device may have no room for that."""
+    return isinstance(weight, PackedWeight) and not (weight.is_cpu or weight.is_meta)
 
 
 def _saves_fp32(model: nn.Module, state_dict: dict[str, Any] | None) -> bool:

@@ -113,6 +113,12 @@ def entry_for(weight: PackedWeight) -> PackedValues:
     return _entries.setdefault((id(weight.codes), weight.dtype, weight.is_transposed), PackedValues(weight))
 
 
+def with_packed_on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    """Tied weights stay tied."""
+    moved = {value: value.cpu() for value in state.values() if isinstance(value, PackedValues)}
+    return state | {key: moved[value] for key, value in state.items() if isinstance(value, PackedValues)}
+
+
 def packed_in(values: object) -> PackedWeight | None:
     if isinstance(values, PackedValues):
         return values.weight
