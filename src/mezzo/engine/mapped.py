@@ -7,8 +7,7 @@ import ctypes
 import mmap
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor
@@ -20,30 +19,48 @@ from mezzo.engine.records import has_own_memory
 _MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+).*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
 
 
-def among(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """Those in a mapping that nobody has written to. Dropping its pages loses nothing, whoever else views them."""
-    foreign = [tensor for tensor in tensors if tensor.is_cpu and has_own_memory(tensor) and is_foreign(tensor)]
-    if not foreign or sys.platform != "linux":
-        return set()
+class Mapped:
+    """The weights in mappings that nobody has written to. Dropping those pages loses nothing, whoever views them."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        foreign = {w: _pages(w) for w in weights if w.is_cpu and has_own_memory(w) and is_foreign(w)}
+        clean = _clean_mappings() if foreign else []
+        inside = {w: span for w, span in foreign.items() if span and any(_holds(one, span) for one in clean)}
+        # These keep the files mapped. Otherwise their addresses could come to be other tensors'.
+        self._aliases = {weight: weight.detach() for weight in inside}
+        self._runs: list[range] = []
+        for span in sorted(inside.values(), key=lambda span: span.start):
+            if self._runs and span.start <= self._runs[-1].stop:
+                self._runs[-1] = range(self._runs[-1].start, max(span.stop, self._runs[-1].stop))
+            else:
+                self._runs.append(span)
+
+    def give_back(self, weight: Tensor) -> None:
+        """If it has left its file. Reading it brought in its neighbours' pages too, so all are dropped."""
+        alias = self._aliases.get(weight)
+        if alias is None or (has_own_memory(weight) and weight.data_ptr() == alias.data_ptr()):
+            return
+        if sys.platform == "linux":
+            advise = ctypes.CDLL(None).madvise
+            for run in self._runs:
+                advise(ctypes.c_void_p(run.start), ctypes.c_size_t(len(run)), mmap.MADV_DONTNEED)
+
+
+def _clean_mappings() -> list[range]:
     try:
-        mappings = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
-    except OSError:
-        return set()
-    clean = [range(int(start, 16), int(end, 16)) for start, end, inode, written in mappings if inode != b"0" == written]
-    spans = {tensor: _span(tensor) for tensor in foreign}
-    return {t for t, span in spans.items() if span and any(span[0] in one and span[-1] in one for one in clean)}
+        entries = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+    except OSError:  # Only Linux has it.
+        return []
+    return [range(int(start, 16), int(end, 16)) for start, end, inode, written in entries if inode != b"0" == written]
 
 
-@contextmanager
-def giving_back(tensor: Tensor) -> Iterator[None]:
-    """Around the last reading of a tensor that `among` has found."""
-    alias = tensor.detach()  # It keeps the file mapped, or the addresses could be another tensor's by the end.
-    yield
-    span = _span(alias)
-    start = span.start - span.start % mmap.PAGESIZE
-    if sys.platform == "linux":
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(span.stop - start), mmap.MADV_DONTNEED)
+def _pages(tensor: Tensor) -> range:
+    if not (tensor.is_contiguous() and tensor.numel()):
+        return range(0)
+    start = tensor.data_ptr()
+    stop = start + tensor.nbytes
+    return range(start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE)
 
 
-def _span(tensor: Tensor) -> range:
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes if tensor.is_contiguous() else 0)
+def _holds(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Collection
-from contextlib import nullcontext
 from types import MappingProxyType
 
 import torch
@@ -11,13 +10,14 @@ from torch import Tensor, nn
 
 from mezzo._torch import dispatcher
 from mezzo._torch.modules import stop_watching_weights, uncompiled
-from mezzo.engine import filling, fp8, mapped
+from mezzo.engine import filling, fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.filling import Unread
 from mezzo.engine.frozen import packing, state_dicts
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.keep import Kept, find_kept
 from mezzo.engine.layers import attach, own_modules, record_in
+from mezzo.engine.mapped import Mapped
 from mezzo.engine.names import plain_name
 from mezzo.engine.offloading import move
 from mezzo.engine.optim import storage
@@ -81,7 +81,7 @@ def _store_weights(
     waiting = {tensor: name for name, tensor in tensors if tensor in unread}
     if any(tensor.is_meta for tensor in waiting):
         stop_watching_weights(model)
-    from_files = mapped.among(parameter for parameter in model.parameters() if parameter not in unread)
+    mapped = Mapped(parameter for parameter in model.parameters() if parameter not in unread)
 
     def store(own_name: str, parameter: Tensor) -> None:
         name = waiting.pop(parameter, None)
@@ -102,9 +102,8 @@ def _store_weights(
 
     for module in own_modules(model):
         for own_name, parameter in module.named_parameters(recurse=False):
-            with mapped.giving_back(parameter) if parameter in from_files else nullcontext():
-                store(own_name, parameter)
-            from_files.discard(parameter)  # A tied weight comes again, and is no longer in the file.
+            store(own_name, parameter)
+            mapped.give_back(parameter)
             if isinstance(parameter, PackedWeight):
                 state_dicts.hook_into(module)
         storage.hook_into(module, policy)
