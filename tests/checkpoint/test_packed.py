@@ -3,8 +3,10 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import diffusers
+import peft
 import pytest
 import torch
 import transformers
@@ -296,3 +298,21 @@ def test_a_checkpoint_moves_between_devices(tmp_path, cuda):
     offloaded = rt.prepare(empty(), weights=tmp_path, offload=True)
     assert offloaded.up.weight.codes.is_cpu
     assert_same_weights(offloaded, model.cpu())
+
+
+def test_the_stored_codes_still_mean_the_stored_values():
+    """A change to the levels, the blocks or the order of the codes needs a new version of the format."""
+    folder = Path(__file__).parent / "version-3-packed"
+    rt = Runtime("int4", "cpu")
+    model = rt.prepare(empty(), weights=folder)
+    assert {weight.bits for weight in model.parameters() if isinstance(weight, PackedWeight)} == {4, 8}
+    assert len((model.kept.weight.codes & 0xF).unique()) == 16
+    torch.testing.assert_close(rt.full_state_dict(model), rt.load(folder)["values"], atol=0, rtol=0)
+
+
+def test_saving_an_adapter_unpacks_nothing(tmp_path, monkeypatch):
+    model = peft.get_peft_model(language_model(transformers.LlamaConfig), peft.LoraConfig(target_modules=["q_proj"]))
+    Runtime("int4", "cpu").prepare(model)
+    forbid(monkeypatch, "dequantize", "of")
+    model.save_pretrained(tmp_path)
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2
