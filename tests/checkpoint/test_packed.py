@@ -188,6 +188,9 @@ def test_a_state_dict_stays_packed_until_it_is_read(monkeypatch):
         other.load_state_dict(state)
     assert_same_weights(other, model)
     assert state["up.weight"].numpy().tolist() == state["up.weight"].tolist() == model.up.weight.dequantize().tolist()
+    plain = nn.Parameter(torch.empty(12, 40))
+    plain.data = state["up.weight"]
+    assert torch.equal(plain, model.up.weight)
     with pytest.raises(UsageError, match="give it to load_state_dict"):
         state["up.weight"].mul_(2)
 

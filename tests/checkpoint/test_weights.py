@@ -174,6 +174,25 @@ def test_the_base_models_prefix_is_added_or_dropped(tmp_path):
     assert_same_weights(prepared("int8", base, weights=tmp_path / "whole"), source.transformer)
 
 
+def test_a_head_that_the_files_hold_apart_is_untied(tmp_path):
+    source = publish(llama(), tmp_path)
+    source.lm_head.weight = nn.Parameter(torch.randn(96, 64))
+    save_model(source, tmp_path / "apart.safetensors")
+    model = prepared("int8", empty(llama()), weights=tmp_path / "apart.safetensors")
+    assert_same_weights(model, prepared("int8", source))
+    model = empty(llama())
+    with pytest.raises(UsageError, match="Build the optimiser after"):
+        Runtime("bf16", "cpu").prepare(
+            model, torch.optim.SGD(model.parameters()), weights=tmp_path / "apart.safetensors"
+        )
+
+
+def test_tied_weights_that_differ_in_the_file_are_refused(tmp_path):
+    save_file(network().state_dict() | {"head.weight": torch.ones(10, 40)}, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match="tied in the model but differ"):
+        prepared("int8", on_meta(network), weights=tmp_path)
+
+
 def test_an_index_names_only_files_beside_it(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"weight": "../a.safetensors"}}))
     with pytest.raises(UsageError, match="as an index"):
@@ -188,9 +207,10 @@ def test_a_diffusers_model_is_filled_under_its_older_keys(tmp_path):
     assert_same_weights(model, prepared("int4", source))
 
 
+@pytest.mark.filterwarnings("ignore:Model .*tie_word_embeddings")
 def test_lora_on_a_meta_base_starts_as_the_base_and_trains(tmp_path, caplog):
     source = publish(llama(), tmp_path)
-    settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["model.norm"])
+    settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"])
     model = peft.get_peft_model(empty(llama()), settings)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
     Runtime("int8", "cpu").prepare(model, optimizer, weights=tmp_path)

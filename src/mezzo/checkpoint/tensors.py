@@ -69,7 +69,7 @@ def cpu_copy(tensor: Tensor) -> Tensor:
 def plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A packed weight's values in `dtype`, and any other tensor as it is."""
     weight = packed_in(tensor)
-    return tensor if weight is None else PackedValues(weight).unpack(dtype)
+    return tensor if weight is None else PackedValues(weight).dequantize(dtype)
 
 
 def placed_like(saved: Any, live: object) -> Any:

@@ -53,7 +53,9 @@ def in_checkpoint(path: Path) -> dict[str, Stored]:
 
     def tensors() -> dict[str, Stored]:
         nodes = dict(contents["entries"][name]["state"]["dict"])["values"]["dict"]
-        return {key: stored(node) for key, node in nodes if isinstance(node, dict) and node.keys() & _TENSOR_TAGS}
+        texts = {key: json.dumps(node) for key, node in nodes if isinstance(node, dict) and node.keys() & _TENSOR_TAGS}
+        entries = {text: stored(json.loads(text)) for text in texts.values()}  # Tied weights get one.
+        return {key: entries[text] for key, text in texts.items()}
 
     found: dict[str, Stored] = checked(tensors)
     return found

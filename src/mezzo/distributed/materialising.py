@@ -26,6 +26,13 @@ class Stored(NamedTuple):
     shape: list[int] | None = None
     """None if only reading can tell."""
 
+    def equals(self, other: "Stored") -> bool:
+        if other is self:
+            return True
+        first = self.read()
+        second = other.read()
+        return first.dtype is second.dtype and torch.equal(first, second)
+
 
 class Source(NamedTuple):
     """What `weights=` names, under the keys of one model's state dict."""
@@ -48,6 +55,11 @@ def match(model: nn.Module, source: Source, rows: Mapping[Tensor, slice]) -> dic
         key = next((name for name in aliases if name in stored), None)
         if key is not None:
             _check_shape(source, key, stored[key].shape, tensor.shape)
+            for alias in aliases:
+                if alias in stored and not stored[alias].equals(stored[key]):
+                    raise UsageError(
+                        f"{key!r} and {alias!r} are tied in the model but differ in {source.path}. Untie them."
+                    )
             found[tensor] = functools.partial(_read, source, key, tensor.shape, rows.get(tensor))
         elif tensor.is_meta:
             raise UsageError(f"{source.path} lacks {aliases[0]!r}. Its keys must be those of model.state_dict().")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from mezzo._torch.modules import never_flatten, replacing_values
 from mezzo.distributed import materialising, replicas, syncs, users_ddp
 from mezzo.distributed.joining import Strategy
 from mezzo.distributed.layout import Blocks, Layout, lay_out
+from mezzo.distributed.materialising import Source
 from mezzo.distributed.steps import RankSteps
 from mezzo.distributed.world import World
 from mezzo.engine import step
@@ -24,9 +25,6 @@ from mezzo.engine.preparing import prepare_model, prepare_parts
 from mezzo.engine.shards import is_spread, rows_of, shard_of
 from mezzo.errors import UsageError
 from mezzo.policy import Policy
-
-Weights = Callable[[nn.Module], materialising.Source]
-"""It opens the file that a model is filled from."""
 
 
 class Placement:
@@ -52,7 +50,7 @@ class Placement:
 
     @tagging.as_stored
     def place_models(
-        self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: Weights | None
+        self, models: Sequence[nn.Module], offload: bool, blocks: Blocks | None, weights: Source | None
     ) -> None:
         unwrapped = dict.fromkeys(map(users_ddp.unwrapped, models))
         fresh = [model for model in unwrapped if not self._is_sharded(model, weights)]
@@ -81,7 +79,7 @@ class Placement:
         storage.move_optimizer(optimizer, self.engine.policy, self.engine.device)
         step.adopt(optimizer, self.engine, fuse=True)
 
-    def _prepare(self, model: nn.Module, layout: Layout | None, weights: Weights | None, offload: bool) -> set[Tensor]:
+    def _prepare(self, model: nn.Module, layout: Layout | None, weights: Source | None, offload: bool) -> set[Tensor]:
         """Return what had no values, or what the file has. Of a sharded tensor, that is this rank's rows alone."""
         shapes, groups = ({}, {}) if layout is None else (layout.shapes, layout.groups)
         rows = {p: rows_of(shape, self.world.rank, self.world.size) for p, shape in shapes.items()}
@@ -90,7 +88,7 @@ class Placement:
         if weights or layout is not None:
             with replacing_values(model):
                 with self.world.together():
-                    unread = materialising.match(model, weights(model), rows) if weights else {}
+                    unread = materialising.match(model, weights, rows) if weights else {}
                 made = materialising.initialise(model, list(groups.values()), rows, self.world, unread)
         with self.world.together(), users_ddp.converting(model):
             # Until it is cut, a model waits on the CPU, since it may not fit the device.

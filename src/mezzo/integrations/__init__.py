@@ -30,7 +30,7 @@ from mezzo.integrations import (
     transformers,
 )
 from mezzo.integrations.accelerate import needs_nothing, unwrapped
-from mezzo.integrations.weights import source_for, tie
+from mezzo.integrations.weights import source_for
 
 __all__ = ["find", "needs_nothing", "prepare", "unwrapped"]
 
@@ -53,9 +53,10 @@ def prepare(
     _install()
     with trainer_releasing.choosing(items, release_gradients), _choosing_logits(items, logits):
         models = [item for item in items if isinstance(item, nn.Module)]
-        for model in models if weights else ():
-            tie(model)
-        source = functools.partial(source_for, weights) if weights else None
+        source = None
+        if weights:
+            with placement.world.together():
+                source = source_for(weights, users_ddp.unwrapped(models[0]), trained)
         _settle_frozen(items, placement.engine, trained)
         device = placement.engine.device
         home = torch.device("cpu") if offload else device

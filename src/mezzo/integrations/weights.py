@@ -9,14 +9,14 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mezzo._torch.modules import uncompiled
+from mezzo._torch.modules import parameter_table, uncompiled
 from mezzo.checkpoint import weights
 from mezzo.distributed.materialising import Source, Stored
 from mezzo.engine.filling import become
@@ -26,11 +26,12 @@ from mezzo.errors import MezzoError, UsageError, is_out_of_memory
 _PEFT_LEVELS = re.compile(r"(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
-def source_for(path: str | os.PathLike[str], model: nn.Module) -> Source:
+def source_for(path: str | os.PathLike[str], model: nn.Module, trained: Collection[Tensor]) -> Source:
+    """It also ties the model's weights as the files have them, and gives a new adapter its first values."""
     path = Path(path).expanduser()
     own = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     base, prefix = _base_of(uncompiled(model))
-    bare = {key: _PEFT_LEVELS.sub("", f".{key.removeprefix(prefix)}")[1:] for key in own}
+    bare = {key: _bare(key, prefix) for key in own}
     if weights.is_checkpoint(path):
         stored = weights.in_checkpoint(path)
     else:
@@ -40,20 +41,51 @@ def source_for(path: str | os.PathLike[str], model: nn.Module) -> Source:
         if is_published or not stored.keys() <= own.keys():
             stored = _renamed(base, stored, {bare[key]: value for key, value in own.items()})
         _refuse_quantised(path, files, stored.keys() - {*own, *bare.values()})
+    for target, source in getattr(base, "all_tied_weights_keys", {}).items():
+        if source in stored:  # For peft's copy of a head, which is tied to nothing.
+            stored.setdefault(target, stored[source])
     moved = {key: bare[key] for key in own if key not in stored and bare[key] in stored}
-    tensors = {key: stored[key] for key in stored.keys() - set(moved.values()) | (stored.keys() & own.keys())}
+    left = set(moved.values()) - own.keys()
+    tensors = {key: entry for key, entry in stored.items() if key not in left}
     tensors |= {key: stored[name] for key, name in moved.items()}
+    _tie(base, prefix, model, tensors, trained)
     return Source(path, tensors, _start_adapters(model, {own[key] for key in own.keys() & tensors.keys()}))
 
 
-def tie(model: nn.Module) -> None:
-    """Accelerate's `init_empty_weights` parts the weights that a transformers model ties."""
-    base, _ = _base_of(uncompiled(model))
-    if _is_instance(base, "transformers.modeling_utils", "PreTrainedModel"):
-        named = dict(base.named_parameters())
-        pairs = getattr(base, "all_tied_weights_keys", {}).items()
-        if any(all(name in named and named[name].is_meta for name in pair) for pair in pairs):
-            base.tie_weights()
+def _tie(base: Any, prefix: str, model: nn.Module, tensors: dict[str, Stored], trained: Collection[Tensor]) -> None:
+    """As `from_pretrained` does: weights that the config ties are one, unless the files hold other values for each.
+
+    Accelerate's `init_empty_weights` parts them all, and T5's class ties a head that Flan-T5 has trained apart.
+    """
+    places = {}
+    for full_name in dict(model.named_parameters(remove_duplicate=False)):
+        path, _, name = full_name.rpartition(".")
+        key = plain_name(full_name)
+        if ".modules_to_save." not in key:
+            places[_bare(key, prefix)] = key, parameter_table(model.get_submodule(path)), name
+    declared = getattr(base, "all_tied_weights_keys", {})
+    for target, source in [pair for pair in declared.items() if places.keys() >= set(pair)]:
+        key, table, name = places[target]
+        source_key, source_table, source_name = places[source]
+        weight = source_table[source_name]
+        is_tied = key not in tensors or source_key not in tensors or tensors[key].equals(tensors[source_key])
+        if is_tied and key in tensors and source_key in tensors:
+            tensors[key] = tensors[source_key]
+        if is_tied == (table[name] is weight) or not (weight.is_meta and table[name].is_meta):
+            continue
+        if table[name] in trained:
+            raise UsageError(
+                f"{key!r} and {source_key!r} are {'one weight' if is_tied else 'two weights'} in the files, but not in "
+                "the model that the optimiser was built on. Build the optimiser after rt.prepare(model, weights=path)."
+            )
+        table[name] = weight if is_tied else nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+        if not is_tied:
+            del declared[target]
+
+
+def _bare(key: str, prefix: str) -> str:
+    """The key as it was before peft wrapped the model."""
+    return _PEFT_LEVELS.sub("", f".{key.removeprefix(prefix)}")[1:]
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from mezzo._torch import ops
 from mezzo._torch.modules import has_load_pre_hook, has_save_hook
 from mezzo._torch.ops import OpOverload
-from mezzo._torch.tensors import NO_TORCH_FUNCTION, PARAMETER_MARK, without_storage
+from mezzo._torch.tensors import PARAMETER_MARK, without_storage
+from mezzo.engine.frozen.derived import Unstored
 from mezzo.engine.frozen.packing import Packing
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.errors import UsageError
@@ -22,13 +23,11 @@ from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, tensors_in
 aten = torch.ops.aten
 
 
-class PackedValues(Tensor):
+class PackedValues(Unstored):
     """What a state dict holds for a packed weight: its values, read-only. Any op on them gives a plain tensor."""
 
     weight: PackedWeight
     _unpacked: Tensor | None
-
-    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: type["PackedValues"], weight: PackedWeight) -> "PackedValues":
@@ -36,10 +35,11 @@ class PackedValues(Tensor):
         vars(values).update(weight=weight.with_parts(lambda part: part), _unpacked=None)
         return values
 
-    def __init__(self, weight: PackedWeight) -> None:
-        pass
+    @property
+    def is_weight(self) -> bool:
+        return False
 
-    def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain tensor, which is rounded once, to `dtype`."""
         if self._unpacked is not None and dtype in (None, self.dtype):
             return self._unpacked
@@ -49,7 +49,7 @@ class PackedValues(Tensor):
 
     def _kept(self) -> Tensor:
         """safetensors reads memory by its address, so that memory must last as long as this does."""
-        self._unpacked = self.unpack()
+        self._unpacked = self.dequantize()
         return self._unpacked
 
     def data_ptr(self) -> int:
@@ -58,24 +58,18 @@ class PackedValues(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._kept().untyped_storage()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.unpack().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.unpack().tolist()
-
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.unpack().__reduce_ex__(protocol)
+        return self.dequantize().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedValues":
         return PackedValues(self.weight.with_parts(torch.clone))
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:
-        return f"PackedValues(int{self.weight.bits}, {self.unpack()!r})"
+        return f"PackedValues(int{self.weight.bits}, {self.dequantize()!r})"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == PARAMETER_MARK:  # As when `assign=True` gives it to a model that is not packed.
-            torch.utils.swap_tensors(self, nn.Parameter(self.unpack(), self.requires_grad))
+            torch.utils.swap_tensors(self, nn.Parameter(self.dequantize(), self.requires_grad))
         else:
             super().__setattr__(name, value)
 
@@ -101,7 +95,7 @@ class PackedValues(Tensor):
             device = kwargs.get("device") or args[0].device
             if dtype is args[0].dtype and device != args[0].device:
                 return PackedValues(args[0].weight.with_parts(lambda part: part.to(device)))
-        args, kwargs = map_arguments(lambda t: t.unpack(dtype) if isinstance(t, PackedValues) else t, args, kwargs)
+        args, kwargs = map_arguments(lambda t: t.dequantize(dtype) if isinstance(t, PackedValues) else t, args, kwargs)
         return op(*args, **kwargs)
 
 
