@@ -27,14 +27,14 @@ class Transposed(nn.Module):
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Embedding(10, 40)
-        self.up = nn.Linear(40, 12)
-        self.filters = nn.Conv1d(12, 33, 3, padding=1)
+        self.table = nn.Embedding(36, 40)
+        self.up = nn.Linear(40, 16)
+        self.filters = nn.Conv1d(16, 33, 3, padding=1)
         self.down = Transposed(33, 40)
         self.kept = nn.Linear(40, 40)
-        self.head = nn.Linear(40, 10, bias=False)
+        self.head = nn.Linear(40, 36, bias=False)
         self.head.weight = self.table.weight
-        self.register_buffer("offset", torch.randn(10))
+        self.register_buffer("offset", torch.randn(36))
 
     def forward(self, tokens):
         x = self.filters(self.up(self.table(tokens)).mT).mT

@@ -188,7 +188,7 @@ def test_a_state_dict_stays_packed_until_it_is_read(monkeypatch):
         other.load_state_dict(state)
     assert_same_weights(other, model)
     assert state["up.weight"].numpy().tolist() == state["up.weight"].tolist() == model.up.weight.dequantize().tolist()
-    plain = nn.Parameter(torch.empty(12, 40))
+    plain = nn.Parameter(torch.empty(16, 40))
     plain.data = state["up.weight"]
     assert torch.equal(plain, model.up.weight)
     with pytest.raises(UsageError, match="give it to load_state_dict"):
@@ -206,7 +206,7 @@ def test_plain_values_are_packed_on_the_way_in(precision, assign):
     assert model.head.weight is model.table.weight is weight
     assert not torch.equal(earlier["up.weight"], model.up.weight)
     with pytest.raises(UsageError, match=r"'up\.weight' is not finite"):
-        model.load_state_dict({"up.weight": torch.full((12, 40), torch.inf)}, strict=False)
+        model.load_state_dict({"up.weight": torch.full((16, 40), torch.inf)}, strict=False)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -307,10 +307,11 @@ def test_the_stored_codes_still_mean_the_stored_values():
     """A change to the levels, the blocks or the order of the codes needs a new version of the format."""
     folder = Path(__file__).parent / "version-3-packed"
     rt = Runtime("int4", "cpu")
+    values = rt.load(folder)["values"]
     model = rt.prepare(empty(), weights=folder)
-    assert {weight.bits for weight in model.parameters() if isinstance(weight, PackedWeight)} == {4, 8}
+    assert [getattr(model, name).weight.bits for name in ("table", "up", "filters", "down")] == [8, 4, 4, 4]
     assert len((model.kept.weight.codes & 0xF).unique()) == 16
-    torch.testing.assert_close(rt.full_state_dict(model), rt.load(folder)["values"], atol=0, rtol=0)
+    torch.testing.assert_close(rt.full_state_dict(model), values, atol=0, rtol=0)
 
 
 def test_saving_an_adapter_unpacks_nothing(tmp_path, monkeypatch):

@@ -188,7 +188,7 @@ def test_a_head_that_the_files_hold_apart_is_untied(tmp_path):
 
 
 def test_tied_weights_that_differ_in_the_file_are_refused(tmp_path):
-    save_file(network().state_dict() | {"head.weight": torch.ones(10, 40)}, tmp_path / "model.safetensors")
+    save_file(network().state_dict() | {"head.weight": torch.ones(36, 40)}, tmp_path / "model.safetensors")
     with pytest.raises(UsageError, match="tied in the model but differ"):
         prepared("int8", on_meta(network), weights=tmp_path)
 

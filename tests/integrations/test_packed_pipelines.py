@@ -13,7 +13,7 @@ from mezzo.engine.records import peek
 from tests.checkpoint.packed_run import TOKENS, network
 from tests.integrations import tiny_diffusers
 from tests.integrations.test_diffusers import build, models, run, watch_steps
-from tests.integrations.test_transformers import llama, tokenizer
+from tests.integrations.test_transformers import SIZES, tokenizer
 from tests.support import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast", "ignore:__array__")
@@ -24,11 +24,12 @@ def stable_diffusion(force_upcast=False):
     """Its text encoder is wide enough to be packed."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     encoder = transformers.CLIPTextModel(
-        transformers.CLIPTextConfig(vocab_size=8, bos_token_id=0, eos_token_id=1, **sizes)
+        transformers.CLIPTextConfig(vocab_size=40, bos_token_id=0, eos_token_id=1, **sizes)
     )
     unet = tiny_diffusers.conditional_unet(cross_attention_dim=32)
     scheduler = diffusers.UniPCMultistepScheduler(steps_offset=1)
-    parts = tiny_diffusers.autoencoder(force_upcast), encoder, tiny_diffusers.tokenizer(), unet, scheduler
+    autoencoder = diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=4, force_upcast=force_upcast)
+    parts = autoencoder, encoder, tiny_diffusers.tokenizer(), unet, scheduler
     pipeline = diffusers.StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
     return pipeline, {"prompt": tiny_diffusers.WORDS, "num_inference_steps": 2}
 
@@ -51,8 +52,7 @@ def test_a_diffusers_pipeline_samples_as_its_unpacked_weights_do(make, precision
     rt.prepare(pipeline)
     exact, _ = build(make)
     for name, model in models(pipeline).items():
-        is_wide_enough = name in ("unet", "transformer") or make is stable_diffusion
-        assert packed(model) or not is_wide_enough
+        assert packed(model) or (make, name) == (tiny_diffusers.mochi, "text_encoder")  # That one is too narrow.
         getattr(exact, name).load_state_dict(rt.full_state_dict(model))
     seen = watch_steps(pipeline)
     assert relative_error(run(pipeline, arguments), run(exact, arguments)) < 0.03
@@ -61,15 +61,16 @@ def test_a_diffusers_pipeline_samples_as_its_unpacked_weights_do(make, precision
 
 def test_parts_that_are_kept_in_fp32_are_not_packed():
     pipeline, _ = build(stable_diffusion, force_upcast=True)
-    Runtime(Policy.parse("int4").replace(keep_fp32=("unet.conv_out",)), "cpu").prepare(pipeline)
-    kept = [*pipeline.vae.parameters(), pipeline.unet.conv_out.weight]
+    Runtime(Policy.parse("int4").replace(keep_fp32=("unet.conv_in",)), "cpu").prepare(pipeline)
+    kept = [*pipeline.vae.parameters(), pipeline.unet.conv_in.weight]
     assert {(type(weight), weight.dtype) for weight in kept} == {(nn.Parameter, torch.float32)}
     assert packed(pipeline.unet)
 
 
 @both
 def test_a_transformers_pipeline_generates_as_its_model_does(precision, device):
-    generator = transformers.pipeline("text-generation", model=llama().eval(), tokenizer=tokenizer(), device="cpu")
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, tie_word_embeddings=True, **SIZES))
+    generator = transformers.pipeline("text-generation", model=model.eval(), tokenizer=tokenizer(), device="cpu")
     Runtime(precision, device).prepare(generator)
     assert isinstance(generator.model.lm_head.weight, PackedWeight)
     assert places(generator.model) == {device.type}
@@ -120,6 +121,7 @@ def test_an_offloaded_pipeline_gives_the_same_samples_and_stays_packed(cuda, way
 
 
 @pytest.mark.parametrize("elsewhere", ["cpu", "disk"])
+@pytest.mark.filterwarnings("ignore:The following device_map keys")
 def test_accelerate_dispatches_a_model_with_tied_weights(cuda, tmp_path, elsewhere):
     model = Runtime("int4", cuda).prepare(network())
     expected = model(TOKENS.to(cuda))

@@ -64,7 +64,7 @@ class PackedValues(Unstored):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedValues":
         return PackedValues(self.weight.with_parts(torch.clone))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedValues(int{self.weight.bits}, {self.dequantize()!r})"
 
     def __setattr__(self, name: str, value: Any) -> None:
