@@ -159,6 +159,18 @@ def test_a_trainer_refuses_to_pack_nothing_or_train_nothing(folder, tmp_path):
         tiny_trainers.plain(folder, rt.prepare, "auto", settings).train()
 
 
+def test_fabric_tells_a_teacher_from_a_student():
+    lightning = pytest.importorskip("lightning")
+    from mezzo.integrations.lightning import MezzoPrecision
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=1, plugins=[MezzoPrecision("int8")])
+    teacher, student = nn.Linear(64, 64), nn.Linear(64, 64)
+    fabric.setup(teacher)
+    fabric.setup(student, torch.optim.AdamW(student.parameters()))
+    assert bits(teacher) == {"weight": 8}
+    assert student.weight.requires_grad
+
+
 def test_lightning_trains_an_adapter_and_resumes(folder, tmp_path):
     lightning = pytest.importorskip("lightning")
     from tests.integrations.tiny_lightning import trainer

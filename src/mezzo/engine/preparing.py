@@ -13,7 +13,7 @@ from mezzo._torch.modules import stop_watching_weights, uncompiled
 from mezzo.engine import filling, fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.filling import Unread
-from mezzo.engine.frozen import packing, state_dicts
+from mezzo.engine.frozen import choosing, packing, state_dicts
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.engine.keep import Kept, find_kept
 from mezzo.engine.layers import attach, own_modules, record_in
@@ -76,7 +76,7 @@ def _convert(model: nn.Module, engine: Engine, kept: Kept, offload: bool, unread
 def _store_weights(
     model: nn.Module, policy: Policy, home: torch.device, kept: Collection[Tensor], unread: Unread
 ) -> None:
-    packings = packing.choose(model, policy, kept)
+    packings = choosing.choose(model, policy, kept)
     tensors = itertools.chain(model.named_parameters(), model.named_buffers())
     waiting = {tensor: name for name, tensor in tensors if tensor in unread}
     if any(tensor.is_meta for tensor in waiting):

@@ -59,10 +59,13 @@ def test_only_the_last_layer_as_wide_as_a_table_is_its_head():
     assert list(bits(runtime().prepare(model)).values()) == [8, 4, 4, 8]
 
 
-def test_a_router_of_separate_experts_stays_exact():
+@pytest.mark.parametrize("router_trains", [False, True])
+def test_a_router_of_separate_experts_stays_exact(router_trains):
     experts = nn.ModuleList(nn.Linear(64, 16) for _ in range(16))
     block = Call(None, gate=nn.Linear(64, 16), experts=experts, shared=nn.Sequential(nn.Linear(64, 16)))
-    model = runtime().prepare(nn.Sequential(nn.Linear(64, 16), block))
+    model = nn.Sequential(nn.Linear(64, 16), block).requires_grad_(False)
+    block.gate.requires_grad_(router_trains)
+    runtime().prepare(model)
     assert {name for name, weight in model.named_parameters() if weight.ndim == 2} - set(bits(model)) == {
         "1.gate.weight"
     }

@@ -237,13 +237,8 @@ def test_checkpointing_changes_no_gradient(is_reentrant):
 
 
 def test_it_compiles_whole_and_keeps_no_copy():
-    model = runtime().prepare(nn.Sequential(block(), nn.Linear(48, 64), LAYERS["strided batch"]()))
-    model[2].function = lambda self, x: x @ self.layer.weight[:32].mT
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    backend = aot_autograd(fw_compiler=lambda graph, _: graph, partition_fn=min_cut_rematerialization_partition)
-    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    model = runtime().prepare(nn.Sequential(block(), nn.Linear(48, 64), by_weight(lambda x, w: x @ w[:32].mT)()))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     inputs = torch.randn(4, 64, requires_grad=True)
     results = [[y := each(inputs), *torch.autograd.grad(y.square().sum(), inputs)] for each in (compiled, model)]
     for value, exact in zip(*results, strict=True):

@@ -39,8 +39,7 @@ def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[T
         (module, weight, packing)
         for module in modules.values()
         for name, weight in module.named_parameters(recurse=False)
-        if _is_frozen(weight) and weight not in kept and weight not in exempt
-        if (packing := _packing(module, name, weight, policy.frozen_bits))
+        if weight not in exempt and (packing := _packing(module, name, weight, policy.frozen_bits))
     ]
     outputs = {weight: _sizes(weight, packing)[0] for module, weight, packing in found if _is_linear(module, weight)}
     # A head is the last layer with an output for each row of a table.
@@ -49,7 +48,7 @@ def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[T
     routers = {router for path in modules for router in _routers(modules, path, outputs)} - heads
     chosen: dict[Tensor, Packing] = {}
     for _, weight, packing in found:
-        if weight not in routers:
+        if _is_frozen(weight) and weight not in kept and weight not in routers:
             own = packing._replace(bits=8) if weight in heads else packing
             chosen[weight] = max(own, chosen.get(weight, own))
     return chosen
@@ -58,8 +57,7 @@ def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[T
 def _is_frozen(weight: Tensor) -> bool:
     """Another library's quantised weight is a subclass or holds integers, and float64 is the user's own choice."""
     is_ordinary = type(weight) in (nn.Parameter, PackedWeight) and weight.dtype in (torch.float32, *HALF)
-    is_dense = weight.layout is torch.strided and not weight.is_nested
-    return is_ordinary and is_dense and not (weight.requires_grad or peek(weight).holds_adapter)
+    return is_ordinary and weight.layout is torch.strided and not (weight.requires_grad or peek(weight).holds_adapter)
 
 
 def _exempt(module: nn.Module) -> Iterator[Tensor]:
@@ -74,6 +72,8 @@ def _exempt(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _packing(module: nn.Module, name: str, weight: Tensor, bits: int) -> Packing | None:
+    if nn.parameter.is_lazy(weight) or weight.is_nested:
+        return None
     if is_table(module):
         is_large = name == "weight" and weight.ndim == 2 and len(weight) > BLOCK
         packing = Packing(8) if is_large else None

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from mezzo._torch import hooks
 from mezzo._torch.modules import parameter_table
 from mezzo._torch.tensors import PARAMETER_MARK, swap
-from mezzo.engine.frozen.choosing import Packing as Packing
-from mezzo.engine.frozen.choosing import choose as choose
+from mezzo.engine.frozen.choosing import Packing
 from mezzo.engine.frozen.derived import unpacked
 from mezzo.engine.frozen.tensor import PARTS, PackedWeight
 from mezzo.engine.optim.storage import stored_dtype

@@ -19,7 +19,7 @@ from mezzo._torch.modules import child_table, is_initialised, without_state_dict
 from mezzo._torch.patch_points import module_call, show_module_call_to_compiler
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
-from mezzo.engine.frozen import freezing, packing
+from mezzo.engine.frozen import choosing, freezing, packing
 from mezzo.engine.keep import Kept, find_kept, matches
 from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
 from mezzo.engine.lean_weights import state_dicts
@@ -188,7 +188,7 @@ class Models:
     def _pack(self, model: nn.Module, policy: Policy, kept: Kept, only_runs: bool) -> None:
         if only_runs and not freezing.has_frozen_layer(model, policy):
             freezing.freeze(model)
-        chosen = packing.choose(model, policy, {*kept.parameters, *storage.store_shared(model)})
+        chosen = choosing.choose(model, policy, {*kept.parameters, *storage.store_shared(model)})
         with torch.inference_mode(False):  # Or no later backward could pass through them.
             for weight, how in chosen.items():
                 if not weight.is_meta:
