@@ -56,6 +56,14 @@ def test_the_code_on_the_loss_page_runs():
     assert names["model"].lm_head.weight.grad.any()
 
 
+def test_the_code_on_the_frozen_page_runs(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    first_sections = (ROOT / "docs/frozen.md").read_text().partition("## Loading and saving")[0]
+    names = run("\n".join(re.findall(r"^```python\n(.*?)^```", first_sections, re.DOTALL | re.MULTILINE)), "frozen.md")
+    assert type(names["merged"][0].weight) is torch.nn.Parameter
+
+
 def test_the_code_on_the_trainers_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny_trainers.llama(tiny_trainers.save_models(tmp_path), torch.float32)

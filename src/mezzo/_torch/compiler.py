@@ -63,6 +63,11 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def has_symbols(*values: Any) -> bool:
+    """Whether any of these sizes, or lists of them, is a compiler's symbol."""
+    return any(has_symbols(*v) if isinstance(v, (list, tuple)) else isinstance(v, torch.SymInt) for v in values)
+
+
 def is_in_use() -> bool:
     """Whether this process has given anything to `torch.compile`."""
     frames = sys.modules.get("torch._dynamo.eval_frame")

@@ -18,8 +18,6 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it keeps Python out of the reading of a shape or a dtype."""
 PARAMETER_MARK = "_is_param"
 """The attribute that `nn.Parameter` sets on a subclass, in place of wrapping it."""
-below_subclasses: Callable[[], Any] = torch._C._DisableTorchDispatch
-"""A block in which no op reaches a `__torch_dispatch__`."""
 
 # These are called for every weight in every step, so they add no Python frame.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -237,7 +237,13 @@ def test_checkpointing_changes_no_gradient(is_reentrant):
 
 
 def test_it_compiles_whole_and_keeps_no_copy():
-    model = runtime().prepare(nn.Sequential(block(), nn.Linear(48, 64), by_weight(lambda x, w: x @ w[:32].mT)()))
+    model = runtime().prepare(
+        nn.Sequential(
+            block(),
+            nn.Linear(48, 64),
+            by_weight(lambda x, w: torch.einsum("bh,ngh->bng", x @ w[:64].mT, w.view(3, 32, 64)))(),
+        )
+    )
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     inputs = torch.randn(4, 64, requires_grad=True)
     results = [[y := each(inputs), *torch.autograd.grad(y.square().sum(), inputs)] for each in (compiled, model)]
@@ -249,6 +255,19 @@ def test_it_compiles_whole_and_keeps_no_copy():
     assert saved
     assert not [tensor.shape for tensor in saved if tensor.is_floating_point() and tensor.numel() >= 2048]
     model.to("cpu", torch.bfloat16)
+
+
+def test_a_view_crosses_a_graph_break_and_still_refuses_writes():
+    def use(x, weight):
+        view = weight.view(3, 32, 64).unbind()[1][:, :48]
+        torch._dynamo.graph_break()
+        return x @ view
+
+    model = runtime("fp32").prepare(by_weight(use)())
+    inputs = torch.randn(4, 32)
+    assert torch.equal(torch.compile(model, backend="aot_eager")(inputs), model(inputs))
+    with pytest.raises(RuntimeError, match="packed weight cannot be written to"):
+        torch.compile(lambda: model.layer.weight.view(-1).zero_().sum(), backend="aot_eager")()
 
 
 class Tiny(nn.Module):

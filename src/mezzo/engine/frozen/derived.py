@@ -7,15 +7,16 @@ a model makes on its way to a matmul, so that backward keeps the recipe and not 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mezzo._torch import ops
-from mezzo._torch.compiler import is_tracing
+from mezzo._torch.compiler import has_symbols, is_tracing
+from mezzo._torch.modes import without_modes
 from mezzo._torch.ops import OpOverload
-from mezzo._torch.tensors import NO_TORCH_FUNCTION, PARAMETER_MARK, below_subclasses, strided_without_storage, swap
+from mezzo._torch.tensors import NO_TORCH_FUNCTION, PARAMETER_MARK, strided_without_storage, swap
 from mezzo.engine import weight_cache
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import Args, Kwargs, map_arguments, tensors_in
@@ -83,6 +84,21 @@ class _Source:
     """Those of a copy that has been written to."""
 
 
+class _Step(NamedTuple):
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    place: int | None
+    """Among the results, if the op has several."""
+
+    def after(self, earlier: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def view_of(values: Tensor) -> Any:
+            views = self.op(earlier(values), *self.args, **self.kwargs)
+            return views if self.place is None else views[self.place]
+
+        return view_of
+
+
 class Derived(Unstored):
     source: _Source
     view_of: Callable[[Tensor], Tensor]
@@ -127,6 +143,24 @@ class Derived(Unstored):
         return call(op, args, kwargs or {})
 
 
+class View(Derived):
+    """Of a packed weight. A compiler can take it apart and rebuild it, from the weight and the ops that led to it."""
+
+    weight: Tensor
+    steps: tuple[_Step, ...]
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[_Step, ...]]:
+        return ["weight"], self.steps
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], steps: tuple[_Step, ...], size: Any, stride: Any) -> Tensor:
+        view = parts["weight"]
+        for step in steps:
+            views = _view(step.op, view, *step.args, **step.kwargs)
+            view = views if step.place is None else views[step.place]
+        return view
+
+
 def unpacked(tensor: Tensor) -> Tensor:
     """A plain tensor, laid out as this one says that it is."""
     if not isinstance(tensor, Unstored):
@@ -147,11 +181,10 @@ def call(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     for target in targets:
         if isinstance(target, Derived) and target.source.values is None:
             target.source.values = target.source.recipe()
-    if not (targets or is_tracing()):  # A compiler chooses for itself what to keep.
-        if op.is_view and isinstance(args[0], Unstored):
-            return viewing(functools.partial(_view, op), *args, **kwargs)
-        if _is_worth_a_recipe(op, args, kwargs):
-            return _copy(op, args, kwargs)
+    if op.is_view and isinstance(args[0], Unstored) and not (is_tracing() and has_symbols(args[0].shape, args[1:])):
+        return viewing(functools.partial(_view, op), *args, **kwargs)
+    if not is_tracing() and _is_worth_a_recipe(op, args, kwargs):  # A compiler chooses for itself what to keep.
+        return _copy(op, args, kwargs)
     plain_args, plain_kwargs = map_arguments(unpacked, args, kwargs)
     return op(*plain_args, **plain_kwargs)
 
@@ -178,18 +211,21 @@ def _layout(tensor: Tensor) -> Tensor:
 
 
 def _view(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    parent = _derived(tensor)
-    source = parent.source
-    earlier = parent.view_of
+    with without_modes():  # The layouts are no part of a traced graph.
+        parent = _derived(tensor)
+        layouts = op(parent.layout_, *args, **kwargs)
 
-    def view_of(values: Tensor) -> Any:
-        return op(earlier(values), *args, **kwargs)
+    def make(layout: Tensor, place: int | None) -> Derived:
+        step = _Step(op, args, kwargs, place)
+        view = (View if parent.is_weight else Derived)(parent.source, step.after(parent.view_of), layout, tensor.device)
+        if isinstance(view, View):
+            view.weight = tensor.weight if isinstance(tensor, View) else tensor
+            view.steps = (*tensor.steps, step) if isinstance(tensor, View) else (step,)
+        return view
 
-    layouts = op(parent.layout_, *args, **kwargs)
     if isinstance(layouts, Tensor):
-        return Derived(source, view_of, layouts, tensor.device)
-    pickers: list[Any] = [lambda values, at=at: view_of(values)[at] for at in range(len(layouts))]
-    return [Derived(source, picker, layout, tensor.device) for picker, layout in zip(pickers, layouts, strict=True)]
+        return make(layouts, None)
+    return [make(layout, place) for place, layout in enumerate(layouts)]
 
 
 def _reshape_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
@@ -198,7 +234,7 @@ def _reshape_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
     others = args[1:]
     tensor.view_of = lambda values: op(earlier(values).detach(), *others, **kwargs)
     op(tensor.layout_, *others, **kwargs)
-    with below_subclasses():
+    with without_modes():
         op(*args, **kwargs)
     return tensor
 
