@@ -19,7 +19,7 @@ from mezzo._torch.ops import OpOverload
 from mezzo._torch.tensors import NO_TORCH_FUNCTION, PARAMETER_MARK, strided_without_storage, swap
 from mezzo.engine import weight_cache
 from mezzo.errors import UsageError
-from mezzo.kernels.operands import Args, Kwargs, map_arguments, tensors_in
+from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, tensors_in
 
 Recipe = Callable[[], Tensor]
 
@@ -154,11 +154,7 @@ class View(Derived):
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], steps: tuple[_Step, ...], size: Any, stride: Any) -> Tensor:
-        view = parts["weight"]
-        for step in steps:
-            views = _view(step.op, view, *step.args, **step.kwargs)
-            view = views if step.place is None else views[step.place]
-        return view
+        return _replay(parts["weight"], steps)
 
 
 def unpacked(tensor: Tensor) -> Tensor:
@@ -183,6 +179,8 @@ def call(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             target.source.values = target.source.recipe()
     if op.is_view and isinstance(args[0], Unstored) and not (is_tracing() and has_symbols(args[0].shape, args[1:])):
         return viewing(functools.partial(_view, op), *args, **kwargs)
+    if op is ops.TO_COPY and is_tracing() and _is_cast_of_view(args[0], kwargs):
+        return _replay(op(args[0].weight, **kwargs), args[0].steps)
     if not is_tracing() and _is_worth_a_recipe(op, args, kwargs):  # A compiler chooses for itself what to keep.
         return _copy(op, args, kwargs)
     plain_args, plain_kwargs = map_arguments(unpacked, args, kwargs)
@@ -226,6 +224,19 @@ def _view(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(layouts, Tensor):
         return make(layouts, None)
     return [make(layout, place) for place, layout in enumerate(layouts)]
+
+
+def _replay(tensor: Tensor, steps: tuple[_Step, ...]) -> Tensor:
+    for step in steps:
+        views = _view(step.op, tensor, *step.args, **step.kwargs)
+        tensor = views if step.place is None else views[step.place]
+    return tensor
+
+
+def _is_cast_of_view(tensor: Tensor, options: Kwargs) -> bool:
+    """Whether it is the same view of the weight in another dtype, which stays packed."""
+    is_view = isinstance(tensor, View) and tensor.dtype is tensor.weight.dtype
+    return is_view and options.keys() == {"dtype"} and options["dtype"] in (torch.float32, *HALF)
 
 
 def _reshape_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
