@@ -14,8 +14,8 @@ from mezzo._torch import ops
 from mezzo._torch.modules import has_load_pre_hook, has_save_hook
 from mezzo._torch.ops import OpOverload
 from mezzo._torch.tensors import PARAMETER_MARK, without_storage
-from mezzo.engine.frozen.derived import Unstored
 from mezzo.engine.frozen.choosing import Packing
+from mezzo.engine.frozen.derived import Unstored
 from mezzo.engine.frozen.tensor import PackedWeight
 from mezzo.errors import UsageError
 from mezzo.kernels.operands import HALF, Args, Kwargs, map_arguments, tensors_in
