@@ -31,8 +31,8 @@ def route(request, monkeypatch, cuda):
 def language_model():
     """Only the norm trains, so backward passes through each linear layer."""
     torch.manual_seed(0)
-    layers = nn.Linear(32, 40, bias=False), nn.Tanh(), nn.Linear(40, 32), nn.Linear(32, 12, bias=False)
-    model = nn.Sequential(nn.Embedding(12, 32), nn.LayerNorm(32), *layers).requires_grad_(False)
+    layers = nn.Linear(32, 40, bias=False), nn.Tanh(), nn.Linear(40, 32), nn.Linear(32, 33, bias=False)
+    model = nn.Sequential(nn.Embedding(33, 32), nn.LayerNorm(32), *layers).requires_grad_(False)
     model[1].requires_grad_()
     return model
 
