@@ -11,7 +11,7 @@ import torch
 from mezzo import hardware, policy
 from mezzo.cli import main
 from mezzo.engine import fp8, gradients, rules
-from mezzo.engine.frozen import packing
+from mezzo.engine.frozen import choosing
 from mezzo.errors import MezzoError, UsageError
 from mezzo.kernels import frozen, steps
 from mezzo.kernels.cpu import cross_entropy, eligibility, gelu, lookups
@@ -215,7 +215,7 @@ def test_an_fp8_preset_passes_unless_it_converts_nothing(monkeypatch, name, devi
 @pytest.mark.parametrize(
     ("target", "function", "fault", "message"),
     [
-        (packing, "choose", lambda *_: {}, "its frozen matrices are not packed"),
+        (choosing, "choose", lambda *_: {}, "its frozen matrices are not packed"),
         (frozen, "pack", lambda parts, *_: (parts[0], parts[1] * 1.25), "the tolerance for the packing"),
         (frozen, "matmul", lambda result, *_: result * 1.05, "the tolerance for the gradient"),
     ],
