@@ -161,7 +161,7 @@ def main():
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-bench and llama-quantize")
     parser.add_argument("--compile", action="store_true", help="add torchao under torch.compile, which takes minutes")
     parser.add_argument("--depth", type=int, default=16, help="the Llama's blocks")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.get_num_threads()} threads")
@@ -169,7 +169,7 @@ def main():
         time_tokens("SmolLM2-135M", AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16), 64, options)
     model = random_llama(options.depth) if {"layers", "llama"} & set(options.parts) else None
     if "layers" in options.parts:
-        time_layers(model, 4 * options.rounds)
+        time_layers(model, 5 * options.rounds)
     if "llama" in options.parts:
         time_tokens("A 1B Llama", model, 32, options)
 
