@@ -1,9 +1,20 @@
 """Timing llama.cpp on a transformers Llama. It needs llama.cpp's programs, and the `gguf` package to write a model."""
 
+import ctypes
 import json
 import subprocess
 
 import torch
+
+
+def instructions(programs):
+    """The vector instructions that it was built for. Its speed depends on them, and conda-forge's has only SSE3."""
+    files = [*programs.glob("libggml-cpu.so"), *programs.parent.glob("lib/libggml-cpu.so")]
+    if not files:
+        return "instructions that are not known"
+    library = ctypes.CDLL(files[0])
+    names = ("sse3", "avx2", "avx512", "avx512_vnni", "amx_int8", "neon")
+    return ", ".join(name for name in names if getattr(library, f"ggml_cpu_has_{name}")())
 
 
 def write(model, file):

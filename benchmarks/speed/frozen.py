@@ -139,6 +139,7 @@ def time_tokens(title, model, tokens, options):
         if options.llama_cpp is None:
             print("llama.cpp is left out, since --llama-cpp is not given.")
         else:
+            print(f"llama.cpp was built for {llama_cpp.instructions(options.llama_cpp)}.")
             source = Path(folder, "model.gguf")
             llama_cpp.write(model, source)
             for kind in ("Q8_0", "Q4_0"):
