@@ -77,7 +77,7 @@ def test_a_negated_view_is_read_as_it_shows(model):
     assert torch.equal(model(torch._neg_view(inputs)), model(-inputs))
 
 
-@pytest.mark.parametrize("width", [64, 192])
-def test_inputs_of_the_wrong_width_are_refused(model, width):
+@pytest.mark.parametrize("width", [64, 129, 131])
+def test_inputs_of_the_wrong_width_are_refused_even_within_the_last_block(model, width):
     with pytest.raises(RuntimeError):
         model(torch.randn(1, width))
