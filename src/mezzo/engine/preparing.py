@@ -23,10 +23,13 @@ from mezzo.engine.offloading import move
 from mezzo.engine.optim import storage
 from mezzo.engine.records import record_of
 from mezzo.errors import UsageError, warn
+from mezzo.kernels.cpu import pages
 from mezzo.kernels.operands import HALF
 from mezzo.policy import Policy
 
 _NONE: Unread = MappingProxyType({})
+# Packed values. Their temporaries leave holes between the codes, which the heap would keep resident.
+_TRIM_AFTER = 2**23
 
 
 def prepare_model(model: nn.Module, engine: Engine, offload: bool = False, unread: Unread = _NONE) -> None:
@@ -100,12 +103,17 @@ def _store_weights(
             filling.fill(name, parameter, unread[parameter](), dtype)
         storage.store_parameter(parameter, dtype, policy, home)
 
+    untrimmed = 0
     for module in own_modules(model):
         for own_name, parameter in module.named_parameters(recurse=False):
             store(own_name, parameter)
             mapped.give_back(parameter)
             if isinstance(parameter, PackedWeight):
                 state_dicts.hook_into(module)
+                untrimmed += parameter.numel()
+            if untrimmed >= _TRIM_AFTER:
+                pages.trim_heap()
+                untrimmed = 0
         storage.hook_into(module, policy)
     for tensor, name in waiting.items():
         filling.fill_as_it_is(name, tensor, unread[tensor]())
