@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
-from torchao.quantization import Int8WeightOnlyConfig, PerGroup, PerRow, quantize_
+from torchao.quantization import Int8WeightOnlyConfig, IntxWeightOnlyConfig, PerGroup, PerRow, quantize_
 from torchao.quantization.quantize_.workflows import Int4ChooseQParamsAlgorithm
 
 import mezzo
@@ -28,10 +28,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRESETS = ("bf16", "int8", "int4")
 _INT8_ROWS = Int8WeightOnlyConfig(granularity=PerRow(), set_inductor_config=False)
 _INT8_GROUPS = Int8WeightOnlyConfig(granularity=PerGroup(32), set_inductor_config=False)
+_INTX_GROUPS = IntxWeightOnlyConfig(torch.int8, PerGroup(32))
 # For the layers and for the tables. Groups of 32 are the smallest that its int4 kernel for a CPU takes.
 TORCHAO = {
     "torchao-int8-rows": (_INT8_ROWS, _INT8_ROWS),
     "torchao-int8-32": (_INT8_GROUPS, _INT8_GROUPS),
+    "torchao-intx8-32": (_INTX_GROUPS, _INTX_GROUPS),
     "torchao-int4-32": (PrototypeInt4WeightOnlyConfig(32, Int4ChooseQParamsAlgorithm.TINYGEMM, False), _INT8_GROUPS),
     "torchao-int4-32-hqq": (PrototypeInt4WeightOnlyConfig(32, Int4ChooseQParamsAlgorithm.HQQ, False), _INT8_GROUPS),
 }
