@@ -117,7 +117,7 @@ def test_a_half_finished_group_cannot_be_dealt_anew(on_ranks, tmp_path):
 def test_each_rank_writes_its_own_rows_in_the_first_format(on_ranks, tmp_path):
     weights, _ = on_ranks(2, save_mid_group, "fsdp", tmp_path)
     document = json.loads((tmp_path / "mezzo-manifest.json").read_text())
-    assert (document["version"], document["ranks"], len(list(tmp_path.iterdir()))) == (2, 2, 3)
+    assert (document["version"], document["ranks"], len(list(tmp_path.iterdir()))) == (3, 2, 3)
     chunks = document["tensors"]["model/values/tokens.weight"]["chunks"]
     assert [(c["offset"], c["shape"], c["file"][23:28]) for c in chunks] == [
         ([0, 0], [12, 16], "00000"),

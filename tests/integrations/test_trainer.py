@@ -235,7 +235,7 @@ def test_a_kept_layer_stays_in_fp32_when_transformers_chooses_its_kernels_anew(f
 
 
 def test_a_trainer_saves_int8_activations(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("mezzo.engine.activations.eager.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mezzo.engine.activations.packed.MIN_ELEMENTS", 1)
     exact = train(build(folder, tmp_path, "plain", "bf16-split", max_steps=2))
     policy = mezzo.Policy.parse("bf16-split").replace(activations="int8")
     change = train(build(folder, tmp_path, "plain", policy, max_steps=2))
