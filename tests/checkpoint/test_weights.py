@@ -238,20 +238,24 @@ def resident(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux says which pages are a file's.")
-@pytest.mark.parametrize("is_written", [False, True])
-def test_mapped_weights_give_their_pages_back_and_lose_nothing(tmp_path, is_written):
+@pytest.mark.parametrize("written_to", [None, "memory", "swap"])
+def test_mapped_weights_give_their_pages_back_and_lose_nothing(tmp_path, monkeypatch, written_to):
     def build():
         return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
 
     path = tmp_path / "model.pt"
     torch.save(build().state_dict(), path)
     state = torch.load(path, mmap=True)
-    if is_written:
+    if written_to:
         state["0.weight"].add_(1)
+    if written_to == "swap":  # Linux then counts the written pages there alone.
+        read = Path.read_bytes
+        fields = re.compile(rb"^Anonymous:( +\d+)(.*?)^Swap: +\d+", re.S | re.M)
+        monkeypatch.setattr(Path, "read_bytes", lambda path: fields.sub(rb"Anonymous: 0\2Swap:\1", read(path)))
     expected = copy.deepcopy(state)
     assert resident(path) > 0.9 * path.stat().st_size
     model = on_meta(build)
     model.load_state_dict(state, assign=True)
     prepared("int8", model)
-    assert is_written or resident(path) < 0.3 * path.stat().st_size
+    assert written_to or resident(path) < 0.3 * path.stat().st_size
     assert all(torch.equal(state[key], expected[key]) for key in state)

@@ -15,8 +15,10 @@ from torch import Tensor
 from mezzo._torch.tensors import is_foreign
 from mezzo.engine.records import has_own_memory
 
-# An entry of /proc/self/smaps: its addresses, its file's inode, and how much of it was written to in private.
-_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+).*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
+# An entry of /proc/self/smaps: its addresses, its file's inode, and its fields.
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+).*\n((?:\w+:.*\n)*)", re.MULTILINE)
+# A page that was written to in private counts as one of these, and the file does not have it.
+_WRITTEN = re.compile(rb"^(?:Anonymous|Swap|Private_Hugetlb|Shared_Hugetlb): +[1-9]", re.MULTILINE)
 
 
 class Mapped:
@@ -51,7 +53,11 @@ def _clean_mappings() -> list[range]:
         entries = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
     except OSError:  # Only Linux has it.
         return []
-    return [range(int(start, 16), int(end, 16)) for start, end, inode, written in entries if inode != b"0" == written]
+    return [
+        range(int(start, 16), int(end, 16))
+        for start, end, inode, fields in entries
+        if inode != b"0" and b"Anonymous:" in fields and not _WRITTEN.search(fields)
+    ]
 
 
 def _pages(tensor: Tensor) -> range:
