@@ -310,3 +310,16 @@ def test_any_preset_packs_what_is_frozen(preset, is_chunked, count):
     assert model.head.weight is model.table.weight
     assert [model.head.weight.bits, model.body.weight.bits] == [8, 8]
     assert model.adapter.weight.dtype is rt.policy.weights
+
+
+@pytest.mark.parametrize("preset", ["fp32", "bf16", "fp16"])
+def test_the_chunked_loss_never_unpacks_the_whole_head(preset, monkeypatch):
+    head, twin = with_twin(nn.Linear(64, 8192, bias=False), runtime(preset, "int8"))
+    hidden, targets = torch.randn(256, 64, requires_grad=True), torch.randint(8192, (256,))
+    (exact,) = torch.autograd.grad(F.cross_entropy(twin(hidden), targets), hidden)
+    sizes = []
+    plain = PackedWeight.dequantize
+    monkeypatch.setattr(PackedWeight, "dequantize", lambda own, *args: sizes.append(own.numel()) or plain(own, *args))
+    (grad,) = torch.autograd.grad(mezzo.linear_cross_entropy(hidden, head.weight, targets), hidden)
+    assert relative_error(grad, exact) < 2**-6
+    assert max(sizes, default=0) <= head.weight.numel() // 4

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mezzo import hardware
+from mezzo._torch.tensors import inner_tensors
 from mezzo.kernels.cpu import pages
 from mezzo.kernels.linear_cross_entropy import softmax
 from mezzo.kernels.operands import HALF
@@ -119,10 +120,11 @@ def _adds_in_place(like: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _tiles(matrix_VD: Tensor, dtype: torch.dtype) -> list[slice]:
-    """A matmul that needs copies takes the vocabulary in tiles, which keeps them small."""
+    """A matmul that needs copies takes the vocabulary in tiles, which keeps them small. A packed head needs them."""
     words, width = matrix_VD.shape
     fewest = SMALLEST_CHUNK // 8 // max(width, 1)
-    return _slices(words, words if _adds_in_place(matrix_VD, dtype) else max(words // _TILES, fewest))
+    is_whole = _adds_in_place(matrix_VD, dtype) and inner_tensors(matrix_VD) is None
+    return _slices(words, words if is_whole else max(words // _TILES, fewest))
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
