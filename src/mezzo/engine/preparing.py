@@ -109,11 +109,11 @@ def _store_weights(
             store(own_name, parameter)
             mapped.give_back(parameter)
             if isinstance(parameter, PackedWeight):
-                state_dicts.hook_into(module)
                 untrimmed += parameter.numel()
             if untrimmed >= _TRIM_AFTER:
                 pages.trim_heap()
                 untrimmed = 0
+        state_dicts.hook_into(module)
         storage.hook_into(module, policy)
     for tensor, name in waiting.items():
         filling.fill_as_it_is(name, tensor, unread[tensor]())

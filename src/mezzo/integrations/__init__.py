@@ -32,7 +32,7 @@ from mezzo.integrations import (
 from mezzo.integrations.accelerate import needs_nothing, unwrapped
 from mezzo.integrations.weights import source_for
 
-__all__ = ["find", "needs_nothing", "prepare", "unwrapped"]
+__all__ = ["find", "install", "needs_nothing", "prepare", "unwrapped"]
 
 
 def prepare(
@@ -50,7 +50,7 @@ def prepare(
 
     `trained` are the parameters that optimisers hold, or will.
     """
-    _install()
+    install()
     with trainer_releasing.choosing(items, release_gradients), _choosing_logits(items, logits):
         models = [item for item in items if isinstance(item, nn.Module)]
         source = None
@@ -85,7 +85,7 @@ def _settle_frozen(items: Sequence[Any], engine: Engine, trained: Collection[Ten
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     """Hook each library once it is imported. The hooks leave alone a model that was never prepared."""
     transformers.install()
     accelerate_offloading.install()

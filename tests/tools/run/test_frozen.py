@@ -1,7 +1,10 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from mezzo import MezzoError, Runtime
@@ -51,6 +54,18 @@ def test_a_head_trains_on_a_packed_base(preset):
     assert losses[-1] < 0.1 * losses[0]
 
 
+def test_a_script_loads_and_saves_the_state_of_a_packed_model(tmp_path):
+    model, other, x = network().eval(), network(), torch.randn(3, 64)
+    with launched("int8"):
+        model(x)
+        model.load_state_dict(other.state_dict())
+        found = model(x)
+        save_file(model.state_dict(), tmp_path / "weights")
+    assert packed_bits(model) == [8, 8]
+    assert relative_error(found, other(x)) < 0.02
+    assert relative_error(load_file(tmp_path / "weights")["0.weight"], other[0].weight) < 0.01
+
+
 def test_a_script_that_trains_what_it_first_only_ran_is_refused():
     model = network().eval()
     with launched("int4"):
@@ -81,3 +96,23 @@ def test_the_summary_says_what_was_packed_and_the_weights_save_as_plain_ones(mez
 def test_the_doctor_finds_no_fault_in_a_packed_model(mezzo_command):
     result = mezzo_command(SCRIPT.format(line="model.eval()"), "doctor --device cpu --precision int4 main.py")
     assert result.code == 0, result
+
+
+MERGING = """
+import peft, torch
+base = torch.nn.Sequential(torch.nn.Linear(64, 64))
+model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+x = torch.randn(8, 64)
+adapted = model(x)
+assert base[0].base_layer.weight.bits == 4
+assert (model.merge_and_unload()(x) - adapted).norm() < 0.01 * adapted.norm()
+"""
+
+
+def test_a_script_merges_its_adapter(tmp_path):
+    """In a process of its own, where no `prepare` has hooked into peft."""
+    pytest.importorskip("peft")
+    (tmp_path / "main.py").write_text(MERGING)
+    command = [sys.executable, "-m", "mezzo", "run", "--device", "cpu", "--precision", "int4", tmp_path / "main.py"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

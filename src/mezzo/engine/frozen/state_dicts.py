@@ -120,6 +120,9 @@ def packed_in(values: object) -> PackedWeight | None:
 
 
 def hook_into(module: nn.Module) -> None:
+    """If it holds a packed weight."""
+    if not any(isinstance(weight, PackedWeight) for weight in module.parameters(recurse=False)):
+        return
     if not has_save_hook(module, save):
         module.register_state_dict_post_hook(save)
     if not has_load_pre_hook(module, load):

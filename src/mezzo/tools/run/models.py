@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from mezzo import integrations
 from mezzo._torch.compiler import compile_only_callees, leave_uncompiled
 from mezzo._torch.modes import without_function_modes
 from mezzo._torch.modules import child_table, is_initialised, without_state_dict_hooks
@@ -20,9 +21,11 @@ from mezzo._torch.patch_points import module_call, show_module_call_to_compiler
 from mezzo.engine import fp8
 from mezzo.engine.core import Engine
 from mezzo.engine.frozen import choosing, freezing, packing
+from mezzo.engine.frozen import state_dicts as packed_state_dicts
 from mezzo.engine.keep import Kept, find_kept, matches
 from mezzo.engine.layers import instance_forward, set_instance_forward, widen_inputs
 from mezzo.engine.lean_weights import state_dicts
+from mezzo.engine.mapped import Mapped
 from mezzo.engine.optim import storage
 from mezzo.engine.outputs import widen_outputs
 from mezzo.engine.records import claim, record_of
@@ -189,11 +192,17 @@ class Models:
         if only_runs and not freezing.has_frozen_layer(model, policy):
             freezing.freeze(model)
         chosen = choosing.choose(model, policy, {*kept.parameters, *storage.store_shared(model)})
+        mapped = Mapped(chosen)
         with torch.inference_mode(False):  # Or no later backward could pass through them.
             for weight, how in chosen.items():
                 if not weight.is_meta:
                     packing.store(weight, how, policy, weight.device)
+                    mapped.give_back(weight)
                     self._packed[id(weight)] = weight.numel()
+        for module in model.modules():
+            packed_state_dicts.hook_into(module)
+        if chosen:  # Other libraries merge into packed weights, move them and save them.
+            integrations.install()
         count = sum(self._packed.values())
         text = f"{count:,} frozen parameters were packed" if count else "nothing was frozen, so nothing was packed"
         self._run.changes.remark("packed", text)
