@@ -18,7 +18,7 @@ from torch import nn
 
 from mezzo import Policy, Runtime, files
 from mezzo.distributed.world import World
-from mezzo.errors import UsageError
+from mezzo.errors import UsageError, muted
 from mezzo.recipes import find_recipe
 from mezzo.recipes.config import format_config, read_config
 from mezzo.recipes.plot import LossPlot
@@ -241,7 +241,9 @@ class Journal:
 def restore(rt: Runtime, model: Model, run: Path, *, averaged: bool = False, offload: bool = False) -> Model:
     """Prepare `model` with the weights saved in `run`, or with their moving average."""
     if rt.policy.frozen:  # An average is of the weights that train, so it is loaded before they are packed.
-        return rt.prepare(restore(Runtime("fp32", "cpu", "single"), model, run, averaged=averaged), offload=offload)
+        with muted():  # Its notice would name fp32 as the precision.
+            restore(Runtime("fp32", "cpu", "single"), model, run, averaged=averaged)
+        return rt.prepare(model, offload=offload)
     model = rt.prepare(model.eval(), offload=offload)
     checkpoint = RunFolder(run).checkpoint
     if averaged:
