@@ -157,7 +157,7 @@ class Policy:
         return dataclasses.replace(self, **changes, tuning=None)
 
     @property
-    def frozen_bits(self) -> int | None:
+    def _frozen_bits(self) -> int | None:
         return _FROZEN_BITS[self.frozen]
 
     @property

@@ -55,8 +55,8 @@ class Job(ABC):
         def is_open(saving: Saving) -> bool:
             if saving.setting == "precision":
                 return precision is None
-            if saving.setting == "frozen" and (bits := Policy.parse(precision or fitting.START).frozen_bits):
-                return "frozen" in self.settings and (Policy.parse(saving.value).frozen_bits or 0) < bits
+            if saving.setting == "frozen" and (bits := Policy.parse(precision or fitting.START)._frozen_bits):
+                return "frozen" in self.settings and (Policy.parse(saving.value)._frozen_bits or 0) < bits
             return saving.setting in self.settings and bool(self.settings[saving.setting]) is not bool(saving.value)
 
         with muted():

@@ -95,7 +95,7 @@ def test_packed_weights(precision, batch_size, optimizer):
         return freeze_matrices(layers(24)) if optimizer else layers(24)
 
     predicted = assert_predicted(build, layers_loss, precision, batch_size=batch_size, optimizer=optimizer)
-    assert predicted.weights == 24 * (256 * 256 * (PRESETS[precision].frozen_bits + 0.5) / 8 + 4 * 256)
+    assert predicted.weights == 24 * (256 * 256 * (PRESETS[precision]._frozen_bits + 0.5) / 8 + 4 * 256)
     assert predicted.trains is bool(optimizer)
 
 

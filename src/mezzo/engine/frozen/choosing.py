@@ -31,7 +31,7 @@ class Packing(NamedTuple):
 
 def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[Tensor, Packing]:
     """For each weight that the policy packs."""
-    if policy.frozen_bits is None:
+    if policy._frozen_bits is None:
         return {}
     modules = dict(model.named_modules())
     exempt = {weight for module in modules.values() for weight in _exempt(module)}
@@ -39,7 +39,7 @@ def choose(model: nn.Module, policy: Policy, kept: Collection[Tensor]) -> dict[T
         (module, weight, packing)
         for module in modules.values()
         for name, weight in module.named_parameters(recurse=False)
-        if weight not in exempt and (packing := _packing(module, name, weight, policy.frozen_bits))
+        if weight not in exempt and (packing := _packing(module, name, weight, policy._frozen_bits))
     ]
     outputs = {weight: _sizes(weight, packing)[0] for module, weight, packing in found if _is_linear(module, weight)}
     # A head is the last layer with an output for each row of a table.

@@ -45,7 +45,7 @@ def check(policy: Policy, device: torch.device) -> Outcome:
     rt = Runtime(policy, device, "single")
     exact, inputs, targets = _problem(policy)
     model = rt.prepare(copy.deepcopy(exact))
-    if policy.frozen_bits and not _is_packed(model, policy.frozen_bits):
+    if policy._frozen_bits and not _is_packed(model, policy._frozen_bits):
         return Outcome(Status.MISMATCH, f"its frozen matrices are not packed in {policy.frozen}")
     errors = {"packing": _packing_error(model, exact)} if policy.frozen else {}
     exact.double().load_state_dict(rt.full_state_dict(model, torch.float32))
@@ -185,5 +185,5 @@ def _tolerances(policy: Policy) -> dict[str, float]:
     moments = torch.finfo(policy.moments).eps if policy.moments.is_floating_point else 2**-3
     step = max(weights / 2 + moments, 5 * _LEAST_TOLERANCE)
     # Codes span about five standard deviations, and rounding is off by 0.3 of the gap between two.
-    packing = 2 / 2**policy.frozen_bits if policy.frozen_bits else 0
+    packing = 2 / 2**policy._frozen_bits if policy._frozen_bits else 0
     return {"packing": packing, "output": matmuls, "gradient": matmuls, "step": step}
