@@ -62,6 +62,8 @@ class ModuleRecord:
     """For a straight-line layer, by the dtypes that went in."""
 
     def __post_init__(self) -> None:
+        self.functions: dict[str, Callable[..., Any]] = {}
+        """The class's methods that are shadowed."""
         for name in self.overrides:
             self.shadow(name)
 
@@ -72,7 +74,8 @@ class ModuleRecord:
 
     def shadow(self, name: str) -> MethodType:
         """A bound method, since `torch.compile` would compile each module anew for any other kind of callable."""
-        function = _shadow(getattr(type(self.module), name), name, self.is_leaf)
+        self.functions[name] = getattr(type(self.module), name)
+        function = _shadow(self.functions[name], name, self.is_leaf)
         # Pickle finds a bound method as an attribute. A `__getattr__` here would slow the reading of every field.
         method = vars(self)[function.__name__] = MethodType(function, self)
         return method
@@ -197,7 +200,7 @@ def _shadow(function: Callable[..., Any], name: str, is_leaf: bool) -> Callable[
     is_straight = is_leaf and name == "forward" and inspect.isfunction(function) and has_no_branch(function)
     chosen: Any = linear if function is _LINEAR_FORWARD else straight if is_straight and not built_in else method
     shadow = functools.wraps(function, updated=())(chosen)
-    is_taken = name in ("shadow", "watch") or name in ModuleRecord.__dataclass_fields__
+    is_taken = name in ("functions", "shadow", "watch") or name in ModuleRecord.__dataclass_fields__
     shadow.__name__ = f"{name}_" if is_taken else name
     return shadow
 
@@ -218,8 +221,9 @@ def _call(
     if override is not None:
         function = override
     else:
-        # The compiler cannot look at the class, if that is marked `allow_in_graph`.
-        function = function if is_dynamo_compiling() else getattr(type(record.module), name)
+        # The compiler cannot look at the class, if that is marked `allow_in_graph`. That of torch 2.11 cannot guard on
+        # the globals of a function which it found in a closure.
+        function = record.functions[name] if is_dynamo_compiling() else getattr(type(record.module), name)
         args = (record.module, *args)
     outer = active_key()
     scope = record.scope if name == "forward" or is_dynamo_compiling() else record.scope.for_methods
