@@ -119,7 +119,10 @@ def linear_of_few_rows(
 def _scales(rows_R: tl.tensor, start: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """That of each thread's values, from pointers to the rows."""
     firsts = (start + tl.arange(0, _THREADS) * V)[None, :]
-    return _widened(tl.load(rows_R[:, None] + firsts // _BLOCK, firsts < columns, other=0.0))
+    # Given two axes, Triton 3.6 would deal the rows out to other threads than those that hold their codes.
+    pointers = (rows_R[:, None] + firsts // _BLOCK).reshape(_ROWS * _THREADS)
+    exists = (firsts < columns).broadcast_to(_ROWS, _THREADS).reshape(_ROWS * _THREADS)
+    return _widened(tl.load(pointers, exists, other=0.0)).reshape(_ROWS, _THREADS)
 
 
 @triton.jit
