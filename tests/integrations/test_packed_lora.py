@@ -106,6 +106,7 @@ def test_a_merged_model_holds_the_whole_adapter_and_loads_without_mezzo(folder, 
 
 
 def test_an_adapter_on_attention_leaves_it_packed():
+    pytest.importorskip("peft", minversion="0.22")
     model = runtime().prepare(adapted(nn.TransformerEncoderLayer(64, 4, 96, 0.0), target_modules=["self_attn"]))
     packed = bits(model)
     inputs = torch.randn(3, 2, 64)
