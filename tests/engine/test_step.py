@@ -41,7 +41,7 @@ def test_a_plain_loop_follows_float64(device, precision, accumulate):
     rt = Runtime(precision, device)
     train(*rt.prepare(model, SGD(model.parameters(), 0.2, 0.5)), batches, accumulate)
     change = flat(rt.full_state_dict(model).values()).to(device) - start
-    tolerance = {"fp32": 1e-5, "tf32": 2**-8, "fp16": 2**-8}.get(precision, 2**-4)
+    tolerance = {"fp32": 1e-5, "tf32": 2**-8, "fp16": 2**-8, "bf16-minimal": 2**-3}.get(precision, 2**-4)
     assert relative_error(change, flat(exact.parameters()) - start) < tolerance
 
 

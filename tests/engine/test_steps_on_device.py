@@ -213,7 +213,8 @@ def test_a_first_lean_step_cannot_be_captured(cuda, monkeypatch):
 def held_tensors(optimizer):
     """A graph goes on reading and writing their memory."""
     values = [value for state in optimizer.state.values() for value in dict.values(state)]
-    return [weakref.ref(part) for value in values for part in (value if isinstance(value, tuple) else [value])]
+    parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+    return [weakref.ref(part) for part in parts if isinstance(part, torch.Tensor)]
 
 
 def test_a_captured_step_keeps_the_moments_of_an_fp32_weight_in_another_layout(cuda, monkeypatch):
